@@ -1,0 +1,1 @@
+"""A step function becomes a pure ATen graph. Needs torch, never jax."""

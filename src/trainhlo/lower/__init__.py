@@ -1,0 +1,1 @@
+"""A pure ATen graph becomes StableHLO."""

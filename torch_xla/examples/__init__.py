@@ -1,0 +1,1 @@
+"""Recipes for training with torch_xla. `python -m torch_xla.examples` lists them."""
