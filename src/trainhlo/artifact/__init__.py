@@ -1,0 +1,1 @@
+"""The saved step: its signature, module, state and files. Nothing here needs torch."""

@@ -1,0 +1,78 @@
+"""Element types, and NumPy views of the arrays that NumPy, JAX, PyTorch and runtimes hand over."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+# PyTorch's name for each element type that a signature may hold, and MLIR's.
+MLIR_TYPES = {
+    "bool": "i1",
+    **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"ui{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"f{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "bf16",
+    "complex64": "complex<f32>",
+}
+NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "dtype")
+
+
+def dtype_name(array: Any) -> str:
+    dtype = array.dtype
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+
+
+def is_exact(dtype: str) -> bool:
+    return dtype.startswith(("bool", "int", "uint"))
+
+
+def type_text(dtype: str, shape: Sequence[int]) -> str:
+    return f"{dtype}[{','.join(map(str, shape))}]"
+
+
+def describe(value: Any) -> str:
+    """What a value is, for an error message."""
+    if is_array(value):
+        return type_text(dtype_name(value), value.shape)
+    if value is None or isinstance(value, bool | int | float | str):
+        return repr(value)[:80]
+    return f"a {type(value).__name__}"
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    """The array's values on the host. The result may share its memory."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        if array.dtype == torch.bfloat16:
+            return array.detach().cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return array.numpy(force=True)
+    values = np.asarray(array)
+    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
+
+
+def frozen(array: Any) -> np.ndarray:
+    """A read-only array that no later training step can change. One that is read-only already is not copied."""
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        return array
+    values = np.array(to_numpy(array), order="C")
+    values.flags.writeable = False
+    return values
+
+
+def cast_if_fits(values: np.ndarray, dtype: str) -> np.ndarray | None:
+    """The values in another type, or None if that would change an integer or overflow a float."""
+    if values.dtype.kind in "OSU" or (values.dtype.kind == "c" and not dtype.startswith("complex")):
+        return None
+    with np.errstate(all="ignore"):
+        cast = values.astype(dtype)
+        if is_exact(dtype):
+            fits = np.array_equal(cast, values)
+        else:
+            fits = np.array_equal(np.isfinite(cast), np.isfinite(values))
+    return cast if fits else None

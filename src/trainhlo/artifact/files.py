@@ -1,0 +1,83 @@
+"""Writing files and folders so that an interruption loses nothing, and reading tensors from them."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import secrets
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+from trainhlo.errors import ArtifactError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def reporting(action: str, path: Path) -> Iterator[None]:
+    """Turns a failure of the file system or of safetensors into a message that names the file."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise ArtifactError(f"cannot {action} {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None) -> None:
+    path.touch()
+    mode = path.stat().st_mode
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    safetensors.numpy.save_file({name: np.asarray(array, order="C") for name, array in tensors.items()}, path, metadata)
+    path.chmod(mode)  # it also ignores the umask, and would leave the file readable by its owner only
+
+
+def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """A safetensors file's tensors and metadata."""
+    with reporting("read", path), safe_open(path, framework="numpy") as file:
+        return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+
+
+def sibling(path: Path) -> Path:
+    """An unused hidden name beside a path: on the same file system, so that renaming is atomic."""
+    return path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp")
+
+
+def flush(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    if os.name == "nt":  # Windows can open neither a folder, nor a file for syncing without writing
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def exchange(first: Path, second: Path) -> None:
+    """Swaps two folders: in one step where the system can, and otherwise by renames that are undone on failure."""
+    if _exchange_atomically(os.fsencode(first), os.fsencode(second)):
+        return
+    aside = sibling(second)
+    try:
+        second.rename(aside)
+        first.rename(second)
+    finally:
+        if aside.exists():
+            aside.rename(first if second.exists() else second)
+
+
+def _exchange_atomically(first: bytes, second: bytes) -> bool:
+    swap, current_folder = 2, -100  # RENAME_EXCHANGE or RENAME_SWAP, and AT_FDCWD
+    if sys.platform == "darwin":
+        return ctypes.CDLL(None).renamex_np(first, second, swap) == 0
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    return renameat2 is not None and renameat2(current_folder, first, current_folder, second, swap) == 0

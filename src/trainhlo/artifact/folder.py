@@ -1,0 +1,172 @@
+"""The artifact on disk: four files in a folder. `docs/format.md` is the specification."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from trainhlo.artifact import files, manifest, mlir, portable
+from trainhlo.artifact.reference import Case, Reference, checked_arrays
+from trainhlo.artifact.signature import Signature
+from trainhlo.errors import ArgumentError, ArtifactError
+
+SIGNATURE, MODULE, STATE, REFERENCE = "signature.json", "module.mlirbc", "state.safetensors", "reference.safetensors"
+_OURS = (SIGNATURE, MODULE, STATE, REFERENCE)
+_CASE_PARTS = ("inputs", "state", "expected", "tolerance")
+MAX_MODULE_BYTES = 2 * 2**30
+
+
+class Contents(NamedTuple):
+    module: bytes
+    signature: Signature
+    state: dict[str, np.ndarray]
+    reference: Reference | None
+
+
+def write(contents: Contents, path: files.PathLike) -> None:
+    with files.reporting("save to", Path(path)):
+        folder = Path(path).resolve()
+        check_replaceable(folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        staging = files.sibling(folder)
+        staging.mkdir()
+        try:
+            _write_files(contents, staging)
+            if folder.exists():
+                files.exchange(staging, folder)
+            else:
+                staging.rename(folder)
+            files.flush(folder.parent)
+        finally:
+            _clear(staging, folder)
+
+
+def check_replaceable(folder: Path) -> None:
+    """Refuses a path that holds anything but an artifact or an empty folder."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise ArtifactError(f"{folder} is a file, but an artifact is a folder: choose another path")
+    if Path.cwd().is_relative_to(folder):
+        raise ArtifactError(f"{folder} holds the working directory, and saving replaces it: name a folder inside it")
+    if any(folder.iterdir()):
+        try:
+            manifest.read_json(_member(folder, SIGNATURE))
+        except ArtifactError:
+            raise ArtifactError(
+                f"{folder} exists and is not a trainhlo artifact, so it is left alone: choose another path or remove it"
+            ) from None
+
+
+def _clear(staging: Path, folder: Path) -> None:
+    """Removes a half-written or replaced artifact. What the user kept beside the old one moves to the new one."""
+    if not staging.exists():
+        return
+    if (staging / SIGNATURE).exists():
+        for entry in list(staging.iterdir()):
+            if entry.name not in _OURS:
+                entry.rename(folder / entry.name)
+    shutil.rmtree(staging)
+
+
+def _write_files(contents: Contents, folder: Path) -> None:
+    (folder / MODULE).write_bytes(contents.module)
+    files.write_tensors(folder / STATE, contents.state)
+    if contents.reference is not None:
+        tensors = {
+            f"{index}/{part}/{name}": np.asarray(value)
+            for index, case in enumerate(contents.reference.cases)
+            for part in _CASE_PARTS
+            for name, value in getattr(case, part).items()
+        }
+        files.write_tensors(folder / REFERENCE, tensors)
+    listing = {
+        path.name: {"bytes": path.stat().st_size, "sha256": files.sha256(path)} for path in sorted(folder.iterdir())
+    }
+    (folder / SIGNATURE).write_bytes(manifest.encode(contents.signature, mlir.version_of(contents.module), listing))
+    for path in (*folder.iterdir(), folder):
+        files.flush(path)
+
+
+def read(path: files.PathLike) -> Contents:
+    folder = Path(path)
+    with files.reporting("load", folder):
+        if not folder.is_dir():
+            found = "is a file" if folder.exists() else "does not exist"
+            raise ArtifactError(f"{folder} {found}: name the folder that holds {SIGNATURE}")
+        signature, listing = manifest.decode(_member(folder, SIGNATURE))
+        if listing.keys() - {REFERENCE} != {MODULE, STATE}:
+            raise ArtifactError(f"{folder / SIGNATURE} lists {sorted(listing)}, not the files of an artifact")
+        if listing[MODULE][0] > MAX_MODULE_BYTES:
+            raise ArtifactError(f"{folder / MODULE} is over the limit of {MAX_MODULE_BYTES:,} bytes")
+        for name, (size, digest) in listing.items():
+            _check_intact(_member(folder, name), size, digest)
+
+        with _blaming(folder / MODULE):
+            module = _read_module(folder / MODULE, signature)
+        with _blaming(folder / STATE):
+            state = checked_arrays(_read_frozen(folder / STATE), signature.state, "the state")
+        with _blaming(folder / REFERENCE):
+            reference = _read_reference(folder / REFERENCE).checked(signature) if REFERENCE in listing else None
+    return Contents(module, signature, state, reference)
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ArgumentError, ArtifactError) as error:
+        raise ArtifactError(f"{path}: {error}") from None
+
+
+def _member(folder: Path, name: str) -> Path:
+    path = folder / name
+    if path.is_symlink() and not path.resolve().is_relative_to(folder.resolve()):
+        raise ArtifactError(f"{path} is a link that leaves the artifact's folder: copy the file itself there (cp -L)")
+    if not path.is_file():
+        raise ArtifactError(f"{path} is {'not a regular file' if path.exists() else 'missing'}")
+    return path
+
+
+def _check_intact(path: Path, size: int, digest: str) -> None:
+    found = path.stat().st_size
+    if found != size:
+        cause = "is truncated" if found < size else "was altered"
+        raise ArtifactError(f"{path} {cause}: it has {found:,} bytes, but {size:,} were saved. Copy or export it again")
+    if files.sha256(path) != digest:
+        raise ArtifactError(f"{path} was altered: it does not match its checksum. Copy or export it again")
+
+
+def _read_module(path: Path, signature: Signature) -> bytes:
+    bytecode = path.read_bytes()
+    version = mlir.version_of(bytecode)
+    if not version:
+        raise ArtifactError("it is not StableHLO portable bytecode")
+    try:
+        portable.check_version(version)
+    except ArgumentError as error:
+        raise ArtifactError(f"{error}: upgrade jaxlib, or export for an older version") from None
+    with mlir.opened(bytecode) as module:
+        portable.check_module(module, signature)
+    return bytecode
+
+
+def _read_frozen(path: Path) -> dict[str, np.ndarray]:
+    tensors, _ = files.read_tensors(path)
+    for array in tensors.values():
+        array.flags.writeable = False
+    return tensors
+
+
+def _read_reference(path: Path) -> Reference:
+    cases: dict[int, Case] = {}
+    for key, array in _read_frozen(path).items():
+        index, _, rest = key.partition("/")
+        part, _, name = rest.partition("/")
+        if not index.isdecimal() or part not in _CASE_PARTS or (part == "tolerance" and array.shape):
+            raise ArtifactError(f"it has the unexpected tensor {key}")
+        getattr(cases.setdefault(int(index), Case({}, {}, {}, {})), part)[name] = array
+    return Reference(tuple(cases[index] for index in sorted(cases)))

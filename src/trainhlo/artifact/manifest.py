@@ -1,0 +1,114 @@
+"""`signature.json`: the signature, the versions, and the checksums of an artifact's files."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import trainhlo
+from trainhlo.artifact.signature import MAX_TENSORS, Signature, TensorSpec
+from trainhlo.errors import ArgumentError, ArtifactError
+
+FORMAT = "trainhlo"
+FORMAT_VERSION = 1
+MAX_BYTES = 64 * 2**20
+_OPTIONAL = ("aliases", "nonzero", "narrowed")
+
+
+def encode(signature: Signature, stablehlo_version: str, files: dict[str, Any]) -> bytes:
+    def entries(specs: tuple[TensorSpec, ...], role: str) -> list[dict[str, Any]]:
+        return [
+            {"name": spec.name, "role": role, "shape": spec.shape, "dtype": spec.dtype}
+            | {key: getattr(spec, key) for key in _OPTIONAL if getattr(spec, key)}
+            for spec in specs
+        ]
+
+    manifest: dict[str, Any] = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "producer": f"trainhlo {trainhlo.__version__}",
+        "stablehlo_version": stablehlo_version,
+        "arguments": entries(signature.state, "state") + entries(signature.inputs, "input"),
+        "results": entries(signature.state, "state") + entries(signature.outputs, "output"),
+        "nesting": signature.nesting,
+        "files": files,
+    }
+    manifest["sha256"] = checksum(manifest)
+    data = ("{\n" + ",\n".join(f'  "{key}": {_layout(value)}' for key, value in manifest.items()) + "\n}\n").encode()
+    if len(data) > MAX_BYTES:
+        raise ArtifactError(f"the signature takes {len(data):,} bytes, over the limit of {MAX_BYTES:,}")
+    return data
+
+
+def _layout(value: Any) -> str:
+    """JSON with one tensor or file to a line."""
+    if isinstance(value, dict):
+        return "{\n" + ",\n".join(f"    {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items()) + "\n  }"
+    if isinstance(value, list):
+        return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+    return json.dumps(value)
+
+
+def checksum(manifest: dict[str, Any]) -> str:
+    """Of the content and not of the bytes, so that an editor may change the encoding, line ends and indentation."""
+    content = {key: value for key, value in manifest.items() if key != "sha256"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The manifest of any format version, otherwise unchecked."""
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise ArtifactError(f"{path} has {size:,} bytes, over the limit of {MAX_BYTES:,}")
+    try:
+        manifest = json.loads(path.read_bytes())
+    except RecursionError:
+        raise ArtifactError(f"{path} is nested too deeply") from None
+    except ValueError as error:
+        raise ArtifactError(f"{path} is truncated or is not JSON: {error}") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise ArtifactError(f'{path} is not the signature of a trainhlo artifact: it lacks "format": "{FORMAT}"')
+    return manifest
+
+
+def decode(path: Path) -> tuple[Signature, dict[str, tuple[int, str]]]:
+    """The signature, and each file's size and checksum."""
+    manifest = read_json(path)
+    version = manifest.get("format_version")
+    if type(version) is int and version > FORMAT_VERSION:
+        raise ArtifactError(
+            f"{path} has format {version}, newer than the format {FORMAT_VERSION} that trainhlo "
+            f"{trainhlo.__version__} reads: upgrade trainhlo"
+        )
+    try:
+        if version != FORMAT_VERSION:
+            raise ValueError(f"its format_version is {version!r}")
+        if len(manifest["arguments"]) > MAX_TENSORS or len(manifest["results"]) > MAX_TENSORS:
+            raise ValueError(f"it lists more than the limit of {MAX_TENSORS:,} tensors")
+        if manifest["sha256"] != checksum(manifest):
+            raise ArtifactError(
+                f"{path} was altered: its content does not match its checksum. Restore it or export again"
+            )
+        state, inputs = _split(manifest["arguments"], "input")
+        returned, outputs = _split(manifest["results"], "output")
+        if returned != state:
+            raise ValueError("the state differs between its arguments and its results")
+        files = {name: (int(entry["bytes"]), str(entry["sha256"])) for name, entry in manifest["files"].items()}
+        return Signature(state, inputs, outputs, manifest["nesting"]), files
+    except KeyError as error:
+        raise ArtifactError(f"{path} is malformed: it lacks {error}") from None
+    except (ArgumentError, AttributeError, OverflowError, RecursionError, TypeError, ValueError) as error:
+        raise ArtifactError(f"{path} is malformed: {error}") from None
+
+
+def _split(entries: list[dict[str, Any]], other_role: str) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
+    roles = [entry["role"] for entry in entries]
+    count = roles.count("state")
+    if roles != ["state"] * count + [other_role] * (len(roles) - count):
+        raise ValueError(f"the roles are not state first and then {other_role}")
+    specs = tuple(
+        TensorSpec(
+            entry["name"], entry["shape"], entry["dtype"], **{key: entry[key] for key in _OPTIONAL if key in entry}
+        )
+        for entry in entries
+    )
+    return specs[:count], specs[count:]

@@ -1,0 +1,148 @@
+"""Reading, walking and writing StableHLO modules, through the MLIR bindings that jaxlib ships."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax.interpreters import mlir as jax_mlir
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+from jaxlib.mlir.passmanager import PassManager
+
+from trainhlo.artifact.arrays import MLIR_TYPES
+from trainhlo.errors import ArtifactError
+
+# MLIR's Python classes are typed differently from one jaxlib to the next.
+Module = Any
+Op = Any
+Value = Any
+
+ALIAS = "tf.aliasing_output"
+_BYTECODE = b"ML\xefR"
+_DTYPES = {mlir_type: dtype for dtype, mlir_type in MLIR_TYPES.items()} | {"complex<f64>": "complex128"}
+
+
+@contextlib.contextmanager
+def opened(source: str | bytes) -> Iterator[Module]:
+    """Parses text, MLIR bytecode or portable bytecode, and makes its context current."""
+    with jax_mlir.make_ir_context(), ir.Location.unknown():
+        yield parse(source)
+
+
+def parse(source: str | bytes) -> Module:
+    """Parses into the current context."""
+    with diagnostics() as messages:
+        try:
+            if isinstance(source, bytes) and source.startswith(_BYTECODE) and b"StableHLO_v" in source[:32]:
+                return stablehlo.deserialize_portable_artifact(ir.Context.current, source)
+            return ir.Module.parse(source)
+        except (ValueError, ir.MLIRError) as error:
+            raise ArtifactError(f"the module cannot be read: {(messages or [str(error)])[0][:500]}") from None
+
+
+@contextlib.contextmanager
+def diagnostics() -> Iterator[list[str]]:
+    """Collects what MLIR would print to stderr."""
+    messages: list[str] = []
+
+    def collect(diagnostic: Any) -> bool:
+        messages.append(str(diagnostic.message))
+        return True
+
+    handler = ir.Context.current.attach_diagnostic_handler(collect)
+    try:
+        yield messages
+    finally:
+        handler.detach()
+
+
+def serialize(module: Module, version: str | None = None) -> bytes:
+    """Portable bytecode for a StableHLO version; by default the installed one. Changes the module."""
+    with diagnostics() as messages:
+        try:
+            return stablehlo.serialize_portable_artifact(module, version or stablehlo.get_current_version())
+        except ValueError as error:
+            reason = (messages or [str(error)])[0][:300]
+            raise ArtifactError(f"the module cannot be written as StableHLO {version}: {reason}") from None
+
+
+def version_of(bytecode: bytes) -> str:
+    """The StableHLO version that portable bytecode was written for."""
+    return bytecode[:64].partition(b"StableHLO_v")[2].partition(b"\0")[0].decode("ascii", "replace")
+
+
+@functools.cache
+def _register_passes() -> None:
+    stablehlo.register_stablehlo_passes()
+
+
+def run_passes(module: Module, pipeline: str) -> None:
+    _register_passes()
+    PassManager.parse(f"builtin.module({pipeline})").run(module.operation)
+
+
+def walk(root: Any) -> list[Op]:
+    """Every op under a module or op, itself included; an op comes after those in its regions."""
+    found = []
+
+    def visit(op: Op) -> Any:
+        found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.operation.walk(visit)
+    return found
+
+
+def functions(module: Module) -> dict[str, Op]:
+    ops = (op.operation for op in module.body.operations)
+    return {op.attributes["sym_name"].value: op for op in ops if op.name == "func.func"}
+
+
+def body(op: Op) -> Any:
+    """The block of a function, or of an op's first region."""
+    return op.regions[0].blocks[0]
+
+
+def callee(op: Op) -> str | None:
+    """The function that a call or a composite runs."""
+    key = {"func.call": "callee", "stablehlo.composite": "decomposition"}.get(op.name)
+    return op.attributes[key].value if key else None
+
+
+def function_type(function: Op) -> Any:
+    return ir.FunctionType(ir.TypeAttr(function.attributes["function_type"]).value)
+
+
+def shape_and_dtype(tensor_type: Any) -> tuple[tuple[int, ...], str]:
+    tensor = ir.RankedTensorType(tensor_type)
+    element = str(tensor.element_type)
+    return tuple(tensor.shape), _DTYPES.get(element, element)
+
+
+def tensor_type(shape: Sequence[int], dtype: str) -> Any:
+    return ir.RankedTensorType.get(list(shape), jax_mlir.dtype_to_ir_type(np.dtype(dtype)))
+
+
+def attribute_names(op: Op) -> list[str]:
+    return [op.attributes[i].name for i in range(len(op.attributes))]
+
+
+def replace(op: Op, values: Sequence[Value]) -> None:
+    for result, value in zip(op.results, values, strict=True):
+        result.replace_all_uses_with(value)
+    op.erase()
+
+
+def location_name(location: Any) -> str:
+    """The name of a `NameLoc`, also behind the call sites that inlining adds; otherwise empty."""
+    while hasattr(location, "callee"):
+        location = location.callee
+    return getattr(location, "name_str", "")
+
+
+def donated_arguments(main: Op) -> list[int]:
+    if "arg_attrs" not in main.attributes:
+        return []
+    return [i for i, attributes in enumerate(main.attributes["arg_attrs"]) if ALIAS in attributes]

@@ -1,0 +1,131 @@
+"""Turns what a tracer emits into the artifact's module: plain StableHLO that any consumer can read."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import chlo, stablehlo
+
+from trainhlo.artifact import mlir
+from trainhlo.artifact.arrays import type_text
+from trainhlo.artifact.signature import Signature, TensorSpec
+from trainhlo.errors import ArgumentError, ArtifactError
+
+# The first version with StableHLO's five-year compatibility promise. It has `stablehlo.composite`.
+DEFAULT_VERSION = "1.0.0"
+_FRAMEWORK_PREFIXES = ("jax.", "mhlo.", "sdy.", "tf.", "xla_", "result_layout")
+
+
+def make_portable(source: str | bytes, signature: Signature, version: str | None) -> bytes:
+    if version is not None:
+        check_version(version)
+    with mlir.opened(source) as module:
+        _legalize(module)
+        _strip(module)
+        check_module(module, signature)
+        main = mlir.functions(module)["main"]
+        i32 = ir.IntegerType.get_signless(32)
+        aliases = [{mlir.ALIAS: ir.IntegerAttr.get(i32, i)} for i in range(len(signature.state))]
+        attributes = aliases + [{}] * len(signature.inputs)
+        main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(entries) for entries in attributes])
+        newest = mlir.serialize(module)
+    if version is not None:
+        return _downgrade(newest, version)
+    # An op with no older form needs a later version: take the oldest that has it.
+    for minor in range(version_numbers(stablehlo.get_current_version())[1]):
+        try:
+            return _downgrade(newest, f"1.{minor}.0")
+        except ArtifactError:
+            continue
+    return newest
+
+
+def version_numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
+
+
+def check_version(version: str) -> None:
+    oldest, newest = stablehlo.get_minimum_version(), stablehlo.get_current_version()
+    well_formed = isinstance(version, str) and re.fullmatch(r"[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}", version)
+    if not well_formed or not version_numbers(oldest) <= version_numbers(version) <= version_numbers(newest):
+        raise ArgumentError(f"stablehlo_version is {version!r}, but this jaxlib handles '{oldest}' to '{newest}'")
+
+
+def _downgrade(bytecode: bytes, version: str) -> bytes:
+    try:
+        with mlir.opened(bytecode) as module:
+            return mlir.serialize(module, version)
+    except ArtifactError:
+        with mlir.opened(bytecode) as module:
+            mlir.run_passes(module, f"stablehlo-compatibility-expander{{target={version}}}")
+            return mlir.serialize(module, version)
+
+
+def _legalize(module: mlir.Module) -> None:
+    """Rewrites the few foreign ops that have a plain meaning."""
+    has_chlo = False
+    for op in mlir.walk(module):
+        name = op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else op.name
+        has_chlo |= name.startswith(("chlo.", "mhlo."))
+        if name in ("Sharding", "sdy.sharding_constraint"):
+            mlir.replace(op, list(op.operands))
+        elif name == "sdy.mesh":
+            op.erase()
+        elif name == "mhlo.erf":
+            with ir.InsertionPoint(op), op.location:
+                mlir.replace(op, [chlo.erf(op.operands[0])])
+        elif name == "mhlo.topk" and _takes_largest(op):
+            with ir.InsertionPoint(op), op.location:
+                mlir.replace(op, chlo.TopKOp(op.operands[0], op.results[0].type.shape[-1]).results)
+    if has_chlo:
+        mlir.run_passes(module, "func.func(chlo-legalize-to-stablehlo)")
+
+
+def _takes_largest(top_k: mlir.Op) -> bool:
+    return not any("largest = false" in str(top_k.attributes[name]) for name in mlir.attribute_names(top_k))
+
+
+def _strip(module: mlir.Module) -> None:
+    """Drops the tracer's own attributes, and all of a location but its name: the rest is the user's paths."""
+    ops = mlir.walk(module)
+    names = [mlir.location_name(op.location) for op in ops]
+    mlir.run_passes(module, "strip-debuginfo")
+    for op, location in zip(ops, names, strict=True):
+        if location:
+            op.location = ir.Location.name(location)
+        for name in mlir.attribute_names(op):
+            if name.startswith(_FRAMEWORK_PREFIXES) or name in ("arg_attrs", "res_attrs"):
+                del op.attributes[name]
+    module.operation.attributes["sym_name"] = ir.StringAttr.get("train_step")
+
+
+def check_module(module: mlir.Module, signature: Signature) -> None:
+    """Refuses a module that is not plain StableHLO, or whose `@main` is not what the signature says."""
+    for op in mlir.walk(module)[:-1]:
+        if op.name == "stablehlo.custom_call":
+            raise ArtifactError(
+                f"the module has a custom call to {op.attributes['call_target_name']}, which other compilers "
+                "cannot run: write that operation in plain ops"
+            )
+        if not op.name.startswith(("stablehlo.", "func.")):
+            raise ArtifactError(
+                f"the module has the op {op.name}, but only the stablehlo and func dialects are portable"
+            )
+    main = mlir.functions(module).get("main")
+    if main is None:
+        raise ArtifactError("the module has no function @main")
+    main_type = mlir.function_type(main)
+    _check_types(main_type.inputs, signature.arguments, "argument")
+    _check_types(main_type.results, signature.results, "result")
+
+
+def _check_types(types: Sequence[Any], specs: Sequence[TensorSpec], kind: str) -> None:
+    if len(types) != len(specs):
+        advice = " (jax.jit drops unused ones without keep_unused=True)" if kind == "argument" else ""
+        raise ArtifactError(f"@main has {len(types)} {kind}s, but the signature has {len(specs)}{advice}")
+    for i, (found, spec) in enumerate(zip(types, specs, strict=True)):
+        if found != mlir.tensor_type(spec.shape, spec.dtype):
+            is_tensor = isinstance(found, ir.RankedTensorType)
+            shown = type_text(*reversed(mlir.shape_and_dtype(found))) if is_tensor else found  # type: ignore[arg-type]
+            raise ArtifactError(f"{kind} {i} of @main is {shown}, but the signature has {spec.name} there, a {spec}")

@@ -1,0 +1,84 @@
+"""Keeping a run's progress: the state alone, as one safetensors file."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from trainhlo.artifact import files
+from trainhlo.artifact.arrays import MLIR_TYPES, describe, is_array, to_numpy
+from trainhlo.errors import ArgumentError, ArtifactError
+
+_CHECKSUM = "trainhlo.state.sha256"
+
+
+def save_state(state: Mapping[str, Any], path: files.PathLike) -> None:
+    """Writes a step's state to a safetensors file, atomically. Replaces only a file that `save_state` wrote."""
+    if not isinstance(state, Mapping):
+        raise ArgumentError(f"the state is {describe(state)}, not a dict: call save_state(state, path)")
+    tensors = {name: _host_array(name, value) for name, value in state.items()}
+    with files.reporting("save to", Path(path)):
+        target = Path(path).resolve()
+        if target.exists() and not _is_replaceable(target):
+            raise ArtifactError(f"{path} exists and is not a saved state, so it is left alone: choose another path")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        staging = files.sibling(target)
+        try:
+            files.write_tensors(staging, tensors, {_CHECKSUM: _checksum(tensors)})
+            files.flush(staging)
+            staging.replace(target)
+            files.flush(target.parent)
+        finally:
+            staging.unlink(missing_ok=True)
+
+
+def load_state(path: files.PathLike) -> dict[str, np.ndarray]:
+    """Reads a state that `save_state` wrote, or any other safetensors file."""
+    if not Path(path).is_file():
+        found = "is not a file" if Path(path).exists() else "does not exist"
+        raise ArtifactError(f"{path} {found}: name a file that save_state wrote")
+    tensors, metadata = files.read_tensors(Path(path))
+    if _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors):
+        raise ArtifactError(f"{path} was altered: it does not match its checksum")
+    return tensors
+
+
+def _host_array(name: str, value: Any) -> np.ndarray:
+    if not isinstance(name, str) or name == "__metadata__":
+        raise ArgumentError(f"{name!r} cannot be the name of a tensor")
+    check_alive(name, value)
+    if is_array(value) or isinstance(value, bool | int | float):
+        array = to_numpy(value)
+        if array.dtype.name in MLIR_TYPES:
+            return array
+    raise ArgumentError(f"{name} is {describe(value)}, but a state holds numeric arrays and numbers")
+
+
+def check_alive(name: str, value: Any) -> None:
+    if hasattr(value, "is_deleted") and value.is_deleted():
+        raise ArgumentError(
+            f"{name} was donated to an earlier step, which reused its memory: use the state that the step returned"
+        )
+
+
+def _is_replaceable(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    if path.stat().st_size == 0:
+        return True
+    try:
+        with safe_open(path, framework="numpy") as file:
+            return _CHECKSUM in (file.metadata() or {})
+    except SafetensorError:
+        return False
+
+
+def _checksum(tensors: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(tensors[name].ravel().view(np.uint8).data)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Running a step: one file for each runtime. Nothing here needs torch."""

@@ -1,0 +1,67 @@
+"""The callable that trains: checks a call, runs the executable, and names and nests its results."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trainhlo.artifact.arrays import describe, to_numpy
+from trainhlo.artifact.signature import Signature, TensorSpec
+from trainhlo.artifact.state import check_alive
+from trainhlo.errors import CompileError
+
+Executable = Callable[..., Sequence[Any]]
+
+
+class CompiledStep:
+    """`state, outputs = step(state, *batch)`. The state stays on the device, and the one passed in may be donated."""
+
+    def __init__(self, signature: Signature, executable: Executable) -> None:
+        self.signature = signature
+        self.executable = executable
+        self._names = [spec.name for spec in signature.state]
+        self._device_types: set[type] = set(getattr(executable, "array_types", ()))
+        self._last_state: Sequence[Any] = [None] * len(self._names)
+        self._has_run = False
+
+    def __call__(self, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], Any]:
+        signature = self.signature
+        values = signature.flatten_state(state)
+        inputs = signature.flatten_inputs(args, kwargs)
+        # What the last call returned needs no second look, which matters with a thousand tensors.
+        arguments = [
+            value if value is last else self._prepare(spec, spec.accept(self._alive(spec, value)))
+            for spec, value, last in zip(signature.state, values, self._last_state, strict=True)
+        ]
+        arguments += [
+            self._prepare(spec, self._alive(spec, x)) for spec, x in zip(signature.inputs, inputs, strict=True)
+        ]
+        results = self.executable(*arguments)
+        if not self._has_run:
+            check_results(results, signature.results)
+            self._device_types |= set(map(type, results)) - {np.ndarray}
+            self._has_run = True
+        self._last_state = results[: len(values)]
+        return dict(zip(self._names, self._last_state, strict=True)), signature.unflatten_outputs(
+            results[len(values) :]
+        )
+
+    @staticmethod
+    def _alive(spec: TensorSpec, value: Any) -> Any:
+        check_alive(spec.name, value)
+        return value
+
+    def _prepare(self, spec: TensorSpec, value: Any) -> Any:
+        if isinstance(value, tuple(self._device_types)):
+            return value
+        # A copy, because a runtime may still be reading when the caller refills the array, or may write into it.
+        return np.array(to_numpy(value), order="C")
+
+
+def check_results(results: Any, specs: Sequence[TensorSpec]) -> None:
+    if not isinstance(results, list | tuple) or len(results) != len(specs):
+        found = f"{len(results)} results" if isinstance(results, list | tuple) else describe(results)
+        raise CompileError(f"the runtime returned {found}, but must return a list of the {len(specs)} results of @main")
+    for spec, result in zip(specs, results, strict=True):
+        if not spec.matches(result):
+            raise CompileError(f"the runtime returned {describe(result)} for {spec.name}, which is {spec}")
