@@ -1,0 +1,31 @@
+"""Matrix products. Precision is left to `jax.default_matmul_precision`."""
+
+from jax import lax
+
+from trainhlo.lower.ops.arithmetic import add, mul
+from trainhlo.lower.ops.arrays import Array, Out, aten, cast, compute_dtype, equals, expand, promote
+from trainhlo.lower.registry import lowering
+
+
+@lowering(aten.mm, aten.bmm, aten.mv, aten.dot, aten._int_mm)
+def matmul(out: Out, a: Array, b: Array, out_dtype: object = None) -> Array:
+    batch = (0,) if a.ndim == 3 else ()
+    numbers = (((a.ndim - 1,), (len(batch),)), (batch, batch))
+    return lax.dot_general(a, cast(b, a.dtype), numbers, preferred_element_type=compute_dtype(out.dtype))
+
+
+def _blend(out: Out, x: Array, product: Array, beta: Array, alpha: Array) -> Array:
+    x, beta, alpha = promote(out, x, beta, alpha)
+    product = mul(product, alpha)
+    # With beta = 0 the addend is not read, so its NaNs do not spread.
+    return product if equals(beta, 0) else add(product, expand(x, out.shape), beta)
+
+
+@lowering(aten.addmm, aten.baddbmm, aten.addmv)
+def addmm(out: Out, x: Array, a: Array, b: Array, out_dtype: object = None, *, beta: Array, alpha: Array) -> Array:
+    return _blend(out, x, matmul(out, a, b), beta, alpha)
+
+
+@lowering(aten.addbmm)
+def addbmm(out: Out, x: Array, a: Array, b: Array, beta: Array, alpha: Array) -> Array:
+    return _blend(out, x, lax.reduce_sum(matmul(out, a, b), (0,)), beta, alpha)

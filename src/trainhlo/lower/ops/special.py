@@ -1,0 +1,49 @@
+"""Special functions."""
+
+import math
+
+from jax import lax
+from jax.scipy import special
+
+from trainhlo.lower.ops.arrays import Array, Out, aten, cast, pointwise, promote, total, where
+from trainhlo.lower.registry import lowering
+
+pointwise(aten.erf)(lax.erf)
+pointwise(aten.erfc)(lax.erfc)
+pointwise(aten.erfinv)(lax.erf_inv)
+pointwise(aten.lgamma)(lax.lgamma)
+pointwise(aten.igamma)(lax.igamma)
+pointwise(aten.igammac)(lax.igammac)
+pointwise(aten.special_zeta)(lax.zeta)
+pointwise(aten.special_ndtri)(special.ndtri)
+pointwise(aten.special_i0e)(lax.bessel_i0e)
+pointwise(aten.special_i1e)(lax.bessel_i1e)
+pointwise(aten.i0, aten.special_modified_bessel_i0)(lambda x: lax.bessel_i0e(x) * lax.exp(lax.abs(x)))
+pointwise(aten.special_i1, aten.special_modified_bessel_i1)(lambda x: lax.bessel_i1e(x) * lax.exp(lax.abs(x)))
+pointwise(aten.sinc)(lambda x: where(x == 0, 1, lax.sin(math.pi * x) / (math.pi * x)))
+
+
+@pointwise(aten.digamma)
+def digamma(x: Array) -> Array:
+    return where(x == 0, lax.div(cast(-1, x.dtype), x), lax.digamma(x))
+
+
+@lowering(aten.polygamma)
+def polygamma(out: Out, order: int, x: Array) -> Array:
+    x, n = promote(out, x, order)
+    return lax.polygamma(n, x) if order else digamma(x)
+
+
+@pointwise(aten.special_erfcx)
+def erfcx(x: Array) -> Array:
+    # Far out erfc underflows, and the asymptotic series is accurate to the last bit instead.
+    start, terms = (25, 8) if x.dtype.itemsize == 8 else (8, 5)
+    ratio = -0.5 / (x * x)
+    series = total(math.prod(range(1, 2 * k, 2)) * lax.integer_pow(ratio, k) for k in range(terms))
+    return where(x < start, lax.exp(x * x) * lax.erfc(x), series / (x * math.sqrt(math.pi)))
+
+
+@pointwise(aten.special_log_ndtr)
+def log_ndtr(x: Array) -> Array:
+    t = x * math.sqrt(0.5)
+    return where(x < -1, lax.log(erfcx(-t) / 2) - t * t, lax.log1p(-lax.erfc(t) / 2))
