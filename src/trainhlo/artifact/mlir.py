@@ -20,6 +20,7 @@ Op = Any
 Value = Any
 
 ALIAS = "tf.aliasing_output"
+STRUCTURE = ("builtin.module", "func.func", "func.return", "stablehlo.return")
 _BYTECODE = b"ML\xefR"
 _DTYPES = {mlir_type: dtype for dtype, mlir_type in MLIR_TYPES.items()} | {"complex<f64>": "complex128"}
 
@@ -146,3 +147,11 @@ def donated_arguments(main: Op) -> list[int]:
     if "arg_attrs" not in main.attributes:
         return []
     return [i for i, attributes in enumerate(main.attributes["arg_attrs"]) if ALIAS in attributes]
+
+
+def ints(attribute: Any) -> list[int]:
+    return [int(value) for value in attribute]
+
+
+def to_attribute(array: np.ndarray) -> Any:
+    return jax_mlir.ir_attribute(array)

@@ -12,8 +12,6 @@ from trainhlo.artifact.arrays import type_text
 from trainhlo.artifact.signature import Signature, TensorSpec
 from trainhlo.errors import ArgumentError, ArtifactError
 
-# The first version with StableHLO's five-year compatibility promise. It has `stablehlo.composite`.
-DEFAULT_VERSION = "1.0.0"
 _FRAMEWORK_PREFIXES = ("jax.", "mhlo.", "sdy.", "tf.", "xla_", "result_layout")
 
 
@@ -21,8 +19,8 @@ def make_portable(source: str | bytes, signature: Signature, version: str | None
     if version is not None:
         check_version(version)
     with mlir.opened(source) as module:
-        _legalize(module)
-        _strip(module)
+        legalize(module)
+        strip(module)
         check_module(module, signature)
         main = mlir.functions(module)["main"]
         i32 = ir.IntegerType.get_signless(32)
@@ -30,9 +28,11 @@ def make_portable(source: str | bytes, signature: Signature, version: str | None
         attributes = aliases + [{}] * len(signature.inputs)
         main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(entries) for entries in attributes])
         newest = mlir.serialize(module)
-    if version is not None:
-        return _downgrade(newest, version)
-    # An op with no older form needs a later version: take the oldest that has it.
+    return oldest_form(newest) if version is None else _downgrade(newest, version)
+
+
+def oldest_form(newest: bytes) -> bytes:
+    """The module in StableHLO 1.0.0 or, if one of its ops has no form there, in the oldest version that has it."""
     for minor in range(version_numbers(stablehlo.get_current_version())[1]):
         try:
             return _downgrade(newest, f"1.{minor}.0")
@@ -62,7 +62,7 @@ def _downgrade(bytecode: bytes, version: str) -> bytes:
             return mlir.serialize(module, version)
 
 
-def _legalize(module: mlir.Module) -> None:
+def legalize(module: mlir.Module) -> None:
     """Rewrites the few foreign ops that have a plain meaning."""
     has_chlo = False
     for op in mlir.walk(module):
@@ -86,7 +86,7 @@ def _takes_largest(top_k: mlir.Op) -> bool:
     return not any("largest = false" in str(top_k.attributes[name]) for name in mlir.attribute_names(top_k))
 
 
-def _strip(module: mlir.Module) -> None:
+def strip(module: mlir.Module) -> None:
     """Drops the tracer's own attributes, and all of a location but its name: the rest is the user's paths."""
     ops = mlir.walk(module)
     names = [mlir.location_name(op.location) for op in ops]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trainhlo.artifact import folder, mlir, portable
+from trainhlo.artifact import folder, mlir, narrowing, portable
 from trainhlo.artifact.files import PathLike
 from trainhlo.artifact.reference import Reference, checked_arrays
 from trainhlo.artifact.signature import Signature
@@ -75,8 +75,11 @@ class ExportedStep:
         """How often each op stands in the module, such as `{"stablehlo.add": 12}`; the commonest comes first."""
         with mlir.opened(self.module) as module:
             counts = Counter(op.name for op in mlir.walk(module))
-        structure = ("builtin.module", "func.func", "func.return", "stablehlo.return")
-        return {name: count for name, count in counts.most_common() if name not in structure}
+        return {name: count for name, count in counts.most_common() if name not in mlir.STRUCTURE}
+
+    def narrowed(self) -> "ExportedStep":
+        """The same step with 32-bit types for 64-bit ones. Refuses constants and state that do not fit."""
+        return ExportedStep(*narrowing.narrow(self._contents), stablehlo_version=self.stablehlo_version)
 
     def save(self, path: PathLike) -> None:
         """Writes the artifact's folder, atomically. Replaces only another artifact or an empty folder."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from trainhlo.errors import ArgumentError, CompileError, Error
 from trainhlo.run.compiled import Executable
+from trainhlo.run.kernels import with_kernels
 
 # A factory takes portable bytecode, and `device=` if the caller names one.
 Factory = Callable[..., Executable]
@@ -41,6 +42,8 @@ def compile_module(
     module: bytes, runtime: Runtime, device: Any = None, kernels: Mapping[str, Callable[..., Any]] | None = None
 ) -> Executable:
     factory = find_factory(runtime)
+    if kernels:
+        module = with_kernels(module, kernels)
     try:
         executable = factory(module) if device is None else factory(module, device=device)
     except Error:

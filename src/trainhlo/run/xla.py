@@ -11,6 +11,7 @@ from jaxlib.mlir.dialects import func
 
 from trainhlo.artifact import mlir
 from trainhlo.errors import CompileError
+from trainhlo.run.xla_cpu import tune_for_cpu
 
 # As a JAX primitive the module gets jit's fast dispatch, donation, partitioning and compilation cache.
 _call_module = Primitive("trainhlo_module")
@@ -48,7 +49,10 @@ class XlaExecutable:
     array_types = (jax.Array,)
 
     def __init__(self, module: bytes, device: Any = None) -> None:
-        self._sharding = jax.sharding.SingleDeviceSharding(find_device(device))
+        device = find_device(device)
+        self._sharding = jax.sharding.SingleDeviceSharding(device)
+        if device.platform == "cpu":
+            module = tune_for_cpu(module)
         with mlir.opened(module) as parsed:
             main = mlir.functions(parsed)["main"]
             main_type = mlir.function_type(main)

@@ -1,0 +1,5 @@
+import sys
+
+from trainhlo.cli import main
+
+sys.exit(main())

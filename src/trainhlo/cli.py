@@ -1,0 +1,128 @@
+"""The `trainhlo` command."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import trainhlo
+
+# The commands import what they need, so that --help and a mistyped flag answer at once.
+
+
+def _verify(args: argparse.Namespace) -> int:
+    print(trainhlo.verify(trainhlo.load(args.path), args.runtime, args.device))
+    return 0
+
+
+def _inspect(args: argparse.Namespace) -> int:
+    from trainhlo import inspection, supported
+
+    if args.mlir and args.supported:
+        raise trainhlo.ArgumentError("--mlir prints the module alone: leave out --supported")
+    exported = trainhlo.load(args.path)
+    if args.mlir:
+        print(exported.mlir_module())
+        return 0
+    if args.supported:
+        found = supported.find_missing(exported, args.supported)
+        print(json.dumps(found, indent=2) if args.json else supported.format_missing(found))
+        return int(bool(found["missing"]))
+    summary = inspection.summarize(exported)
+    print(json.dumps(summary, indent=2) if args.json else inspection.format_summary(summary))
+    return 0
+
+
+def _convert(args: argparse.Namespace) -> int:
+    exported = trainhlo.load(args.path)
+    if args.narrow:
+        exported = exported.narrowed()
+    version = args.stablehlo_version or exported.stablehlo_version
+    parts = exported.module, exported.signature, exported.initial_state, exported.reference
+    trainhlo.ExportedStep(*parts, stablehlo_version=version).save(args.output)
+    print(f"wrote {args.output}")
+    return 0
+
+
+def _compile(args: argparse.Namespace) -> int:
+    exported = trainhlo.load(args.path)
+    (exported.narrowed() if args.narrow else exported).save_vmfb(args.output, args.iree_backend, args.iree_flag)
+    print(f"wrote {args.output}")
+    return 0
+
+
+def _bisect(args: argparse.Namespace) -> int:
+    from trainhlo.artifact.folder import check_replaceable
+
+    check_replaceable(args.output.resolve())
+    fault = trainhlo.bisect(trainhlo.load(args.path), args.runtime, args.device, against=args.against)
+    if fault is None:
+        print(f"{args.runtime} matches eager PyTorch: there is no fault to find")
+        return 0
+    print(fault)
+    fault.save(args.output)
+    print(f"Wrote it with its inputs and expected outputs to {args.output}; trainhlo verify runs it there.")
+    return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="trainhlo", description="Check, read and compile an exported training step.")
+    parser.add_argument("--version", action="version", version=f"trainhlo {trainhlo.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: object, name: str, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        sub.add_argument("path", type=Path, metavar="PATH", help="the artifact's folder")
+        sub.set_defaults(run=run)
+        return sub
+
+    verify = command(_verify, "verify", "compare a runtime's results with eager PyTorch's")
+    inspect = command(_inspect, "inspect", "show the signature, state size, FLOPs, composites and ops")
+    bisect = command(_bisect, "bisect", "find the first op that a runtime rejects or gets wrong")
+    compile_ = command(_compile, "compile", "compile the step to an IREE .vmfb file")
+    convert = command(_convert, "convert", "save the step again, for an older consumer or without 64-bit types")
+
+    runtimes = "xla, iree, reference or package.module:factory"
+    verify.add_argument("--runtime", default="xla", help=f"{runtimes} (default: xla)")
+    bisect.add_argument("--runtime", required=True, help=runtimes)
+    bisect.add_argument("--against", metavar="RUNTIME", help="the runtime to trust (default: xla, on the CPU)")
+    bisect.add_argument("-o", "--output", type=Path, default=Path("faulty-op"), help="a folder (default: faulty-op)")
+    for sub in (verify, bisect):
+        sub.add_argument("--device", help="the runtime's device, such as cpu or cuda:1")
+
+    form = inspect.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON")
+    form.add_argument("--mlir", action="store_true", help="print the module as text")
+    inspect.add_argument("--supported", type=Path, metavar="FILE", help="a runtime's ops: say which are missing")
+
+    compile_.add_argument("-o", "--output", type=Path, required=True, help="the .vmfb file to write")
+    compile_.add_argument("--iree-backend", default="llvm-cpu", help="IREE's target backend (default: llvm-cpu)")
+    compile_.add_argument(
+        "--iree-flag", action="append", default=[], metavar="FLAG", help="passed to iree-compile: --iree-flag=--FLAG"
+    )
+    convert.add_argument("-o", "--output", type=Path, required=True, help="the folder to write")
+    convert.add_argument("--stablehlo-version", metavar="X.Y.Z", help="the oldest StableHLO that must read it")
+    for sub in (compile_, convert):
+        sub.add_argument("--narrow", action="store_true", help="replace 64-bit types by 32-bit ones")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 for success, 1 for a mismatch or a missing op, and 2 when the command cannot do its work."""
+    args = _parser().parse_args(argv)
+    if ":" in f"{getattr(args, 'runtime', '')}{getattr(args, 'against', '')}":
+        sys.path.append(os.getcwd())  # `python -m trainhlo` finds a runtime beside the user, and so does `trainhlo`
+    try:
+        status = args.run(args)
+        sys.stdout.flush()
+        return status
+    except trainhlo.Error as error:
+        print(f"trainhlo: {error}", file=sys.stderr)
+        return 1 if isinstance(error, trainhlo.VerificationError) else 2
+    except BrokenPipeError:  # the reader was `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        return 130

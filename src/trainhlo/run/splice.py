@@ -1,0 +1,54 @@
+"""Replacing ops of a module by JAX functions, which is how kernels and back ends' workarounds get in."""
+
+import re
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.interpreters import mlir as jax_mlir
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import func
+
+from trainhlo.artifact import mlir, portable
+from trainhlo.artifact.arrays import NARROWER
+from trainhlo.errors import CompileError
+
+
+def specs_of(values: Sequence[mlir.Value]) -> list[jax.ShapeDtypeStruct]:
+    described = (mlir.shape_and_dtype(value.type) for value in values)
+    return [jax.ShapeDtypeStruct(shape, np.dtype(dtype)) for shape, dtype in described]
+
+
+class Splicer:
+    """Traces each distinct replacement once, and calls it wherever it is needed."""
+
+    def __init__(self, module: mlir.Module) -> None:
+        self._module = module
+        self._symbols = ir.SymbolTable(module.operation)
+        self._traced: dict[Hashable, str] = {}
+
+    def replace(
+        self, op: mlir.Op, fn: Callable[..., Any], key: Hashable, operands: Sequence[mlir.Value] | None = None
+    ) -> None:
+        """Replaces `op` by `fn(*operands)`. Equal keys mean the same function."""
+        operands = list(op.operands if operands is None else operands)
+        result_types = [result.type for result in op.results]
+        key = (key, *(value.type for value in operands), *result_types)
+        if key not in self._traced:
+            self._traced[key] = self._trace(fn, specs_of(operands), specs_of(op.results))
+        with ir.InsertionPoint(op), op.location:
+            mlir.replace(op, func.CallOp(result_types, ir.FlatSymbolRefAttr.get(self._traced[key]), operands).results)
+
+    def _trace(self, fn: Callable[..., Any], operands: list[Any], results: list[Any]) -> str:
+        # Only where it is needed: with x64 on, a NumPy constant turns a float32 kernel into a float64 one.
+        with jax.enable_x64(any(spec.dtype.name in NARROWER for spec in operands + results)):
+            text = jax.jit(fn, keep_unused=True).lower(*operands).as_text()
+        if re.search(r"custom_call @\w*python\w*callback", text):
+            raise CompileError("a kernel cannot call back into Python: write it in JAX, Pallas or jax.ffi")
+        traced = mlir.parse(text)
+        portable.legalize(traced)
+        portable.strip(traced)
+        return jax_mlir.merge_mlir_modules(
+            self._module, f"spliced_{len(self._traced)}", traced, dst_symtab=self._symbols
+        )

@@ -1,0 +1,103 @@
+"""The runners' rewritten convolutions compute what `stablehlo.convolution` does."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from trainhlo.artifact import mlir
+from trainhlo.run import convolutions
+from trainhlo.run.xla import XlaExecutable
+from trainhlo.run.xla_cpu import tune_for_cpu
+
+FORMS = [
+    convolutions.gather_product,
+    convolutions.scatter_product,
+    convolutions.weight_product,
+    convolutions.depthwise_sum,
+    convolutions.depthwise_weight_sum,
+]
+# Input shape, weight shape, and the arguments of `conv_general_dilated`.
+LAYERS = {
+    "mostly_padding": ((2, 3, 1, 2), (4, 3, 3, 3), {"window_strides": (1, 1), "padding": [(1, 1), (1, 1)]}),
+    "grouped_strided": ((2, 4, 4, 3), (6, 2, 3, 2), {"window_strides": (2, 1), "padding": [(1, 0), (0, 1)], "feature_group_count": 2}),
+    "depthwise_dilated": ((3, 2, 6), (4, 1, 3), {"window_strides": (1,), "padding": [(2, -1)], "rhs_dilation": (2,), "feature_group_count": 2}),
+    "transposed_channels_last": (
+        (2, 3, 2),
+        (3, 2, 4),
+        {"window_strides": (1,), "padding": [(1, 2)], "lhs_dilation": (2,), "dimension_numbers": ("NWC", "WIO", "NWC")},
+    ),
+}  # fmt: skip
+
+
+def portable(fn, *arrays) -> bytes:
+    with mlir.opened(jax.jit(fn).lower(*arrays).as_text()) as module:
+        return mlir.serialize(module)
+
+
+def count_convolutions(bytecode: bytes) -> int:
+    with mlir.opened(bytecode) as module:
+        return sum(op.name == "stablehlo.convolution" for op in mlir.walk(module))
+
+
+def with_gradients(options):
+    def run(x, w):
+        y, pullback = jax.vjp(lambda x, w: lax.conv_general_dilated(x, w, **options), x, w)
+        return y, *pullback(jnp.arange(y.size, dtype=y.dtype).reshape(y.shape) % 5 - 2)
+
+    return run
+
+
+def check_forms(x_shape, w_shape, options, forms, rng):
+    # Small integers make every order of summation exact.
+    x, w = (rng.integers(-4, 5, shape).astype(np.float32) for shape in (x_shape, w_shape))
+    run = with_gradients(options)
+    expected, bytecode = jax.jit(run)(x, w), portable(run, x, w)
+    for form in forms:
+
+        def choose(conv, form=form):
+            strided = any(axis.stride > 1 for axis in conv.axes)
+            return convolutions.gather_product if strided and form is convolutions.scatter_product else form
+
+        with mlir.opened(bytecode) as module:
+            convolutions.rewrite_convolutions(module, choose)
+            rewritten = mlir.serialize(module)
+        assert count_convolutions(rewritten) == 0
+        for got, wanted in zip(XlaExecutable(rewritten)(x, w), expected, strict=True):
+            np.testing.assert_array_equal(got, wanted, err_msg=f"{form.__name__} {x_shape} {w_shape} {options}")
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_each_form_computes_a_layer_and_its_gradients(layer):
+    check_forms(*LAYERS[layer], FORMS, np.random.default_rng(0))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(100))
+def test_random_layers(seed):
+    rng = np.random.default_rng(seed)
+    rank, groups = rng.integers(1, 3), int(rng.integers(1, 4))
+
+    def each(low, high):
+        return tuple(rng.integers(low, high + 1, rank).tolist())
+
+    kernel, dilation, lows = each(1, 3), each(1, 2), each(-1, 3)
+    # Enough padding for one window, even on an input of one value.
+    padding = [
+        (low, max(0, (k - 1) * d - low) + int(rng.integers(2)))
+        for low, k, d in zip(lows, kernel, dilation, strict=True)
+    ]
+    options = {"window_strides": each(1, 2), "padding": padding, "lhs_dilation": each(1, 2), "rhs_dilation": dilation}
+    inputs, outputs = rng.integers(1, 3, 2).tolist()
+    shapes = (2, groups * inputs, *each(1, 4)), (groups * outputs, inputs, *kernel)
+    check_forms(*shapes, options | {"feature_group_count": groups}, [FORMS[seed % len(FORMS)]], rng)
+
+
+def test_the_cpu_runner_avoids_the_slow_forms():
+    options = {"window_strides": (1, 1), "padding": [(1, 1), (1, 1)]}
+    last_stage = np.ones((4, 16, 2, 2), np.float32), np.ones((16, 16, 3, 3), np.float32)
+    depthwise = np.ones((4, 8, 16, 16), np.float32), np.ones((8, 1, 3, 3), np.float32)
+    for arrays, groups in ((last_stage, 1), (depthwise, 8)):
+        bytecode = portable(with_gradients(options | {"feature_group_count": groups}), *arrays)
+        assert (count_convolutions(bytecode), count_convolutions(tune_for_cpu(bytecode))) == (3, 0)
