@@ -49,9 +49,7 @@ def summarize(exported: ExportedStep) -> dict[str, Any]:
             ops[op.name][_dtype_label(op)] += 1
             flops += _flops(op)
             if op.name == "stablehlo.composite":
-                attributes = (
-                    str(op.attributes["composite_attributes"]) if "composite_attributes" in op.attributes else "{}"
-                )
+                attributes = str(mlir.composite_attributes(op))
                 composites[op.attributes["name"].value, attributes, _types(op.operands), _types(op.results)] += 1
     signature = exported.signature
     return {

@@ -1,16 +1,18 @@
 """Judging a runtime: one step from the same state as eager PyTorch, tensor by tensor."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from trainhlo.artifact.arrays import is_exact, to_numpy
+from trainhlo.artifact.reference import Case
+from trainhlo.artifact.signature import Signature
 from trainhlo.artifact.step import ExportedStep
 from trainhlo.errors import ArgumentError, CompileError, VerificationError
-from trainhlo.run.compiled import check_results
+from trainhlo.run.compiled import Executable, check_results
 from trainhlo.run.runtimes import Runtime, compile_module, runtime_name
 
 _SHOWN = 10
@@ -117,17 +119,29 @@ def compare(
     if exported.reference is None:
         raise VerificationError("the step has no reference to compare with: export it without reference=False")
     executable = compile_module(exported.module, runtime, device, kernels)
-    signature, comparisons = exported.signature, []
+    comparisons = []
     for index, case in enumerate(exported.reference.cases):
-        arguments = [np.array(array, order="C") for array in case.arguments(signature, exported.initial_state)]
-        try:
-            results = executable(*arguments)
-        except Exception as error:
-            raise CompileError(f"the runtime {runtime_name(runtime)} fails to run the module: {error}") from error
-        check_results(results, signature.results)
-        for spec, result in zip(signature.results, results, strict=True):
-            tolerance = 0.0 if is_exact(spec.dtype) else case.tolerance[spec.name]
-            comparisons.append(
-                Comparison(index, spec.name, distance(to_numpy(result), case.expected[spec.name]), tolerance)
-            )
+        results = run_once(executable, case.arguments(exported.signature, exported.initial_state), runtime)
+        comparisons += compare_case(exported.signature, case, index, results)
     return Report(runtime_name(runtime), tuple(comparisons))
+
+
+def run_once(executable: Executable, arguments: Sequence[np.ndarray], runtime: Runtime) -> Sequence[Any]:
+    try:
+        return executable(*(np.array(array, order="C") for array in arguments))
+    except Exception as error:
+        reason = f"{type(error).__name__}: {str(error)[:2000]}"
+        raise CompileError(f"the runtime {runtime_name(runtime)} fails to run the module: {reason}") from error
+
+
+def compare_case(signature: Signature, case: Case, index: int, results: Sequence[Any]) -> list[Comparison]:
+    check_results(results, signature.results)
+    return [
+        Comparison(
+            index,
+            spec.name,
+            distance(to_numpy(result), case.expected[spec.name]),
+            0.0 if is_exact(spec.dtype) else case.tolerance[spec.name],
+        )
+        for spec, result in zip(signature.results, results, strict=True)
+    ]

@@ -51,6 +51,22 @@ def sibling(path: Path) -> Path:
     return path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp")
 
 
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Gives a file to write, which takes the place of `path` only once it is whole."""
+    with reporting("save to", Path(path)):
+        target = Path(path).resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        staging = sibling(target)
+        try:
+            yield staging
+            flush(staging)
+            staging.replace(target)
+            flush(target.parent)
+        finally:
+            staging.unlink(missing_ok=True)
+
+
 def flush(path: Path) -> None:
     """Waits until a file, or a folder's list of names, is on the disk."""
     if os.name == "nt":  # Windows can open neither a folder, nor a file for syncing without writing

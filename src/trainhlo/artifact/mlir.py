@@ -106,14 +106,35 @@ def body(op: Op) -> Any:
     return op.regions[0].blocks[0]
 
 
+def block_arguments(op: Op) -> list[Value]:
+    return [value for region in op.regions for block in region.blocks for value in block.arguments]
+
+
+def producer(value: Value) -> str:
+    """The name of the op that makes a value; empty for an argument."""
+    return "" if isinstance(value.owner, ir.Block) else value.owner.operation.name
+
+
 def callee(op: Op) -> str | None:
     """The function that a call or a composite runs."""
     key = {"func.call": "callee", "stablehlo.composite": "decomposition"}.get(op.name)
     return op.attributes[key].value if key else None
 
 
+def composite_attributes(op: Op) -> Any:
+    if "composite_attributes" in op.attributes:
+        return op.attributes["composite_attributes"]
+    return ir.DictAttr.get({})
+
+
 def function_type(function: Op) -> Any:
     return ir.FunctionType(ir.TypeAttr(function.attributes["function_type"]).value)
+
+
+def set_function_type(function: Op, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(list(inputs), list(results)))
+    if "res_attrs" in function.attributes:
+        del function.attributes["res_attrs"]
 
 
 def shape_and_dtype(tensor_type: Any) -> tuple[tuple[int, ...], str]:
@@ -155,3 +176,18 @@ def ints(attribute: Any) -> list[int]:
 
 def to_attribute(array: np.ndarray) -> Any:
     return jax_mlir.ir_attribute(array)
+
+
+def main_types(module: Module) -> tuple[list[tuple[tuple[int, ...], str]], ...]:
+    """The shape and dtype of each argument of `@main`, and of each result."""
+    main = function_type(functions(module)["main"])
+    return list(map(shape_and_dtype, main.inputs)), list(map(shape_and_dtype, main.results))
+
+
+def drop_aliasing(main: Op) -> None:
+    if "arg_attrs" in main.attributes:
+        del main.attributes["arg_attrs"]
+
+
+def inline_composites(module: Module) -> None:
+    run_passes(module, "func.func(stablehlo-legalize-composite-to-call)")

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from jaxlib.mlir import ir
 
 from trainhlo.artifact import mlir
 from trainhlo.artifact.arrays import NARROWER, cast_if_fits
@@ -80,10 +79,8 @@ def _narrow_module(bytecode: bytes) -> bytes:
                 op.attributes["value"] = mlir.to_attribute(_narrow_constant(op))
             if op.name == "func.func":
                 old = mlir.function_type(op)
-                new = ir.FunctionType.get(list(map(_narrow_type, old.inputs)), list(map(_narrow_type, old.results)))
-                op.attributes["function_type"] = ir.TypeAttr.get(new)
-            arguments = [value for region in op.regions for block in region.blocks for value in block.arguments]
-            for value in (*op.results, *arguments):
+                mlir.set_function_type(op, list(map(_narrow_type, old.inputs)), list(map(_narrow_type, old.results)))
+            for value in (*op.results, *mlir.block_arguments(op)):
                 value.set_type(_narrow_type(value.type))
         return mlir.serialize(module)
 

@@ -20,19 +20,10 @@ def save_state(state: Mapping[str, Any], path: files.PathLike) -> None:
     if not isinstance(state, Mapping):
         raise ArgumentError(f"the state is {describe(state)}, not a dict: call save_state(state, path)")
     tensors = {name: _host_array(name, value) for name, value in state.items()}
-    with files.reporting("save to", Path(path)):
-        target = Path(path).resolve()
-        if target.exists() and not _is_replaceable(target):
+    with files.replacing(path) as staging:
+        if not _is_replaceable(Path(path)):
             raise ArtifactError(f"{path} exists and is not a saved state, so it is left alone: choose another path")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        staging = files.sibling(target)
-        try:
-            files.write_tensors(staging, tensors, {_CHECKSUM: _checksum(tensors)})
-            files.flush(staging)
-            staging.replace(target)
-            files.flush(target.parent)
-        finally:
-            staging.unlink(missing_ok=True)
+        files.write_tensors(staging, tensors, {_CHECKSUM: _checksum(tensors)})
 
 
 def load_state(path: files.PathLike) -> dict[str, np.ndarray]:
@@ -66,7 +57,7 @@ def check_alive(name: str, value: Any) -> None:
 
 def _is_replaceable(path: Path) -> bool:
     if not path.is_file():
-        return False
+        return not path.exists()
     if path.stat().st_size == 0:
         return True
     try:

@@ -1,7 +1,7 @@
 """`ExportedStep`: a training step as StableHLO, with its signature, its initial state and eager's results."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from trainhlo.artifact.files import PathLike
 from trainhlo.artifact.reference import Reference, checked_arrays
 from trainhlo.artifact.signature import Signature
 from trainhlo.run.compiled import CompiledStep
+from trainhlo.run.iree import save_vmfb
 from trainhlo.run.runtimes import Runtime, compile_module
 
 
@@ -84,6 +85,10 @@ class ExportedStep:
     def save(self, path: PathLike) -> None:
         """Writes the artifact's folder, atomically. Replaces only another artifact or an empty folder."""
         folder.write(self._contents, path)
+
+    def save_vmfb(self, path: PathLike, backend: str = "llvm-cpu", flags: Sequence[str] = ()) -> None:
+        """Compiles the step with IREE, for this machine unless `flags` name another, to a file that IREE's tools run."""
+        save_vmfb(self.module, path, backend, flags)
 
     def compile(
         self,

@@ -29,9 +29,9 @@ def rewrite_convolutions(module: mlir.Module, choose: Callable[[Convolution], Fo
     for op in mlir.walk(module):
         if op.name != "stablehlo.convolution" or any(0 in value.type.shape for value in (*op.operands, op.result)):
             continue
-        conv, (lhs, rhs) = Convolution.of(op), op.operands
+        lhs = op.operands[0]
+        conv, rhs = _absorb_reversal(Convolution.of(op), op.operands[1])
         if form := choose(conv):
-            conv, rhs = _absorb_reversal(conv, rhs)
             splicer.replace(op, functools.partial(apply, form, conv), (form, conv), [lhs, rhs])
             changed = True
     return changed
@@ -39,17 +39,16 @@ def rewrite_convolutions(module: mlir.Module, choose: Callable[[Convolution], Fo
 
 def _absorb_reversal(conv: Convolution, rhs: mlir.Value) -> tuple[Convolution, mlir.Value]:
     """Taking the taps in the other order costs nothing, and saves a copy of the weights."""
-    producer = getattr(rhs.owner, "operation", None)
-    if producer is None or producer.name != "stablehlo.reverse":
+    if mlir.producer(rhs) != "stablehlo.reverse":
         return conv, rhs
-    flipped, spatial = mlir.ints(producer.attributes["dimensions"]), conv.rhs_order[2:]
+    flipped, spatial = mlir.ints(rhs.owner.attributes["dimensions"]), conv.rhs_order[2:]
     if not set(flipped) <= set(spatial):
         return conv, rhs
     axes = tuple(
         dataclasses.replace(axis, reversed=axis.reversed != (dimension in flipped))
         for axis, dimension in zip(conv.axes, spatial, strict=True)
     )
-    return dataclasses.replace(conv, axes=axes), producer.operands[0]
+    return dataclasses.replace(conv, axes=axes), rhs.owner.operands[0]
 
 
 def apply(form: Form, conv: Convolution, lhs: jax.Array, rhs: jax.Array) -> jax.Array:

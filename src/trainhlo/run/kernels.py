@@ -28,8 +28,8 @@ def with_kernels(bytecode: bytes, kernels: Mapping[str, Callable[..., Any]]) -> 
         splicer = Splicer(module)
         for name, op in composites:
             if name in kernels:
-                stored = op.attributes["composite_attributes"] if "composite_attributes" in op.attributes else None
-                attributes = {} if stored is None else _to_python(stored)
+                stored = mlir.composite_attributes(op)
+                attributes = _to_python(stored)
                 call = functools.partial(_call_checked, name, kernels[name], attributes, specs_of(op.results))
                 splicer.replace(op, call, (name, stored))
         mlir.run_passes(module, "symbol-dce")

@@ -31,8 +31,7 @@ def find_factory(runtime: Runtime) -> Factory:
     try:
         factory = pkgutil.resolve_name(BUILT_IN.get(runtime, runtime))
     except (ImportError, AttributeError, ValueError) as error:
-        advice = "pip install iree-base-compiler iree-base-runtime" if runtime == "iree" else "is it on PYTHONPATH?"
-        raise CompileError(f"cannot load the runtime {runtime} ({error}): {advice}") from error
+        raise CompileError(f"cannot load the runtime {runtime} ({error}): is it on PYTHONPATH?") from error
     if not callable(factory):
         raise CompileError(f"the runtime {runtime} is not a function from a module's bytes to a callable")
     return factory

@@ -23,8 +23,7 @@ def _lower_call(context: Any, *arguments: mlir.Value, bytecode: bytes, results: 
     module = mlir.parse(bytecode)
     main = mlir.functions(module)["main"]
     result_types = mlir.function_type(main).results
-    if "arg_attrs" in main.attributes:
-        del main.attributes["arg_attrs"]
+    mlir.drop_aliasing(main)
     outer = context.module_context
     name = jax_mlir.merge_mlir_modules(outer.module, "step", module, dst_symtab=outer.symbol_table)
     return func.CallOp(result_types, ir.FlatSymbolRefAttr.get(name), list(arguments)).results
@@ -54,11 +53,8 @@ class XlaExecutable:
         if device.platform == "cpu":
             module = tune_for_cpu(module)
         with mlir.opened(module) as parsed:
-            main = mlir.functions(parsed)["main"]
-            main_type = mlir.function_type(main)
-            arguments = [mlir.shape_and_dtype(found) for found in main_type.inputs]
-            results = [mlir.shape_and_dtype(found) for found in main_type.results]
-            self._donated = mlir.donated_arguments(main)
+            arguments, results = mlir.main_types(parsed)
+            self._donated = mlir.donated_arguments(mlir.functions(parsed)["main"])
 
         def train_step(*arrays: jax.Array) -> list[jax.Array]:
             shapes = tuple(jax.core.ShapedArray(shape, jax.numpy.dtype(dtype)) for shape, dtype in results)

@@ -20,12 +20,12 @@ def faster_form(conv: Convolution) -> convolutions.Form | None:
     is_weight_gradient = outputs <= _MAX_TAPS and (conv.lhs_order[0] > conv.lhs_order[1] or kernel > _MAX_TAPS)
     if not is_weight_gradient and kernel > _MAX_TAPS:
         return None
-    if conv.groups > 1 and (conv.batch if is_weight_gradient else conv.in_features) <= 4:
+    if conv.groups > 1 and (conv.batch if is_weight_gradient else conv.in_features) == 1:
         return convolutions.depthwise_weight_sum if is_weight_gradient else convolutions.depthwise_sum
     is_small = any(axis.size <= 4 or axis.kernel > axis.size for axis in conv.axes)
     if not (is_small or conv.groups > 1):
         return None
     if is_weight_gradient:
         return convolutions.weight_product
-    is_input_gradient = conv.rhs_order[0] > conv.rhs_order[1] and all(axis.stride == 1 for axis in conv.axes)
+    is_input_gradient = all(axis.reversed and axis.stride == 1 for axis in conv.axes)
     return convolutions.scatter_product if is_input_gradient else convolutions.gather_product

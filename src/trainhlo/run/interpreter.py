@@ -1,0 +1,60 @@
+"""StableHLO's reference interpreter: the specification's word on a small step, and very slow on a large one."""
+
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import func, stablehlo
+
+from trainhlo.artifact import mlir
+from trainhlo.errors import ArgumentError, CompileError
+
+# The interpreter ends the process when it meets one of these, so they are refused first.
+_UNSUPPORTED = {
+    f"stablehlo.{name}"
+    for name in (
+        *("batch_norm_grad", "batch_norm_inference", "batch_norm_training", "cholesky", "custom_call", "einsum"),
+        *("fft", "rng", "rng_bit_generator", "torch_index_select", "triangular_solve", "unary_einsum"),
+    )
+}
+
+
+class Interpreter:
+    def __init__(self, module: bytes, device: Any = "cpu") -> None:
+        if device != "cpu":
+            raise ArgumentError(f"the reference interpreter runs on the CPU, not on {device!r}")
+        with mlir.opened(module) as parsed:
+            if any(op.name in ("stablehlo.broadcast", "stablehlo.dot") for op in mlir.walk(parsed)):
+                mlir.run_passes(parsed, "func.func(stablehlo-legalize-deprecated-ops{fail-on-unused=false})")
+            if found := _UNSUPPORTED & {op.name for op in mlir.walk(parsed)}:
+                raise CompileError(f"StableHLO's interpreter does not implement {', '.join(sorted(found))}")
+            self._module, self._results = parsed, mlir.main_types(parsed)[1]
+            _return_readable_types(mlir.functions(parsed)["main"])
+
+    def __call__(self, *arrays: Any) -> list[np.ndarray]:
+        with self._module.context, ir.Location.unknown():
+            results = stablehlo.eval_module(self._module, [mlir.to_attribute(np.asarray(array)) for array in arrays])
+        parts, outputs = map(np.array, results), []
+        for _, dtype in self._results:
+            outputs.append(next(parts).astype(dtype))
+            if dtype.startswith("complex"):
+                outputs[-1].imag = next(parts)
+        return outputs
+
+
+def _return_readable_types(main: mlir.Op) -> None:
+    """NumPy cannot read MLIR's bfloat16 and complex values: return float32, and real and imaginary parts."""
+    *_, old_return = mlir.body(main).operations
+    values = []
+    with ir.InsertionPoint(old_return):
+        for value in old_return.operands:
+            shape, dtype = mlir.shape_and_dtype(value.type)
+            if dtype.startswith("complex"):
+                values += [stablehlo.real(value), stablehlo.imag(value)]
+            else:
+                values.append(
+                    stablehlo.convert(mlir.tensor_type(shape, "float32"), value) if dtype == "bfloat16" else value
+                )
+        func.ReturnOp(values)
+    old_return.erase()
+    mlir.set_function_type(main, mlir.function_type(main).inputs, [value.type for value in values])
