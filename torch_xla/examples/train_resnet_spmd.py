@@ -1,0 +1,46 @@
+"""Split each batch over a mesh of devices, and let the compiler add the collectives.
+
+Run: python -m torch_xla.examples.train_resnet_spmd
+"""
+
+import os
+from argparse import Namespace
+
+import torch_xla
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
+from torch_xla.distributed.parallel_loader import MpDeviceLoader
+from torch_xla.examples.data import Batches, accuracy, load_data
+from torch_xla.examples.flags import resnet_flags, whole_number
+from torch_xla.examples.trainer import resnet_trainer
+from tqdm import tqdm
+
+
+def train(args: Namespace) -> None:
+    os.environ["CPU_NUM_DEVICES"] = str(args.cpu_devices)
+    xr.use_spmd()  # before the first tensor: from here on, one logical device stands for all of them
+    devices = xr.global_runtime_device_count()
+    if args.batch_size % devices:
+        raise SystemExit(f"--batch-size {args.batch_size} does not divide among {devices} devices")
+    mesh = xs.Mesh(list(range(devices)), (devices,), ("data",))
+
+    device = torch_xla.device()
+    data = load_data(args)
+    trainer = resnet_trainer(args, data.classes, device)
+    loader = MpDeviceLoader(Batches(data.train, args), device)
+
+    for step, (images, labels) in enumerate(tqdm(loader)):
+        xs.mark_sharding(images, mesh, ("data", None, None, None))
+        xs.mark_sharding(labels, mesh, ("data",))
+        loss = trainer.step_fn(images, labels)
+        torch_xla.sync()
+        if step % args.log_every == 0:
+            tqdm.write(f"step {step}: loss {loss.item():.4f}")
+
+    print(f"held-out accuracy {accuracy(trainer.model, data.held_out):.1%}")
+
+
+if __name__ == "__main__":
+    parser = resnet_flags(__doc__)
+    parser.add_argument("--cpu-devices", type=whole_number(1), default=2, help="virtual devices, on a CPU only")
+    train(parser.parse_args())

@@ -1,0 +1,68 @@
+"""Train replicas with torch_xla.launch and xm.optimizer_step, with the all-reduce inside the step's graph.
+
+Run: python -m torch_xla.examples.train_resnet_xla_ddp --replicas 2
+"""
+
+import os
+import threading
+from argparse import Namespace
+from concurrent.futures.process import BrokenProcessPool
+
+import torch.distributed as dist
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+from torch.utils.data import DistributedSampler
+from torch_xla.distributed.parallel_loader import MpDeviceLoader
+from torch_xla.examples.data import Batches, accuracy, load_data
+from torch_xla.examples.flags import resnet_flags, whole_number
+from torch_xla.examples.replicas import run_or_exit
+from torch_xla.examples.trainer import resnet_trainer
+from tqdm import tqdm
+
+# Replicas can be threads of one process, as they are on CPU. Each process has a lock of its own.
+one_at_a_time = threading.Lock()
+
+
+def train(index: int, args: Namespace) -> None:
+    rank, replicas = xr.global_ordinal(), xr.world_size()
+    if args.replicas not in (None, replicas):
+        raise SystemExit(f"--replicas is {args.replicas}, but {replicas} were started: leave the flag out")
+
+    device = torch_xla.device()
+    with one_at_a_time:  # threads share PyTorch's generator, and all replicas must draw the same weights
+        data = load_data(args)
+        trainer = resnet_trainer(args, data.classes, device)
+    sampler = DistributedSampler(data.train, replicas, rank, seed=args.seed, drop_last=True)
+    loader = MpDeviceLoader(Batches(data.train, args, sampler), device)
+
+    for step, (images, labels) in enumerate(tqdm(loader, disable=rank != 0)):
+        trainer.optimizer.zero_grad()
+        loss = trainer.loss_fn(trainer.model(images), labels)
+        loss.backward()
+        xm.optimizer_step(trainer.optimizer)  # averages the gradients, then steps
+        # On CPU, replicas meet in an all-reduce only if they run the same executable. Syncing in turn lets the
+        # first one compile it and the others find it in the cache; syncing at once deadlocks.
+        with one_at_a_time:
+            torch_xla.sync()
+        if step % args.log_every == 0 and rank == 0:
+            tqdm.write(f"step {step}: loss {loss.item():.4f}")
+
+    if rank == 0:
+        print(f"held-out accuracy {accuracy(trainer.model, data.held_out):.1%}")
+
+
+def launch(args: Namespace) -> None:
+    if dist.is_torchelastic_launched():
+        raise SystemExit("under torchrun these replicas would never meet: run this with python, or train_resnet_ddp")
+    os.environ["CPU_NUM_DEVICES"] = str(args.replicas or 2)
+    try:
+        torch_xla.launch(run_or_exit, args=(train, args), debug_single_process=args.replicas == 1)
+    except BrokenProcessPool:
+        raise SystemExit("all replicas stopped, because one of them died") from None
+
+
+if __name__ == "__main__":
+    parser = resnet_flags(__doc__)
+    parser.add_argument("--replicas", type=whole_number(1), help="without it: 2 on a CPU, else one for each device")
+    launch(parser.parse_args())
