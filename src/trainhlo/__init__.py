@@ -10,10 +10,14 @@ __version__ = "0.1.0"
 # Imported on first use: loading, verifying and training must work where torch is not installed.
 _HOMES = {
     "Case": "artifact.reference",
+    "Composite": "composites",
+    "DataParallel": "run.parallel",
     "ExportedStep": "artifact.step",
     "Reference": "artifact.reference",
     "Signature": "artifact.signature",
     "TensorSpec": "artifact.signature",
+    "bisect": "bisection",
+    "composite": "composites",
     "export": "exporting",
     "load": "artifact.step",
     "load_state": "artifact.state",
@@ -21,6 +25,8 @@ _HOMES = {
     "record_reference": "capture.reference",
     "restore": "capture.restore",
     "save_state": "artifact.state",
+    "standard_composites": "composites",
+    "step_scheduler": "schedules",
     "verify": "verification",
 }
 

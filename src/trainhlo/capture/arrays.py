@@ -1,0 +1,31 @@
+"""Conversion between torch tensors and NumPy arrays, bfloat16 and float8 included."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    name = str(dtype).removeprefix("torch.")
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """A copy that shares no memory with the tensor."""
+    tensor = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return tensor.flatten().view(torch.uint8).numpy().view(numpy_dtype(tensor.dtype)).reshape(tuple(tensor.shape))
+
+
+def to_torch(array: Any) -> torch.Tensor:
+    """A torch tensor as it is, or a copy of anything that NumPy converts."""
+    if isinstance(array, torch.Tensor):
+        return array
+    array = np.array(array, order="C")
+    dtype = getattr(torch, array.dtype.name)
+    if not array.size:
+        return torch.empty(array.shape, dtype=dtype)
+    return torch.from_numpy(array.reshape(-1).view(np.uint8)).view(dtype).reshape(array.shape)

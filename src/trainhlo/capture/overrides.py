@@ -1,0 +1,118 @@
+"""What is set differently in PyTorch, the optimizers and the user's modules while a step is traced."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.optim import Optimizer
+
+from trainhlo.capture import numbers, private
+from trainhlo.capture.origin import owner
+from trainhlo.capture.reach import Reach
+from trainhlo.capture.tracer import Tracer
+
+_CLOCKS = [f"{clock}{unit}" for clock in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")]
+
+
+def prepare(optimizer: Optimizer) -> None:
+    """Chooses the plain, per-tensor form. All forms do the same arithmetic. `Reach.put_back` undoes it."""
+    branches_on_step = isinstance(optimizer, (torch.optim.RAdam, torch.optim.ASGD))
+    for group in optimizer.param_groups:
+        for option, value in (("foreach", False), ("fused", False), ("capturable", branches_on_step)):
+            if option in group:
+                group[option] = value
+
+
+def start_momentum_at_zero(optimizer: Optimizer) -> None:
+    """Without dampening, SGD's special first step equals an ordinary one from zero, which spares the program a flag."""
+    if type(optimizer) is not torch.optim.SGD:
+        return
+    for group in optimizer.param_groups:
+        if type(group["dampening"]) in (int, float) and group["dampening"] == 0 and group["momentum"] != 0:
+            for parameter in group["params"]:
+                if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:
+                    optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def _guard(tracer: Tracer, original: Any, cause: str, applies: Callable[..., bool] = lambda *_, **__: True) -> Any:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        is_users_call = owner(sys._getframe(1).f_code.co_filename) == "user"
+        if is_users_call and tracer.is_on_stack() and applies(*args, **kwargs):
+            tracer.refuse(cause, "Do that in your loop, and pass what the step needs of it as a tensor argument.")
+        return original(*args, **kwargs)
+
+    return guarded
+
+
+@contextlib.contextmanager
+def _defined(namespace: dict[str, Any], values: dict[str, Any]) -> Iterator[None]:
+    saved = {name: namespace[name] for name in values if name in namespace}
+    namespace.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            namespace.pop(name, None)
+        namespace.update(saved)
+
+
+@contextlib.contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Turns off the back ends that make one opaque op of an RNN or of attention."""
+    with contextlib.ExitStack() as stack:
+        for backend in (torch.backends.mkldnn, torch.backends.cudnn):
+            stack.callback(private.enable_backend, backend, backend.enabled)
+            private.enable_backend(backend, False)
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        yield
+
+
+@contextlib.contextmanager
+def tracing(tracer: Tracer, reach: Reach, optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    lasting = {id(found.value) for found in reach.found}
+    fresh_entropy = "the step draws random numbers outside PyTorch"
+    stand_ins: list[tuple[Any, str, Any]] = [
+        *((math, name, function) for name, function in numbers.MATH.items()),
+        *((time, name, _guard(tracer, getattr(time, name), "the step reads the clock")) for name in _CLOCKS),
+        (os, "urandom", _guard(tracer, os.urandom, fresh_entropy)),
+        (
+            np.random,
+            "default_rng",
+            _guard(tracer, np.random.default_rng, fresh_entropy, lambda seed=None: seed is None),
+        ),
+    ]
+    by_original = {id(getattr(module, name)): function for module, name, function in stand_ins}
+    advances = "the step advances an iterator, which the program would not do"
+    builtins = numbers.BUILTINS | {"next": _guard(tracer, next, advances, lambda source, *_: id(source) in lasting)}
+    modules = {sys.modules.get(cls.__module__) for optimizer in optimizers for cls in type(optimizer).__mro__[:-1]}
+    namespaces = reach.namespaces | {id(vars(module)): vars(module) for module in modules if module}
+
+    with contextlib.ExitStack() as stack:
+        for namespace in namespaces.values():
+            imported = {name: by_original[id(value)] for name, value in namespace.items() if id(value) in by_original}
+            unshadowed = {name: function for name, function in builtins.items() if name not in namespace}
+            stack.enter_context(_defined(namespace, imported | unshadowed))
+        # BatchNorm with momentum=None calls float() on its counter.
+        stack.enter_context(_defined(vars(torch.nn.modules.batchnorm), {"float": lambda count: count.item() * 1.0}))
+        for holder, name, value in stand_ins + private.tracing_overrides():
+            stack.enter_context(mock.patch.object(holder, name, value))
+        stack.enter_context(plain_kernels())
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", ".*constructed with capturable=True")
+        stack.callback(torch.clear_autocast_cache)
+        yield

@@ -1,0 +1,126 @@
+"""Every private PyTorch API that capture needs. tests/library/test_private_torch.py notices when one moves."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["DynamicOutputShapeException", "FakeTensor", "FakeTensorMode", "PlainDispatchMode"]
+
+Op = torch._ops.OpOverload
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class PlainDispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The default wraps the handler for Dynamo's sake, which costs seconds of imports.
+        return False
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    return _disable_current_modes()
+
+
+def without_function_modes() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
+def fake_strided(mode: FakeTensorMode, like: torch.Tensor) -> torch.Tensor:
+    """A fake with storage of its own, and `like`'s shape, strides, offset, dtype and device."""
+    offset = int(like.storage_offset())
+    span = offset + 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
+    memory = torch.empty(max(span, 0), dtype=like.dtype, device="meta")
+    return FakeTensor(mode, memory.as_strided(like.shape, like.stride(), offset).detach(), like.device)
+
+
+def fake_contiguous(mode: FakeTensorMode, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> torch.Tensor:
+    return FakeTensor(mode, torch.empty(shape, dtype=dtype, device="meta"), torch.device(device))
+
+
+def fake_device(tensor: Any) -> torch.device:
+    return tensor.fake_device
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor under `torch.func.grad`'s wrappers."""
+    while torch._C._functorch.is_gradtrackingtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+@functools.cache
+def composite_kernel(op: Any) -> Callable[..., Any] | None:
+    """The C++ kernel of an op that eager only ever runs as other ops."""
+    if not torch._C._dispatch_has_kernel(op.name()):
+        return None
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    if has_kernel(_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CPU):
+        return functools.partial(op._op_dk, _COMPOSITE)
+    return None
+
+
+def newest_autograd_node() -> int:
+    """The sequence number of the autograd node that was created last."""
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def running_autograd_node() -> int | None:
+    """The sequence number of the autograd node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def gradient_hooks(tensor: torch.Tensor) -> dict[str, Any]:
+    return {"hooks": tensor._backward_hooks, "post_hooks": tensor._post_accumulate_grad_hooks}
+
+
+def module_stores(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The dicts that hold a module's own parameters, buffers and children."""
+    return module._parameters, module._buffers, module._modules
+
+
+@functools.cache
+def past_torch_function(function: Any) -> Callable[..., Any]:
+    """A copy of one of torch's Python functions that runs its body although a function mode is on."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    namespace = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    copy = types.FunctionType(function.__code__, namespace, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def enable_backend(backend: Any, enabled: bool) -> None:
+    """Works also where PyTorch's test tools have frozen the flags. `backend.flags()` would reset the other ones."""
+    with torch.backends.__allow_nonbracketed_mutation():
+        backend.enabled = enabled
+
+
+def tracing_overrides() -> list[tuple[Any, str, Any]]:
+    """(owner, attribute, value) to set while tracing."""
+    from torch.optim import asgd, radam
+
+    def any_device(*_: Any, **__: Any) -> list[str]:
+        return ["cpu", "cuda", "mps", "xpu"]
+
+    return [
+        # Argument checks read the data, and do nothing but raise.
+        (torch.distributions.Distribution, "_validate_args", False),
+        # Only the capturable form of these two does not branch on the step count.
+        *((module, "_get_capturable_supported_devices", any_device) for module in (asgd, radam)),
+    ]

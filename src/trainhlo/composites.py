@@ -1,0 +1,127 @@
+"""Names for the parts of a step that a compiler should see whole, as `stablehlo.composite`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import re
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+from trainhlo.errors import ExportError
+
+Attributes = Mapping[str, Any] | Callable[..., Mapping[str, Any]]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Set while a step is traced: run_region(composite, function, args, kwargs).
+run_region: ContextVar[Callable[..., Any] | None] = ContextVar("run_region", default=None)
+
+
+@dataclass(frozen=True, eq=False)
+class Composite:
+    """`attributes`, or any value in it, may be a function of the module or optimizer, or of the call's arguments."""
+
+    name: str
+    attributes: Attributes = field(default_factory=dict)
+    version: int = 0
+    required: bool = True  # whether it is an error that nothing matches
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"[A-Za-z_]\w*(\.[\w$]+)+", self.name, re.ASCII):
+            raise ExportError(f"{self.name!r} cannot name a composite: StableHLO wants a namespace, as in 'my.gelu'")
+        if not callable(self.attributes) and not isinstance(self.attributes, Mapping):
+            raise ExportError(f"the attributes of {self.name} must be a dict, or a function that returns one")
+
+    def attributes_for(self, subject: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """`subject` is `(module,)`, `(optimizer,)` or empty. A function of it alone is not given the call."""
+
+        def computed(value: Any) -> Any:
+            if not callable(value):
+                return value
+            if subject and len(inspect.signature(value).parameters) == 1:
+                return value(*subject)
+            return value(*subject, *args, **kwargs)
+
+        return {key: self._checked(key, computed(value)) for key, value in computed(self.attributes).items()}
+
+    def _checked(self, key: Any, value: Any) -> Any:
+        if isinstance(key, str) and key:
+            if isinstance(value, (list, tuple)):
+                return [self._checked(key, item) for item in value]
+            for kind, fits in ((bool, True), (str, True), (int, None), (float, True)):
+                if isinstance(value, kind) and (fits or abs(int(value)) < 2**63):  # type: ignore[call-overload]
+                    return kind(value)  # type: ignore[call-overload]
+        raise ExportError(
+            f"the attribute {key!r} of {self.name} is {value!r}: "
+            "give a name and a bool, an int, a float, a string or a list of them"
+        )
+
+
+def composite(name: str, attributes: Attributes | None = None, *, version: int = 0) -> Callable[[Function], Function]:
+    """Marks a function of your own as a composite. Outside `export` it runs as it is."""
+    spec = Composite(name, attributes or {}, version)
+
+    def mark(function: Function) -> Function:
+        @functools.wraps(function)
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            run = run_region.get()
+            return function(*args, **kwargs) if run is None else run(spec, function, args, kwargs)
+
+        return cast(Function, marked)
+
+    return mark
+
+
+def standard_composites(*names: str) -> dict[Any, Composite]:
+    """A ready value for `composites=`. Each of `names` must occur in the step; with none, those that occur are used."""
+    import torch
+    from torch.nn import functional
+
+    def norm(x: Any, normalized_shape: Any, weight: Any, eps: float) -> dict[str, Any]:
+        return {"axes": list(range(x.ndim - len(normalized_shape), x.ndim)), "eps": eps, "weight": weight is not None}
+
+    def layer_norm(input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+        return norm(input, normalized_shape, weight, eps) | {"bias": bias is not None}
+
+    def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Any:
+        computes_in = torch.promote_types(input.dtype, torch.float32)
+        return norm(input, normalized_shape, weight, torch.finfo(computes_in).eps if eps is None else eps)
+
+    def attention(query: Any, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(("key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False)) | kwargs
+        scale = given.get("scale")
+        return {
+            "scale": 1 / math.sqrt(query.shape[-1]) if scale is None else float(scale),
+            "is_causal": given.get("is_causal", False),
+            "dropout_p": float(given.get("dropout_p", 0)),
+            "mask": given.get("attn_mask") is not None,
+        }
+
+    def cross_entropy(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(functional.cross_entropy).bind(*args, **kwargs)
+        call.apply_defaults()
+        options = {key: call.arguments[key] for key in ("ignore_index", "reduction", "label_smoothing")}
+        return options | {"weight": call.arguments["weight"] is not None}
+
+    def update(optimizer: Any) -> Any:
+        return {"optimizer": type(optimizer).__name__}
+
+    ready: dict[str, tuple[Any, Attributes]] = {
+        "gelu": (functional.gelu, lambda input, approximate="none": {"approximate": approximate}),
+        "layer_norm": (functional.layer_norm, layer_norm),
+        "rms_norm": (functional.rms_norm, rms_norm),
+        "softmax": ((torch.softmax, torch.Tensor.softmax), lambda input, dim, dtype=None: {"axis": dim % input.ndim}),
+        "attention": (functional.scaled_dot_product_attention, attention),
+        "cross_entropy": (functional.cross_entropy, cross_entropy),
+        "update": (torch.optim.Optimizer, update),
+    }
+    if unknown := set(names) - ready.keys():
+        raise ExportError(f"there is no standard composite {min(unknown)!r}; there are {', '.join(ready)}")
+    return {
+        key: Composite(f"trainhlo.{name}", attributes, required=bool(names))
+        for name, (key, attributes) in ready.items()
+        if name in names or not names
+    }

@@ -1,0 +1,82 @@
+"""`trainhlo.export`: capture, lower, and record what eager PyTorch computes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainhlo.artifact.arrays import to_numpy
+from trainhlo.artifact.reference import Reference
+from trainhlo.artifact.signature import Signature
+from trainhlo.artifact.step import ExportedStep
+from trainhlo.capture.program import capture
+from trainhlo.capture.reference import record
+from trainhlo.capture.step import Step
+from trainhlo.errors import ArgumentError, ArtifactError, ExportError
+from trainhlo.lower.module import lower
+
+
+def export(
+    step_fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    state: Mapping[str, Any] | None = None,
+    carry: int = 0,
+    composites: Mapping[Any, Any] | None = None,
+    lowerings: Mapping[Any, Callable[..., Any]] | None = None,
+    export_node_metadata: bool = False,
+    seed: int = 0,
+    stablehlo_version: str | None = None,
+    reference: bool | Reference = True,
+) -> ExportedStep:
+    """Turns `step_fn(*args, **kwargs)` into one StableHLO program, or raises `ExportError`. See docs/api.md.
+
+    The model, the optimizer, their gradients and the random generators are left as they were.
+    """
+    if not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise ExportError(f"seed={seed!r}: give an integer from 0 to 2**32 - 1")
+    for op, lowering in (lowerings or {}).items():
+        if not (hasattr(op, "overloadpacket") or hasattr(op, "overloads")) or not callable(lowering):
+            raise ExportError(f"lowerings= has {op!r}: map ops such as torch.ops.aten.erf.default to JAX functions")
+    try:
+        step = Step.of(step_fn, args, kwargs, state, carry)
+        program = capture(step, composites, seed)
+        signature = Signature.from_example(
+            program.state,
+            step.args,
+            step.kwargs,
+            outputs=program.outputs,
+            aliases=program.aliases,
+            nonzero=program.nonzero,
+            arg_names=step.arg_names,
+        )
+        module = lower(program, lowerings or {}, export_node_metadata)
+        if isinstance(reference, Reference):
+            recorded = _with_input_names(reference, signature)
+        else:
+            recorded = record(step, program.state, signature) if reference else None
+        arrays = {name: _compact(tensor) for name, tensor in program.state.items()}
+        return ExportedStep(module, signature, arrays, recorded, stablehlo_version=stablehlo_version)
+    except (ArgumentError, ArtifactError) as error:
+        raise ExportError(str(error)) from error
+
+
+def _compact(tensor: torch.Tensor) -> Any:
+    """A slot that starts as one repeated value takes no memory until it is used."""
+    if tensor.numel() > 1 and not any(tensor.stride()):
+        return np.broadcast_to(to_numpy(tensor[(0,) * tensor.ndim].clone()), tuple(tensor.shape))
+    return tensor
+
+
+def _with_input_names(reference: Reference, signature: Signature) -> Reference:
+    """A reference recorded from another function has that function's names for the same inputs."""
+    names = [spec.name for spec in signature.inputs]
+    if any(len(case.inputs) != len(names) for case in reference.cases):
+        raise ExportError(f"the reference was not recorded with the step's {len(names)} input tensors")
+    cases = (dataclasses.replace(c, inputs=dict(zip(names, c.inputs.values(), strict=True))) for c in reference.cases)
+    return Reference(tuple(cases))

@@ -1,0 +1,167 @@
+"""One loop that walks a graph and calls each op's lowering on JAX tracers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import lax
+
+import trainhlo.lower.ops  # noqa: F401  (fills the table)
+from trainhlo import threefry
+from trainhlo.capture import graph as g
+from trainhlo.capture.arrays import numpy_dtype, to_numpy
+from trainhlo.capture.draws import is_random
+from trainhlo.capture.recorder import Recorder
+from trainhlo.lower.decompositions import find_decomposition
+from trainhlo.lower.registry import LOWERINGS, Unsupported
+
+SCOPE = "trainhlo_node_"
+_MAX_DECOMPOSITION_DEPTH = 24
+
+
+def spec_of(meta: Any) -> Any:
+    return g.map_nested(lambda each: jax.ShapeDtypeStruct(each.shape, numpy_dtype(each.dtype)), g.Meta, meta)
+
+
+class _DecompositionRecorder(Recorder):
+    def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_random(op):
+            raise Unsupported(f"it draws random numbers through {op}")
+        return super().dispatch(op, args, kwargs)
+
+
+@dataclass
+class Interpreter:
+    """Lowers functions. It goes on past an op that it cannot lower, so that `failures` ends up with all of them."""
+
+    lowerings: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    failures: list[tuple[g.Node, str]] = field(default_factory=list)
+    nodes: dict[int, g.Node] = field(default_factory=dict)  # by the number in their name scope
+    regions: dict[g.Region, int] = field(default_factory=dict)
+    _decompositions: dict[Any, g.Function] = field(default_factory=dict)
+    _bodies: dict[g.Region, Callable[..., Any]] = field(default_factory=dict)
+    _recorder: Recorder = field(default_factory=lambda: _DecompositionRecorder(g.Graph()))
+
+    def run(self, function: g.Function, arrays: Sequence[Any], depth: int = 0) -> list[Any]:
+        values = dict(zip(function.parameters, arrays, strict=True))
+        for node in g.ancestors(function.results):
+            if node in values:
+                continue
+            args, kwargs = g.map_nested(values.__getitem__, g.Node, (node.args, node.kwargs))
+            if depth:
+                values[node] = self._lower(node, args, kwargs, depth)
+                continue
+            self.nodes[node.index] = node
+            try:
+                with jax.named_scope(f"{SCOPE}{node.index}"):
+                    values[node] = self._lower(node, args, kwargs, depth)
+            except Exception as error:
+                reason = str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}"
+                self.failures.append((node, reason))
+                values[node] = _zeros(spec_of(node.meta))
+        return [values[node] for node in function.results]
+
+    def _lower(self, node: g.Node, args: tuple[Any, ...], kwargs: dict[str, Any], depth: int) -> Any:
+        op, out = node.target, spec_of(node.meta)
+        if isinstance(op, str):
+            return self._lower_builtin(op, args, out)
+        if own := self.lowerings.get(op) or self.lowerings.get(op.overloadpacket):
+            return _conform(own(*args, **kwargs), out)
+        if all(0 in spec.shape for spec in jax.tree.leaves(out)):
+            return _zeros(out)
+        reason = f"{op} has no lowering" if depth else "no lowering"
+        if lowering := LOWERINGS.get(op) or LOWERINGS.get(op.overloadpacket):
+            try:
+                return _conform(lowering(out, *args, **kwargs), out)
+            except Unsupported as error:
+                reason = str(error)
+        decomposed = self._decompose(node) if depth < _MAX_DECOMPOSITION_DEPTH else None
+        if decomposed is None:
+            raise Unsupported(reason)
+        function, structure = decomposed
+        results = iter(self.run(function, list(g.instances(jax.Array, (args, kwargs))), depth + 1))
+        return _conform(g.map_nested(lambda _: next(results), g.Node, structure), out)
+
+    def _lower_builtin(self, target: str, args: tuple[Any, ...], out: Any) -> Any:
+        match target:
+            case g.CONSTANT:
+                return jnp.asarray(to_numpy(args[0].tensor))
+            case g.PICK:
+                if args[0][args[1]] is None:
+                    raise Unsupported(f"its result {args[1]} is used, and has no lowering")
+                return args[0][args[1]]
+            case g.DRAW_KEY:
+                return threefry.draw_key(jnp, *args)
+            case g.NEXT_RNG:
+                return threefry.next_rng(*args)
+            case g.UNIFORM:
+                return threefry.uniform(jnp, args[0], out.shape)
+            case g.COMPOSITE:
+                return self._composite(args[0])(*args[1])
+        raise Unsupported(f"a node of kind {target} is left in the graph")
+
+    def _composite(self, region: g.Region) -> Callable[..., Any]:
+        """The composite carries only a number here; `module.py` writes its attributes."""
+        if region not in self._bodies:
+            number = self.regions[region] = len(self.regions)
+            body = jax.jit(lambda *arrays: tuple(self.run(region.body, arrays)), inline=True)
+            self._bodies[region] = lax.composite(body, f"trainhlo.region_{number}")
+        return self._bodies[region]
+
+    def _decompose(self, node: g.Node) -> tuple[g.Function, Any] | None:
+        key = (node.target, g.fingerprint((node.args, node.kwargs), lambda operand: operand.meta))
+        if key not in self._decompositions:
+            self._decompositions[key] = self._trace_decomposition(node)  # type: ignore[assignment]
+        return self._decompositions[key]  # type: ignore[return-value]
+
+    def _trace_decomposition(self, node: g.Node) -> tuple[g.Function, Any] | None:
+        decomposition = find_decomposition(node.target)
+        if decomposition is None:
+            return None
+        recorder, parameters = self._recorder, []
+
+        def parameter(operand: g.Node) -> torch.Tensor:
+            parameters.append(recorder.graph.input(len(parameters), operand.meta))
+            return recorder.tensor(parameters[-1])
+
+        args, kwargs = g.map_nested(parameter, g.Node, (node.args, node.kwargs))
+        args = [list(arg) if isinstance(arg, tuple) else arg for arg in args]
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), recorder:
+            result = decomposition(*args, **kwargs)
+        if result is NotImplemented:
+            return None
+        structure = g.map_nested(recorder.node, torch.Tensor, result)
+        return g.Function(tuple(parameters), tuple(g.instances(g.Node, structure))), structure
+
+
+def _zeros(out: Any) -> Any:
+    return jax.tree.map(lambda spec: jnp.zeros(spec.shape, spec.dtype), out)
+
+
+def _conform(value: Any, out: Any) -> Any:
+    """Checks a lowering's results against PyTorch's shapes, and gives them PyTorch's dtypes."""
+    if value is None or out is None:
+        return None
+    if isinstance(out, tuple):
+        values = value if isinstance(value, (tuple, list)) else (value,)
+        if len(values) != len(out):
+            raise Unsupported(f"its lowering gives {len(values)} results where PyTorch gives {len(out)}")
+        return tuple(_conform_one_of_several(each, spec) for each, spec in zip(values, out, strict=True))
+    if np.shape(value) != out.shape:
+        raise Unsupported(f"its lowering gives shape {np.shape(value)} where PyTorch gives {out.shape}")
+    if isinstance(value, jax.Array) and value.dtype == out.dtype and not value.weak_type:
+        return value
+    return lax.convert_element_type(value, out.dtype)
+
+
+def _conform_one_of_several(value: Any, out: Any) -> Any:
+    # Kernels disagree on what a by-product that they do not need looks like, and leave it empty.
+    if isinstance(out, jax.ShapeDtypeStruct) and 0 in out.shape:
+        return _zeros(out)
+    return _conform(value, out)
