@@ -1,9 +1,12 @@
 """Matrix products. Precision is left to `jax.default_matmul_precision`."""
 
+from typing import Any
+
+import jax.numpy as jnp
 from jax import lax
 
 from trainhlo.lower.ops.arithmetic import add, mul
-from trainhlo.lower.ops.arrays import Array, Out, aten, cast, compute_dtype, equals, expand, promote
+from trainhlo.lower.ops.arrays import Array, Ints, Out, aten, cast, compute_dtype, equals, expand, promote
 from trainhlo.lower.registry import lowering
 
 
@@ -29,3 +32,16 @@ def addmm(out: Out, x: Array, a: Array, b: Array, out_dtype: object = None, *, b
 @lowering(aten.addbmm)
 def addbmm(out: Out, x: Array, a: Array, b: Array, beta: Array, alpha: Array) -> Array:
     return _blend(out, x, lax.reduce_sum(matmul(out, a, b), (0,)), beta, alpha)
+
+
+@lowering(aten._trilinear)
+def trilinear(out: Out, *args: Any) -> Array:
+    """`nn.Bilinear` and its gradients: three tensors gain axes of size one, and their product is summed."""
+    tensors, gained, summed = promote(out, *args[:3]), args[3:6], args[6]
+    axes = range(tensors[0].ndim + len(gained[0]))
+
+    def without(dims: Ints) -> list[int]:
+        return [axis for axis in axes if axis not in {dim % len(axes) for dim in dims}]
+
+    operands = [item for tensor, dims in zip(tensors, gained, strict=True) for item in (tensor, without(dims))]
+    return jnp.einsum(*operands, without(summed))

@@ -120,7 +120,7 @@ def _per_channel(x: Array, *vectors: Array) -> list[Array]:
     return [None if v is None else along(cast(v, x.dtype), 1, x.ndim) for v in vectors]
 
 
-@lowering(aten._native_batch_norm_legit_functional)
+@lowering(aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit.default)
 def batch_norm(
     out: Out,
     x: Array,
@@ -155,7 +155,14 @@ def batch_norm_in_evaluation(out: Out, *args: Any) -> Results:
     return batch_norm(out, *args[:5], False, *args[5:])
 
 
-@lowering(aten.native_batch_norm_backward)
+@lowering(aten._batch_norm_with_update, aten._batch_norm_with_update_functional)
+def batch_norm_with_update(out: Out, *args: Any) -> Results:
+    """Its fourth result is scratch space for cuDNN."""
+    results = batch_norm((*out[:3], *out[4:]), *args[:5], True, *args[5:])
+    return *results[:3], zeros(out[3]), *results[3:]
+
+
+@lowering(aten.native_batch_norm_backward, aten.batch_norm_backward)
 def batch_norm_backward(
     out: Out,
     grad: Array,
@@ -167,7 +174,7 @@ def batch_norm_backward(
     scale: Array,
     training: bool,
     eps: float,
-    wanted: Ints,
+    *unused: Any,
 ) -> Results:
     x, axes = widen(x), (0, *range(2, x.ndim))
     grad = cast(grad, x.dtype)

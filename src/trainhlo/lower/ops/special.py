@@ -4,6 +4,7 @@ import math
 
 from jax import lax
 from jax.scipy import special
+from numpy.polynomial import Polynomial
 
 from trainhlo.lower.ops.arrays import Array, Out, aten, cast, pointwise, promote, total, where
 from trainhlo.lower.registry import lowering
@@ -14,7 +15,6 @@ pointwise(aten.erfinv)(lax.erf_inv)
 pointwise(aten.lgamma)(lax.lgamma)
 pointwise(aten.igamma)(lax.igamma)
 pointwise(aten.igammac)(lax.igammac)
-pointwise(aten.special_zeta)(lax.zeta)
 pointwise(aten.special_ndtri)(special.ndtri)
 pointwise(aten.special_i0e)(lax.bessel_i0e)
 pointwise(aten.special_i1e)(lax.bessel_i1e)
@@ -31,7 +31,16 @@ def digamma(x: Array) -> Array:
 @lowering(aten.polygamma)
 def polygamma(out: Out, order: int, x: Array) -> Array:
     x, n = promote(out, x, order)
-    return lax.polygamma(n, x) if order else digamma(x)
+    if order == 0:
+        return digamma(x)
+    # JAX's series holds for positive arguments only. Reflection adds a derivative of cot, a polynomial in cot.
+    cotangent, derivative = 1 / lax.tan(math.pi * (x - lax.round(x))), Polynomial([0, 1])
+    for _ in range(order):
+        derivative = derivative.deriv() * Polynomial([-math.pi, 0, -math.pi])
+    poles = total(c * lax.integer_pow(cotangent, k) for k, c in enumerate(derivative.coef.tolist()) if c)
+    positive = lax.polygamma(n, where(x > 0, x, 1 - x))
+    at_pole = math.inf if order % 2 else -math.inf
+    return where(x > 0, positive, where(x == lax.floor(x), at_pole, (-1) ** order * positive - math.pi * poles))
 
 
 @pointwise(aten.special_erfcx)
