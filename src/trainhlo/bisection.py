@@ -170,7 +170,7 @@ class _Search:
         return ""
 
     def shortest_run(self) -> Fault | None:
-        """The shortest run of `@main`'s ops that fails `verify` on the suspect, when the trusted runtime does the rest."""
+        """The shortest run of ops that fails `verify` on the suspect, when the trusted runtime does the rest."""
         ops, arguments = self._open("main", self._arguments)
 
         def advance(runner: _Runner, start: int, stop: int, values: dict[mlir.Value, np.ndarray]) -> Excerpt:

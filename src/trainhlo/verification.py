@@ -13,7 +13,7 @@ from trainhlo.artifact.signature import Signature
 from trainhlo.artifact.step import ExportedStep
 from trainhlo.errors import ArgumentError, CompileError, VerificationError
 from trainhlo.run.compiled import Executable, check_results
-from trainhlo.run.runtimes import Runtime, compile_module, runtime_name
+from trainhlo.run.runtimes import Runtime, runtime_name
 
 _SHOWN = 10
 
@@ -118,7 +118,7 @@ def compare(
         )
     if exported.reference is None:
         raise VerificationError("the step has no reference to compare with: export it without reference=False")
-    executable = compile_module(exported.module, runtime, device, kernels)
+    executable = exported.compile(runtime, device, kernels).executable
     comparisons = []
     for index, case in enumerate(exported.reference.cases):
         results = run_once(executable, case.arguments(exported.signature, exported.initial_state), runtime)

@@ -21,14 +21,22 @@ FORMS = [
 # Input shape, weight shape, and the arguments of `conv_general_dilated`.
 LAYERS = {
     "mostly_padding": ((2, 3, 1, 2), (4, 3, 3, 3), {"window_strides": (1, 1), "padding": [(1, 1), (1, 1)]}),
-    "grouped_strided": ((2, 4, 4, 3), (6, 2, 3, 2), {"window_strides": (2, 1), "padding": [(1, 0), (0, 1)], "feature_group_count": 2}),
-    "depthwise_dilated": ((3, 2, 6), (4, 1, 3), {"window_strides": (1,), "padding": [(2, -1)], "rhs_dilation": (2,), "feature_group_count": 2}),
+    "grouped_strided": (
+        (2, 4, 4, 3),
+        (6, 2, 2, 1),
+        {"window_strides": (2, 1), "padding": [(1, 0), (0, 1)], "feature_group_count": 2},
+    ),
+    "depthwise_dilated": (
+        (3, 2, 6),
+        (4, 1, 3),
+        {"window_strides": (1,), "padding": [(2, -1)], "rhs_dilation": (2,), "feature_group_count": 2},
+    ),
     "transposed_channels_last": (
         (2, 3, 2),
         (3, 2, 4),
         {"window_strides": (1,), "padding": [(1, 2)], "lhs_dilation": (2,), "dimension_numbers": ("NWC", "WIO", "NWC")},
     ),
-}  # fmt: skip
+}
 
 
 def portable(fn, *arrays) -> bytes:

@@ -7,6 +7,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from trainhlo.errors import ArgumentError
+
 # PyTorch's name for each element type that a signature may hold, and MLIR's.
 MLIR_TYPES = {
     "bool": "i1",
@@ -45,6 +47,11 @@ def describe(value: Any) -> str:
     return f"a {type(value).__name__}"
 
 
+def spans_processes(array: Any) -> bool:
+    """Whether this is a JAX array of which this process holds only a part."""
+    return not getattr(array, "is_fully_addressable", True) and not array.is_fully_replicated
+
+
 def to_numpy(array: Any) -> np.ndarray:
     """The array's values on the host. The result may share its memory."""
     torch = sys.modules.get("torch")
@@ -52,6 +59,8 @@ def to_numpy(array: Any) -> np.ndarray:
         if array.dtype == torch.bfloat16:
             return array.detach().cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
         return array.numpy(force=True)
+    if spans_processes(array):
+        raise ArgumentError("the array is sharded over processes: call save_state in each of them, then load_state")
     values = np.asarray(array)
     return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
 

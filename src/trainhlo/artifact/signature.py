@@ -176,6 +176,11 @@ class Signature:
         ]
         return [spec.accept(value) for spec, value in zip(self.inputs, values, strict=True)]
 
+    def unflatten_inputs(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The `(args, kwargs)` of a call, from arrays in the order of `inputs`."""
+        remaining = iter(arrays)
+        return tree.unflatten(self.nesting["args"], remaining), tree.unflatten(self.nesting["kwargs"], remaining)
+
     def unflatten_outputs(self, arrays: Sequence[Any]) -> Any:
         return tree.unflatten(self.nesting["outputs"], iter(arrays))
 

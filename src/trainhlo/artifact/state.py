@@ -8,18 +8,31 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from trainhlo.artifact import files
-from trainhlo.artifact.arrays import MLIR_TYPES, describe, is_array, to_numpy
+from trainhlo.artifact import files, shards
+from trainhlo.artifact.arrays import MLIR_TYPES, describe, is_array, spans_processes, to_numpy
 from trainhlo.errors import ArgumentError, ArtifactError
 
 _CHECKSUM = "trainhlo.state.sha256"
 
 
 def save_state(state: Mapping[str, Any], path: files.PathLike) -> None:
-    """Writes a step's state to a safetensors file, atomically. Replaces only a file that `save_state` wrote."""
+    """Writes a step's state to a safetensors file, atomically. Replaces only a file that `save_state` wrote.
+
+    If the state is sharded over processes, each of them calls this with the same path on a shared file system.
+    """
     if not isinstance(state, Mapping):
         raise ArgumentError(f"the state is {describe(state)}, not a dict: call save_state(state, path)")
-    tensors = {name: _host_array(name, value) for name, value in state.items()}
+    for name, value in state.items():
+        check_alive(name, value)
+    sharded = {name: value for name, value in state.items() if spans_processes(value)}
+    tensors = {name: _host_array(name, value) for name, value in state.items() if name not in sharded}
+    if sharded:
+        shards.collect(sharded, Path(path), lambda whole: _write(tensors | whole, path))
+    else:
+        _write(tensors, path)
+
+
+def _write(tensors: Mapping[str, np.ndarray], path: files.PathLike) -> None:
     with files.replacing(path) as staging:
         if not _is_replaceable(Path(path)):
             raise ArtifactError(f"{path} exists and is not a saved state, so it is left alone: choose another path")
@@ -40,7 +53,6 @@ def load_state(path: files.PathLike) -> dict[str, np.ndarray]:
 def _host_array(name: str, value: Any) -> np.ndarray:
     if not isinstance(name, str) or name == "__metadata__":
         raise ArgumentError(f"{name!r} cannot be the name of a tensor")
-    check_alive(name, value)
     if is_array(value) or isinstance(value, bool | int | float):
         array = to_numpy(value)
         if array.dtype.name in MLIR_TYPES:

@@ -10,8 +10,10 @@ from trainhlo.artifact import folder, mlir, narrowing, portable
 from trainhlo.artifact.files import PathLike
 from trainhlo.artifact.reference import Reference, checked_arrays
 from trainhlo.artifact.signature import Signature
+from trainhlo.errors import ArgumentError
 from trainhlo.run.compiled import CompiledStep
 from trainhlo.run.iree import save_vmfb
+from trainhlo.run.parallel import DataParallel
 from trainhlo.run.runtimes import Runtime, compile_module
 
 
@@ -87,7 +89,7 @@ class ExportedStep:
         folder.write(self._contents, path)
 
     def save_vmfb(self, path: PathLike, backend: str = "llvm-cpu", flags: Sequence[str] = ()) -> None:
-        """Compiles the step with IREE, for this machine unless `flags` name another, to a file that IREE's tools run."""
+        """Compiles the step to a file that IREE's tools run: for this machine, unless `flags` name another."""
         save_vmfb(self.module, path, backend, flags)
 
     def compile(
@@ -97,7 +99,12 @@ class ExportedStep:
         kernels: Mapping[str, Callable[..., Any]] | None = None,
     ) -> CompiledStep:
         """Compiles the step: `state, outputs = step(state, *batch)`."""
-        return CompiledStep(self.signature, compile_module(self.module, runtime, device, kernels))
+        signature = self.signature
+        if isinstance(device, DataParallel):
+            if runtime != "xla":
+                raise ArgumentError("DataParallel runs on XLA's partitioner: use runtime='xla'")
+            device, signature = device.placement(signature), device.local_signature(signature)
+        return CompiledStep(signature, compile_module(self.module, runtime, device, kernels))
 
 
 def load(path: PathLike) -> ExportedStep:

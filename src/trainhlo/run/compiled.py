@@ -20,7 +20,7 @@ class CompiledStep:
         self.signature = signature
         self.executable = executable
         self._names = [spec.name for spec in signature.state]
-        self._device_types: set[type] = set(getattr(executable, "array_types", ()))
+        self._device_types: tuple[type, ...] = tuple(getattr(executable, "array_types", ()))
         self._last_state: Sequence[Any] = [None] * len(self._names)
         self._has_run = False
 
@@ -30,29 +30,21 @@ class CompiledStep:
         inputs = signature.flatten_inputs(args, kwargs)
         # What the last call returned needs no second look, which matters with a thousand tensors.
         arguments = [
-            value if value is last else self._prepare(spec, spec.accept(self._alive(spec, value)))
+            value if value is last else self._prepare(spec, value)
             for spec, value, last in zip(signature.state, values, self._last_state, strict=True)
         ]
-        arguments += [
-            self._prepare(spec, self._alive(spec, x)) for spec, x in zip(signature.inputs, inputs, strict=True)
-        ]
-        results = self.executable(*arguments)
+        results = self.executable(*arguments, *map(self._prepare, signature.inputs, inputs))
         if not self._has_run:
             check_results(results, signature.results)
-            self._device_types |= set(map(type, results)) - {np.ndarray}
+            self._device_types += tuple(set(map(type, results)) - {np.ndarray})
             self._has_run = True
-        self._last_state = results[: len(values)]
-        return dict(zip(self._names, self._last_state, strict=True)), signature.unflatten_outputs(
-            results[len(values) :]
-        )
-
-    @staticmethod
-    def _alive(spec: TensorSpec, value: Any) -> Any:
-        check_alive(spec.name, value)
-        return value
+        self._last_state, outputs = results[: len(values)], results[len(values) :]
+        return dict(zip(self._names, self._last_state, strict=True)), signature.unflatten_outputs(outputs)
 
     def _prepare(self, spec: TensorSpec, value: Any) -> Any:
-        if isinstance(value, tuple(self._device_types)):
+        check_alive(spec.name, value)
+        value = spec.accept(value)
+        if isinstance(value, self._device_types):
             return value
         # A copy, because a runtime may still be reading when the caller refills the array, or may write into it.
         return np.array(to_numpy(value), order="C")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir as jax_mlir
 from jaxlib.mlir import ir
@@ -11,6 +12,7 @@ from jaxlib.mlir.dialects import func
 
 from trainhlo.artifact import mlir
 from trainhlo.errors import CompileError
+from trainhlo.run.parallel import Placement
 from trainhlo.run.xla_cpu import tune_for_cpu
 
 # As a JAX primitive the module gets jit's fast dispatch, donation, partitioning and compilation cache.
@@ -45,26 +47,31 @@ def find_device(device: Any) -> Any:
 
 
 class XlaExecutable:
+    """`compiled` is JAX's own executable, with `as_text()`, `cost_analysis()` and `memory_analysis()`."""
+
     array_types = (jax.Array,)
 
     def __init__(self, module: bytes, device: Any = None) -> None:
-        device = find_device(device)
-        self._sharding = jax.sharding.SingleDeviceSharding(device)
-        if device.platform == "cpu":
-            module = tune_for_cpu(module)
         with mlir.opened(module) as parsed:
             arguments, results = mlir.main_types(parsed)
-            self._donated = mlir.donated_arguments(mlir.functions(parsed)["main"])
+            donated = mlir.donated_arguments(mlir.functions(parsed)["main"])
+        placement = device
+        if not isinstance(placement, Placement):
+            single = jax.sharding.SingleDeviceSharding(find_device(device))
+            placement = Placement([single] * len(arguments), [single] * len(results))
+        if all(found.platform == "cpu" for sharding in placement.results[:1] for found in sharding.device_set):
+            module = tune_for_cpu(module)
+        self._shardings, self._shapes = placement.arguments, [shape for shape, _ in arguments]
 
         def train_step(*arrays: jax.Array) -> list[jax.Array]:
-            shapes = tuple(jax.core.ShapedArray(shape, jax.numpy.dtype(dtype)) for shape, dtype in results)
+            shapes = tuple(jax.core.ShapedArray(shape, np.dtype(dtype)) for shape, dtype in results)
             return _call_module.bind(*arrays, bytecode=module, results=shapes)
 
         jitted = jax.jit(
             train_step,
-            in_shardings=self._sharding,
-            out_shardings=self._sharding,
-            donate_argnums=self._donated,
+            in_shardings=tuple(placement.arguments),
+            out_shardings=placement.results,
+            donate_argnums=donated,
             keep_unused=True,
         )
         with jax.enable_x64(True):
@@ -75,7 +82,20 @@ class XlaExecutable:
         with jax.enable_x64(True):
             if len(set(map(id, arrays))) < len(arrays):
                 arrays = _without_repeats(arrays)
-            return self.compiled(*arrays)
+            placed = [
+                array if getattr(array, "sharding", None) is sharding else _place(array, sharding, shape)
+                for array, sharding, shape in zip(arrays, self._shardings, self._shapes, strict=True)
+            ]
+            return self.compiled(*placed)
+
+
+def _place(array: Any, sharding: Any, shape: tuple[int, ...]) -> Any:
+    if sharding.is_fully_addressable:
+        # The executable itself sends each device its part of a NumPy array.
+        return array if isinstance(array, np.ndarray) or array.sharding == sharding else jax.device_put(array, sharding)
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return jax.device_put(array, sharding)
+    return jax.make_array_from_process_local_data(sharding, np.asarray(array), shape)
 
 
 def _without_repeats(arrays: Sequence[Any]) -> tuple[Any, ...]:

@@ -1,0 +1,85 @@
+"""Spreading a step over devices and hosts. This only places tensors: XLA's partitioner writes the collectives."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from trainhlo.artifact.signature import Signature, TensorSpec
+from trainhlo.errors import ArgumentError
+
+_AXIS = "data"
+
+
+class Placement(NamedTuple):
+    """A sharding for each argument and result of `@main`."""
+
+    arguments: list[Any]
+    results: list[Any]
+
+
+@dataclass(frozen=True)
+class DataParallel:
+    """A `device=` that splits each input's first dimension over several devices.
+
+    The step was exported for the whole batch, and computes what it does on one device. With several processes,
+    each one passes its own part of the batch.
+    """
+
+    devices: Sequence[Any] | None = None  # by default every device of every process
+    _: dataclasses.KW_ONLY
+    shard_state: bool = False  # split parameters and optimizer state too
+    replicate: Collection[str] = ()  # inputs that are no batch, such as a mask; scalars need not be named
+
+    def _mesh(self) -> Mesh:
+        devices = jax.devices() if self.devices is None else self.devices
+        if not isinstance(devices, Sequence) or not devices or not all(isinstance(d, jax.Device) for d in devices):
+            raise ArgumentError(f"DataParallel takes a list of JAX devices, such as jax.devices()[:2], not {devices!r}")
+        if len(set(devices)) < len(devices):
+            raise ArgumentError(f"DataParallel got a device twice: {devices}")
+        return Mesh(np.array(sorted(devices, key=lambda device: device.process_index)), (_AXIS,))
+
+    def _is_batch(self, spec: TensorSpec) -> bool:
+        return bool(spec.shape) and spec.name not in self.replicate
+
+    def placement(self, signature: Signature) -> Placement:
+        mesh, names = self._mesh(), [spec.name for spec in signature.inputs]
+        if unknown := set(self.replicate) - set(names):
+            raise ArgumentError(f"replicate names {min(unknown)!r}, but takes a list of the inputs {', '.join(names)}")
+
+        def split(dimension: int | None) -> NamedSharding:
+            return NamedSharding(
+                mesh, PartitionSpec() if dimension is None else PartitionSpec(*[None] * dimension, _AXIS)
+            )
+
+        def state_dimension(spec: TensorSpec) -> int | None:
+            even = (i for i, size in enumerate(spec.shape) if size and size % mesh.size == 0)
+            # Every device draws from the same key, so that the step draws what it does on one.
+            return next(even, None) if self.shard_state and spec.name != "rng" else None
+
+        for spec in filter(self._is_batch, signature.inputs):
+            if spec.shape[0] % mesh.size:
+                raise ArgumentError(
+                    f"{spec.name} is {spec}, and a batch of {spec.shape[0]} does not divide among {mesh.size} devices: "
+                    f"export with a multiple of {mesh.size} or, if it is no batch, pass replicate=[{spec.name!r}]"
+                )
+        state = [split(state_dimension(spec)) for spec in signature.state]
+        inputs = [split(0 if self._is_batch(spec) else None) for spec in signature.inputs]
+        return Placement(state + inputs, state + [split(None)] * len(signature.outputs))
+
+    def local_signature(self, signature: Signature) -> Signature:
+        """The signature with this process's part of each batch."""
+        mesh = self._mesh()
+
+        def local(spec: TensorSpec) -> TensorSpec:
+            if not self._is_batch(spec):
+                return spec
+            return dataclasses.replace(
+                spec, shape=(spec.shape[0] // mesh.size * len(mesh.local_devices), *spec.shape[1:])
+            )
+
+        return dataclasses.replace(signature, inputs=tuple(map(local, signature.inputs)))

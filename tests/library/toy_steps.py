@@ -1,0 +1,89 @@
+"""Small steps written in JAX, for the tests of the half of the library that needs no torch."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import trainhlo
+from trainhlo.artifact import mlir, tree
+from trainhlo.run.xla import XlaExecutable
+
+
+def from_jax(fn, state: dict, *args, tolerance: float = 1e-5, **signature_options) -> trainhlo.ExportedStep:
+    """Exports `fn(state, *args) -> (state, outputs)`, with two of JAX's own steps as the reference."""
+
+    def flat(*arrays):
+        inputs = iter(arrays[len(state) :])
+        new_state, outputs = fn(dict(zip(state, arrays, strict=False)), *tree.map_leaves(lambda _: next(inputs), args))
+        examples.append(outputs)
+        return [*(new_state[name] for name in state), *tree.leaves(outputs)]
+
+    examples, cases, start, inputs = [], [], state, tree.leaves(args)
+    with jax.enable_x64(True):
+        lowered = jax.jit(flat, keep_unused=True).lower(*state.values(), *inputs)
+        signature = trainhlo.Signature.from_example(state, args, outputs=examples[0], **signature_options)
+        run = lowered.compile()
+        for _ in range(2):
+            results = map(np.asarray, run(*start.values(), *inputs))
+            expected = dict(zip((spec.name for spec in signature.results), results, strict=True))
+            named = dict(zip((spec.name for spec in signature.inputs), inputs, strict=True))
+            cases.append(trainhlo.Case(named, start if cases else {}, expected, dict.fromkeys(expected, tolerance)))
+            start = {name: expected[name] for name in state}
+    return trainhlo.ExportedStep(lowered.as_text(debug_info=True), signature, state, trainhlo.Reference(tuple(cases)))
+
+
+def regression_batch(seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    x = np.random.default_rng(seed).normal(size=(8, 3)).astype(np.float32)
+    return x, x @ np.float32([1, -2, 3])
+
+
+def regression() -> trainhlo.ExportedStep:
+    """Two weight vectors of one shape, a buffer, a 64-bit counter and a learning rate."""
+
+    def step(state, x, y):
+        def loss_of(weight, scale):
+            return jnp.mean(((x * scale) @ weight - y) ** 2)
+
+        loss, (weight, scale) = jax.value_and_grad(loss_of, (0, 1))(state["weight"], state["scale"])
+        return {
+            "weight": state["weight"] - state["lr"] * weight,
+            "scale": state["scale"] - state["lr"] * scale / 10,
+            "running_mean": 0.9 * state["running_mean"] + 0.1 * x.mean(0),
+            "steps": state["steps"] + 1,
+            "lr": state["lr"],
+        }, loss
+
+    state = {
+        "weight": np.float32([0.1, 0.2, 0.3]),
+        "scale": np.ones(3, np.float32),
+        "running_mean": np.zeros(3, np.float32),
+        "steps": np.array(0),
+        "lr": np.array(0.1, np.float32),
+    }
+    return from_jax(
+        step, state, *regression_batch(), arg_names=("x", "y"), aliases={"weight": ["tied"]}, nonzero=["lr"]
+    )
+
+
+def edited(bytecode: bytes, edit) -> bytes:
+    """The module after `edit(module)`."""
+    with mlir.opened(bytecode) as module:
+        edit(module)
+        return mlir.serialize(module)
+
+
+def xla_with(edit):
+    """A runtime with a planted fault: XLA on the edited module."""
+    return lambda bytecode: XlaExecutable(edited(bytecode, edit))
+
+
+def python(*arguments, cwd, env: dict | None = None) -> str:
+    """Runs Python in a process of its own, and returns what it printed."""
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
