@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch_xla.debug.metrics as met
 
+_ITEM = "aten::_local_scalar_dense"
+
 
 def check_writable(folder: Path) -> None:
     """The profiler writes only when it stops, which is a late moment to learn that it cannot."""
@@ -26,13 +28,15 @@ def trace_report(folder: Path, spans: Sequence[str]) -> str:
     milliseconds = {span: [event["dur"] / 1000 for event in events if event.get("name") == span] for span in spans}
     total = sum(map(sum, milliseconds.values()))
     compilations, nanoseconds, _ = met.metric_data("CompileTime")
+    fallbacks = [f"{op} ({met.counter_value(op)} calls)" for op in met.executed_fallback_ops() if op != _ITEM]
     return "\n".join(
         [
             f"{'span':<12}{'ms a step':>10}{'share':>8}",
             *(f"{span:<12}{sum(ms) / len(ms):>10.2f}{sum(ms) / total:>8.0%}" for span, ms in milliseconds.items()),
             "Tensors are lazy: the spans before the sync only record the graph, and the sync runs all of it.",
             f"compilations in the whole run: {compilations}, in {nanoseconds / 1e9:.1f} s",
-            f"CPU fallbacks: {', '.join(met.executed_fallback_ops()) or 'none'}",
+            f"CPU fallbacks: {', '.join(fallbacks) or 'none'}",
+            f"values read with .item(): {met.counter_value(_ITEM) or 0}",
             f"Perfetto: open {trace} at https://ui.perfetto.dev",
             f"XProf: pip install xprof && xprof --logdir {shlex.quote(str(folder))}",
         ]

@@ -4,7 +4,6 @@ Run: python -m torch_xla.examples.train_resnet_xla_ddp --replicas 2
 """
 
 import os
-import threading
 from argparse import Namespace
 from concurrent.futures.process import BrokenProcessPool
 
@@ -16,12 +15,9 @@ from torch.utils.data import DistributedSampler
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 from torch_xla.examples.data import Batches, accuracy, load_data
 from torch_xla.examples.flags import resnet_flags, whole_number
-from torch_xla.examples.replicas import run_or_exit
+from torch_xla.examples.replicas import in_turn, run_or_exit
 from torch_xla.examples.trainer import resnet_trainer
 from tqdm import tqdm
-
-# Replicas can be threads of one process, as they are on CPU. Each process has a lock of its own.
-one_at_a_time = threading.Lock()
 
 
 def train(index: int, args: Namespace) -> None:
@@ -30,8 +26,8 @@ def train(index: int, args: Namespace) -> None:
         raise SystemExit(f"--replicas is {args.replicas}, but {replicas} were started: leave the flag out")
 
     device = torch_xla.device()
-    with one_at_a_time:  # threads share PyTorch's generator, and all replicas must draw the same weights
-        data = load_data(args)
+    data = load_data(args)
+    with in_turn():  # replicas can be threads that share a generator, and all must draw the same weights
         trainer = resnet_trainer(args, data.classes, device)
     sampler = DistributedSampler(data.train, replicas, rank, seed=args.seed, drop_last=True)
     loader = MpDeviceLoader(Batches(data.train, args, sampler), device)
@@ -43,7 +39,7 @@ def train(index: int, args: Namespace) -> None:
         xm.optimizer_step(trainer.optimizer)  # averages the gradients, then steps
         # On CPU, replicas meet in an all-reduce only if they run the same executable. Syncing in turn lets the
         # first one compile it and the others find it in the cache; syncing at once deadlocks.
-        with one_at_a_time:
+        with in_turn():
             torch_xla.sync()
         if step % args.log_every == 0 and rank == 0:
             tqdm.write(f"step {step}: loss {loss.item():.4f}")
@@ -55,7 +51,11 @@ def train(index: int, args: Namespace) -> None:
 def launch(args: Namespace) -> None:
     if dist.is_torchelastic_launched():
         raise SystemExit("under torchrun these replicas would never meet: run this with python, or train_resnet_ddp")
-    os.environ["CPU_NUM_DEVICES"] = str(args.replicas or 2)
+    if xr.device_type() == "CPU":
+        replicas = args.replicas or 2
+        os.environ["CPU_NUM_DEVICES"] = str(replicas)
+        # A replica holds a thread while it waits in an all-reduce, and by default there is one thread for each core.
+        os.environ["XLA_THREAD_POOL_SIZE"] = os.environ["PJRT_NPROC"] = str((os.cpu_count() or 1) + replicas)
     try:
         torch_xla.launch(run_or_exit, args=(train, args), debug_single_process=args.replicas == 1)
     except BrokenProcessPool:
