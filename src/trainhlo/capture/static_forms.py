@@ -23,11 +23,43 @@ def _ctc_results(log_probs: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]
     return log_probs.new_empty(batch), log_probs.new_empty(batch, steps, 1)
 
 
-# What these ops return, in place of a fake kernel that is missing or that reads the data.
+def _grouped_product(a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
+    groups = () if a.ndim != b.ndim else (len(a if offs is None else offs),)
+    return a.new_empty((*groups, a.shape[-2], b.shape[-1]), dtype=out_dtype)
+
+
+def _lstm_cell(gates: Tensor, hidden_gates: Tensor, cell: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return cell.new_empty(cell.shape), cell.new_empty(cell.shape), gates.new_empty(gates.shape)
+
+
+def _gru_cell(gates: Tensor, hidden_gates: Tensor, hidden: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return hidden.new_empty(hidden.shape), hidden.new_empty(len(hidden), 5 * hidden.shape[1])
+
+
+def _gru_cell_backward(grad: Tensor, workspace: Tensor, has_bias: bool) -> tuple[Tensor | None, ...]:
+    batch, width = grad.shape
+    gates = [grad.new_empty(batch, 3 * width) for _ in range(2)]
+    return *gates, grad.new_empty(batch, width), *(grad.new_empty(3 * width) if has_bias else None for _ in gates)
+
+
+def _with_mask(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
+
+
+# What these ops return, in place of a fake kernel that is missing, reads the data or refuses float32.
 FAKE_KERNELS: dict[Any, Callable[..., Any]] = {
     aten._ctc_loss.Tensor: _ctc_results,
     aten._ctc_loss_backward.default: _like_input,
     aten._ctc_loss_backward.Tensor: _like_input,
+    aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: _with_mask,
+    aten._grouped_mm.default: _grouped_product,
+    aten._thnn_fused_gru_cell.default: _gru_cell,
+    aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
+    aten._thnn_fused_lstm_cell.default: _lstm_cell,
+    aten._weight_norm_interface_backward.default: lambda grad, v, g, *_: (torch.empty_like(v), torch.empty_like(g)),
+    aten.fake_quantize_per_channel_affine_cachemask.default: _with_mask,
+    aten.fake_quantize_per_tensor_affine_cachemask.default: _with_mask,
+    aten.histc.default: lambda x, bins=100, *_: x.new_empty(bins),
     aten.multi_margin_loss_backward.default: _like_input,
     aten.multilabel_margin_loss_backward.default: _like_input,
 }
@@ -39,9 +71,9 @@ def _gaussian_nll_loss(
     """PyTorch raises on a negative variance. A program cannot, and gives NaN."""
     if not isinstance(var, Tensor):
         var = torch.ones_like(input) * var
-    if var.shape == input.shape[:-1] != input.shape:
+    if input.ndim and var.shape == input.shape[:-1]:
         var = var.unsqueeze(-1)
-    if var.shape not in (input.shape, (*input.shape[:-1], 1)) and not _broadcasts_on_one_axis(var, input):
+    if var.ndim != input.ndim or [a for a, b in zip(var.shape, input.shape, strict=True) if a != b] not in ([], [1]):
         raise ValueError("var is of incorrect size")
     if reduction not in ("none", "mean", "sum"):
         raise ValueError(f"{reduction} is not valid")
@@ -52,8 +84,12 @@ def _gaussian_nll_loss(
     return losses if reduction == "none" else getattr(losses, reduction)()
 
 
-def _broadcasts_on_one_axis(var: Tensor, x: Tensor) -> bool:
-    return var.ndim == x.ndim and sum(a for a, b in zip(var.shape, x.shape, strict=True) if a != b) == 1
+def _ctc_loss(
+    log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Given lists of lengths, PyTorch writes them straight into a tensor's memory."""
+    lengths = torch.as_tensor(input_lengths), torch.as_tensor(target_lengths)
+    return torch.ctc_loss(log_probs, targets, *lengths, *args, **kwargs)
 
 
 def _index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
@@ -64,9 +100,19 @@ def _index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     return torch.where(marks == 1, value.to(input.dtype), input + marks)
 
 
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """PyTorch's own form would give a row of zeros for a class that is out of range."""
+    if num_classes < 1 or input.dtype != torch.int64:
+        return F.one_hot(input, num_classes)
+    classes, column = torch.arange(num_classes, device=input.device), input.unsqueeze(-1)
+    return (column == classes).long().masked_fill((column < 0) | (column >= num_classes), torch.iinfo(torch.int64).min)
+
+
 # Functions that read the data where they need not, and forms of them that do not. Called above autograd.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     F.gaussian_nll_loss: _gaussian_nll_loss,
+    F.one_hot: _one_hot,
+    torch.ctc_loss: _ctc_loss,
     torch.index_fill: _index_fill,
     Tensor.index_fill: _index_fill,
 }

@@ -17,6 +17,8 @@ from trainhlo.lower.ops import (  # noqa: F401
     ordering,
     padding,
     pooling,
+    quantization,
+    recurrent,
     reductions,
     resizing,
     shapes,

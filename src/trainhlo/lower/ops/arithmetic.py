@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -45,9 +46,7 @@ for op, function in {
     aten.exp2: lambda x: lax.pow(cast(2, x.dtype), x),  # lax.exp2 is inexact at whole numbers
     aten.expm1: lax.expm1,
     aten.log: lax.log,
-    aten.log10: lambda x: lax.log(x) / math.log(10),
     aten.log1p: lax.log1p,
-    aten.log2: lambda x: lax.log(x) / math.log(2),
     aten.maximum: lax.max,
     aten.minimum: lax.min,
     aten.clamp_max: lax.min,
@@ -133,7 +132,12 @@ def floor_divide(a: Array, b: Array) -> Array:
 def div(a: Array, b: Array, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "floor":
         return floor_divide(a, b)
-    return trunc(lax.div(a, b)) if rounding_mode == "trunc" else lax.div(a, b)
+    return trunc(exact_div(a, b)) if rounding_mode == "trunc" else lax.div(a, b)
+
+
+def exact_div(a: Array, b: Array) -> Array:
+    """Compilers multiply by a constant's reciprocal, after which 41 / 41 rounds down to 0."""
+    return lax.div(a, lax.optimization_barrier(b) if is_float(b.dtype) else b)
 
 
 @pointwise(aten.pow)
@@ -234,12 +238,37 @@ pointwise(aten.logaddexp2)(lambda a, b: logaddexp(a * math.log(2), b * math.log(
 pointwise(aten.xlogy)(lambda a, b: where((a == 0) & ~is_nan(b), 0, a * lax.log(b)))
 pointwise(aten.special_xlog1py)(lambda a, b: where((a == 0) & ~is_nan(b), 0, a * lax.log1p(b)))
 pointwise(aten.ldexp)(lambda x, exponent: x * lax.pow(cast(2, x.dtype), exponent))
-pointwise(aten.nextafter)(lax.nextafter)
+
+
+@lowering(aten.nextafter)
+def nextafter(out: Out, x: Array, toward: Array) -> Array:
+    return lax.nextafter(*(expand(cast(operand, out.dtype), out.shape) for operand in (x, toward)))
+
+
+def _logarithm(base: int, x: Array) -> Array:
+    """Exact at powers of the base, because the result is often rounded down."""
+    y = lax.log(x) / math.log(base)
+    return where(lax.pow(cast(base, x.dtype), lax.round(y)) == x, lax.round(y), y)
+
+
+pointwise(aten.log2)(partial(_logarithm, 2))
+pointwise(aten.log10)(partial(_logarithm, 10))
 
 
 @lowering(aten.frexp)
 def frexp(out: Out, x: Array) -> tuple[Array, Array]:
-    return jnp.frexp(*promote(out[0], x))
+    """Works on the bits, since devices flush subnormal numbers to zero."""
+    (x,) = promote(out[0], x)
+    limits, whole = jnp.finfo(x.dtype), np.dtype(f"int{8 * x.dtype.itemsize}")
+    width, half = int(limits.nmant), int(limits.maxexp) - 2  # `half` is the exponent field of 0.5
+    magnitude = lax.bitcast_convert_type(x, whole) & int(np.iinfo(whole).max)
+    subnormal = (magnitude >> width) == 0
+    normal = where(subnormal, lax.bitcast_convert_type(cast(magnitude, x.dtype), whole), magnitude)
+    exponent = (normal >> width) - half
+    exponent = where(subnormal, exponent - half - width, exponent)
+    mantissa = lax.bitcast_convert_type((normal & (2**width - 1)) | (half << width), x.dtype)
+    ordinary = (magnitude != 0) & lax.is_finite(x)
+    return where(ordinary, copysign(mantissa, x), x), where(ordinary, exponent, 0)
 
 
 @lowering(aten.nan_to_num)

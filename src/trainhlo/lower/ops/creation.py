@@ -1,5 +1,7 @@
 """Tensors made from nothing, and conversions. The result's shape and dtype say nearly everything."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -63,3 +65,22 @@ def tril_indices(out: Out, rows: int, columns: int, offset: int, **kwargs: Any) 
 @lowering(aten.triu_indices)
 def triu_indices(out: Out, rows: int, columns: int, offset: int, **kwargs: Any) -> Array:
     return np.stack(np.triu_indices(rows, offset, columns))
+
+
+def _window(
+    make: Callable[..., np.ndarray], out: Out, size: int, periodic: bool = True, *shape: float, **_: Any
+) -> Array:
+    return cast(make(size + (periodic and size > 1), *shape)[:size], out.dtype)
+
+
+def _hamming(size: int, alpha: float = 0.54, beta: float = 0.46) -> np.ndarray:
+    return alpha - beta * np.cos(np.linspace(0, 2 * np.pi, size)) if size > 1 else np.ones(size)
+
+
+lowering(aten.hann_window)(partial(_window, np.hanning))
+lowering(aten.hamming_window)(partial(_window, _hamming))
+lowering(aten.bartlett_window)(partial(_window, np.bartlett))
+lowering(aten.blackman_window)(partial(_window, np.blackman))
+lowering(aten.kaiser_window)(partial(_window, lambda size, beta=12.0: np.kaiser(size, beta)))
+lowering(aten.fft_fftfreq)(lambda out, size, spacing, **_: cast(np.fft.fftfreq(size, spacing), out.dtype))
+lowering(aten.fft_rfftfreq)(lambda out, size, spacing, **_: cast(np.fft.rfftfreq(size, spacing), out.dtype))

@@ -6,8 +6,21 @@ import jax.numpy as jnp
 from jax import lax
 
 from trainhlo.lower.ops.arithmetic import add, mul
-from trainhlo.lower.ops.arrays import Array, Ints, Out, aten, cast, compute_dtype, equals, expand, promote
-from trainhlo.lower.registry import lowering
+from trainhlo.lower.ops.arrays import (
+    Array,
+    Ints,
+    Out,
+    aten,
+    cast,
+    compute_dtype,
+    equals,
+    expand,
+    pad_last,
+    positions,
+    promote,
+    where,
+)
+from trainhlo.lower.registry import Unsupported, lowering
 
 
 @lowering(aten.mm, aten.bmm, aten.mv, aten.dot, aten._int_mm)
@@ -45,3 +58,22 @@ def trilinear(out: Out, *args: Any) -> Array:
 
     operands = [item for tensor, dims in zip(tensors, gained, strict=True) for item in (tensor, without(dims))]
     return jnp.einsum(*operands, without(summed))
+
+
+@lowering(aten._grouped_mm)
+def grouped_matmul(out: Out, a: Array, b: Array, ends: Array, bias: Array, out_dtype: object) -> Array:
+    """The experts of a mixture. Each group's product runs over the whole matrix, with the other groups masked out."""
+    if bias is not None:
+        raise Unsupported("a bias")
+    if ends is None:
+        return matmul(out, a, b)
+    starts = pad_last(ends, [(1, -1, 0)])
+
+    def masked(x: Array, axis: int) -> Array:
+        place = positions((1, *x.shape[-2:]), axis)
+        return where((place >= starts[:, None, None]) & (place < ends[:, None, None]), x, 0)
+
+    if a.ndim == b.ndim:  # the groups divide the axis that is summed over
+        return matmul(out, masked(a, 2), masked(b, 1))
+    a, b = (masked(a, 1), b) if a.ndim == 2 else (a, masked(b, 2))
+    return lax.dot_general(a, b, (((0, 2), (0, 1)), ((), ())), preferred_element_type=compute_dtype(out.dtype))

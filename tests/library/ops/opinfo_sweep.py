@@ -1,0 +1,141 @@
+"""Exports every entry of PyTorch's OpInfo database, forward and gradient, and compares it with eager PyTorch.
+
+    python tests/library/ops/opinfo_sweep.py            # goes on where an earlier run stopped
+    python tests/library/ops/opinfo_sweep.py --page     # also writes docs/coverage.md
+    python tests/library/ops/opinfo_sweep.py --again nn.functional.conv2d sort
+
+Importing the database freezes `torch.backends` and seeds the generators, so tests run this in a process of its own.
+"""
+
+import argparse
+import json
+import os
+import random
+import sys
+import time
+import warnings
+from pathlib import Path
+
+os.environ.update(PJRT_DEVICE="CPU", JAX_PLATFORMS="cpu")
+# Each kernel runs once, so optimizing its machine code would only double the time to compile.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1")
+
+import jax
+import torch
+from against_eager import Call, mismatches
+from coverage_page import FAULTS, left_out, read_results, summary, write_page
+from torch.testing._internal import common_methods_invocations as database
+
+import trainhlo
+
+ROOT = Path(__file__).parents[3]
+SAMPLES_PER_PROGRAM = 32
+
+# The database seeds the generator inside each random op's call, and export refuses a step that does.
+database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+
+
+def calls_of(entry, dtype):
+    torch.manual_seed(0)
+    samples = entry.sample_inputs("cpu", dtype, requires_grad=entry.supports_autograd and dtype.is_floating_point)
+    return [Call(entry.op, (sample.input, *sample.args), sample.kwargs) for sample in samples]
+
+
+def check(calls, runtime, faults):
+    """Adds to `faults`. A program that fails is split, so that its other samples are still compared."""
+    try:
+        faults["wrong"] += mismatches(calls, runtime)
+    except Exception as error:
+        if len(calls) == 1:
+            kind = "refused" if isinstance(error, trainhlo.ExportError) else "crashed"
+            faults[kind].append(f"{calls[0]}: {type(error).__name__}: {error}")
+        else:
+            for call in calls:
+                check([call], runtime, faults)
+
+
+def sweep_entry(entry, options):
+    calls = calls_of(entry, getattr(torch, options.dtype))
+    if options.samples and len(calls) > options.samples:
+        calls = random.Random(options.seed).sample(calls, options.samples)
+    usable = list(filter(Call.runs_in_eager, calls))
+    faults = {kind: [] for kind in FAULTS}
+    for start in range(0, len(usable), SAMPLES_PER_PROGRAM):
+        check(usable[start : start + SAMPLES_PER_PROGRAM], options.runtime, faults)
+    jax.clear_caches()
+    status = next((kind for kind in FAULTS if faults[kind]), "passed" if usable else "unchecked")
+    return {
+        "name": entry.full_name,
+        "status": status,
+        "samples": len(usable),
+        "eager_raises": len(calls) - len(usable),
+        "faults": {kind: len(found) for kind, found in faults.items()},
+        "examples": faults.get(status, [])[:3],
+    }
+
+
+def chosen_entries(options):
+    dtype = getattr(torch, options.dtype)
+    entries = [
+        entry
+        for entry in database.op_db
+        if entry.supports_autograd != options.without_autograd and dtype in entry.supported_dtypes("cpu")
+    ]
+    if unknown := set(options.names) - {entry.full_name for entry in entries}:
+        sys.exit(f"no such entries: {', '.join(sorted(unknown))}")
+    if options.entries:
+        counted = [entry for entry in entries if not left_out(entry.full_name)]
+        return random.Random(options.seed).sample(counted, options.entries)
+    return [entry for entry in entries if not options.names or entry.full_name in options.names]
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="ENTRY", help="only these entries")
+    parser.add_argument("--results", type=Path, default=ROOT / "build" / "opinfo", help="folder for the results")
+    parser.add_argument("--again", action="store_true", help="repeat the named entries, or all that did not pass")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="start no entry after this long")
+    parser.add_argument("--entries", type=int, help="a random choice of this many entries")
+    parser.add_argument("--samples", type=int, help="a random choice of at most this many samples for each entry")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--runtime", default="xla")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--without-autograd", action="store_true", help="the entries that have no gradient instead")
+    parser.add_argument("--page", action="store_true", help="write docs/coverage.md from the folder's whole sweeps")
+    return parser.parse_args()
+
+
+def results_file(options):
+    """Only whole float32 sweeps on XLA are named `whole-...`, and only they reach the page."""
+    variant = (options.runtime, options.dtype, options.samples, options.without_autograd)
+    kind = "whole" if variant == ("xla", "float32", None, False) else "-".join(map(str, (*variant, options.seed)))
+    return options.results / f"{kind}-torch-{torch.__version__.split('+')[0]}-jax-{jax.__version__}.jsonl"
+
+
+def main():
+    options, began = parse_options(), time.monotonic()
+    warnings.simplefilter("ignore")
+    entries, path = chosen_entries(options), results_file(options)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    known = read_results(path)
+    for entry in entries:
+        status = known.get(entry.full_name, {}).get("status")
+        repeat = options.again and (options.names or status != "passed")
+        if (status and not repeat) or time.monotonic() - began > options.seconds:
+            continue
+        result = known[entry.full_name] = sweep_entry(entry, options)
+        with path.open("a") as file:
+            print(json.dumps(result), file=file)
+        if result["status"] != "passed":
+            print(result["name"], result["status"], result["faults"], *result["examples"][:1], flush=True)
+    results = [known[entry.full_name] for entry in entries if entry.full_name in known]
+    print(summary(results), f"{len(entries) - len(results)} still to run.")
+    if len(results) < len(entries) or any(result["status"] in ("wrong", "crashed") for result in results):
+        return 1
+    if options.page:
+        write_page(ROOT / "docs" / "coverage.md", sorted(options.results.glob("whole-*.jsonl")))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,66 @@
+"""Ops that training reaches, and that OpInfo does not cover on a CPU."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from against_eager import Call, mismatches
+
+import trainhlo
+
+aten = torch.ops.aten
+
+
+def floats(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def test_ops_of_real_models():
+    torch.manual_seed(0)
+    ends, levels = torch.tensor([4, 4, 12], dtype=torch.int32), (-4, 3)
+    scales, zeros = torch.tensor([0.1, 0.3]), torch.tensor([0, 1], dtype=torch.int32)
+    windows = [torch.hann_window, torch.hamming_window, torch.bartlett_window, torch.blackman_window]
+    calls = [
+        Call(torch._grouped_mm, (floats(12, 4), floats(3, 4, 8), ends)),
+        Call(torch._grouped_mm, (floats(3, 8, 4), floats(4, 12), ends)),
+        Call(torch._weight_norm, (floats(3, 2, 4), floats(3, 1, 1), 0)),
+        Call(torch._weight_norm, (floats(3, 2, 4), floats(1, 1, 4), 2)),
+        Call(torch.fake_quantize_per_tensor_affine, (floats(9), 0.2, 1, *levels)),
+        Call(torch.fake_quantize_per_tensor_affine, (floats(9), scales[1:].clone(), zeros[1:].clone(), *levels)),
+        Call(torch.fake_quantize_per_channel_affine, (floats(5, 2), scales, zeros, 1, *levels)),
+        Call(lambda theta: F.affine_grid(theta, (2, 1, 3, 4), align_corners=False), (floats(2, 2, 3),)),
+        Call(lambda x: F.fold(x, (3, 4), 2), (floats(2, 8, 6),)),
+        Call(lambda x: x.histc(4), (torch.randn(9),)),
+        Call(lambda x: [x * make(6, periodic) for make in windows for periodic in (True, False)], (floats(6),)),
+        Call(
+            lambda x: (x * torch.kaiser_window(6), x * torch.fft.fftfreq(6), x * torch.fft.rfftfreq(10, 0.5)),
+            (floats(6),),
+        ),
+        Call(F.ctc_loss, (floats(5, 2, 4), torch.tensor([1, 1, 2, 3, 1]), [2, 5], [2, 3]), {"zero_infinity": True}),
+    ]
+    assert mismatches(calls) == []
+
+
+def fused_lstm(x, hidden, cell, w_input, w_hidden, *biases):
+    return aten._thnn_fused_lstm_cell(x @ w_input.T, hidden @ w_hidden.T, cell, *biases)[:2]
+
+
+def plain_lstm(x, hidden, cell, *weights):
+    return torch.lstm_cell(x, (hidden, cell), *weights)
+
+
+def fused_gru(x, hidden, w_input, w_hidden, *biases):
+    return aten._thnn_fused_gru_cell(x @ w_input.T, hidden @ w_hidden.T, hidden, *biases)[0]
+
+
+@pytest.mark.parametrize("biases", [0, 2])
+@pytest.mark.parametrize(("fused", "plain", "gates"), [(fused_lstm, plain_lstm, 4), (fused_gru, torch.gru_cell, 3)])
+def test_the_fused_cells_of_a_gpu_match_the_plain_cells(fused, plain, gates, biases):
+    """Tracing runs no kernel, so it takes these ops on a CPU too."""
+    torch.manual_seed(0)
+    states, weights = [floats(2, 3) for _ in range(gates - 1)], [floats(3 * gates, 3) for _ in range(2)]
+    args = (*states, *weights, *(floats(3 * gates) for _ in range(biases)))
+    inputs = Call(plain, args).inputs()
+    _, results = trainhlo.export(Call(fused, args).run, inputs, reference=False).compile()({}, *inputs)
+    for got, want in zip(results, Call(plain, args).run(*inputs), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
