@@ -1,6 +1,7 @@
 """List the recipes, or check this installation by running each of them for a few steps."""
 
 import argparse
+import signal
 
 from torch_xla.examples.catalog import PACKAGE, find_recipes
 from torch_xla.examples.smoke import smoke
@@ -25,4 +26,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinds as Ctrl-C does, and so stops a running recipe
     raise SystemExit(main())

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from torch_xla.examples.models import RESNETS
 
+from trainhlo import ArtifactError
+from trainhlo.artifact.folder import check_replaceable
+
 
 def whole_number(least: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
@@ -24,6 +27,15 @@ def positive_number(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
+
+
+def artifact_folder(text: str) -> Path:
+    """Refuses now what `save` would refuse after the export."""
+    try:
+        check_replaceable(Path(text).resolve())
+    except (ArtifactError, OSError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return Path(text)
 
 
 class _Formatter(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
@@ -51,6 +63,6 @@ def resnet_flags(description: str | None) -> argparse.ArgumentParser:
 
 def export_flags(description: str | None, output: str) -> argparse.ArgumentParser:
     parser = resnet_flags(description)
-    parser.add_argument("--output", type=Path, default=Path(output), help="the artifact's folder")
+    parser.add_argument("--output", type=artifact_folder, default=output, help="the artifact's folder")
     parser.add_argument("--mlir", action="store_true", help="also write the program as text, to OUTPUT/module.mlir")
     return parser

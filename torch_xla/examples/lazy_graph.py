@@ -61,7 +61,6 @@ def arrange_arguments(bytecode: bytes, sources: Sequence[str | Tensor], signatur
         main.attributes["function_type"] = ir.TypeAttr.get(new_type)
         if "arg_attrs" in main.attributes:
             del main.attributes["arg_attrs"]
-        _remove_dead_ops(block)
         return str(module)
 
 
@@ -73,10 +72,3 @@ def _constant(scalar: Tensor, tensor_type: Any) -> Any:
     element = ir.RankedTensorType(tensor_type).element_type
     kind = ir.FloatAttr if scalar.is_floating_point() else ir.IntegerAttr
     return stablehlo.constant(ir.DenseElementsAttr.get_splat(tensor_type, kind.get(element, scalar.item())))
-
-
-def _remove_dead_ops(block: Any) -> None:
-    """torch_xla copies a composite's ops into its decomposition, and leaves the original `erf` behind, unused."""
-    for op in reversed(list(block.operations)):
-        if op.results and not any(True for result in op.results for _ in result.uses):
-            op.erase()

@@ -79,7 +79,6 @@ def _version(distribution: str) -> str:
 
 def smoke(recipes: Sequence[str], timeout: float) -> bool:
     """Prints the table, and returns whether everything passed."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, and so stops the running recipe
     print(", ".join([f"Python {platform.python_version()}", *(f"{name} {_version(name)}" for name in _DISTRIBUTIONS)]))
     try:
         # In a child, because the process that opens an accelerator keeps it from the recipes.

@@ -31,7 +31,7 @@ def save(trainer: Trainer, steps_done: int, args: Namespace) -> None:
     # Written beside the old file and then renamed, so a kill at any moment leaves a whole checkpoint.
     partial = Path(f"{args.checkpoint}.partial")
     with partial.open("wb") as file:
-        xm.save(checkpoint, file)
+        xm.save(checkpoint, file)  # type: ignore[arg-type]
         file.flush()
         os.fsync(file.fileno())
     partial.replace(args.checkpoint)

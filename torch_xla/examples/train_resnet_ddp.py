@@ -46,7 +46,7 @@ def train(index: int, args: Namespace) -> None:
     trainer.model = DistributedDataParallel(
         model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True, bucket_cap_mb=1024
     )
-    sampler = DistributedSampler(data.train, replicas, rank, seed=args.seed, drop_last=True)
+    sampler: DistributedSampler = DistributedSampler(data.train, replicas, rank, seed=args.seed, drop_last=True)
     loader = MpDeviceLoader(Batches(data.train, args, sampler), device)
 
     for step, (images, labels) in enumerate(tqdm(loader, disable=rank != 0)):

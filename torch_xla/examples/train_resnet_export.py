@@ -40,7 +40,7 @@ def export_step(trainer: Trainer, batch: Batch) -> trainhlo.ExportedStep:
             cause = ", ".join(met.executed_fallback_ops()) or "a sync or a copy to the CPU"
             raise trainhlo.ExportError(f"the step leaves the device ({cause}), which would freeze this batch's values")
         results = [*named_tensors(lazy).values(), loss]
-        bytecode = xm.get_stablehlo_bytecode(results)
+        bytecode = xm.get_stablehlo_bytecode(results)  # type: ignore[arg-type]
         buffers, values = _XLAC._get_tensors_xla_device_data_node(results)
     finally:
         _XLAC._clear_pending_irs(str(device))

@@ -3,7 +3,6 @@
 Run: python -m torch_xla.examples.train_resnet_xla_ddp --replicas 2
 """
 
-import os
 from argparse import Namespace
 from concurrent.futures.process import BrokenProcessPool
 
@@ -15,7 +14,7 @@ from torch.utils.data import DistributedSampler
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 from torch_xla.examples.data import Batches, accuracy, load_data
 from torch_xla.examples.flags import resnet_flags, whole_number
-from torch_xla.examples.replicas import in_turn, run_or_exit
+from torch_xla.examples.replicas import one_compilation, run_or_exit, thread_lock, use_cpu_replicas
 from torch_xla.examples.trainer import resnet_trainer
 from tqdm import tqdm
 
@@ -27,9 +26,9 @@ def train(index: int, args: Namespace) -> None:
 
     device = torch_xla.device()
     data = load_data(args)
-    with in_turn():  # replicas can be threads that share a generator, and all must draw the same weights
+    with thread_lock:  # replicas can be threads that share a generator, and all must draw the same weights
         trainer = resnet_trainer(args, data.classes, device)
-    sampler = DistributedSampler(data.train, replicas, rank, seed=args.seed, drop_last=True)
+    sampler: DistributedSampler = DistributedSampler(data.train, replicas, rank, seed=args.seed, drop_last=True)
     loader = MpDeviceLoader(Batches(data.train, args, sampler), device)
 
     for step, (images, labels) in enumerate(tqdm(loader, disable=rank != 0)):
@@ -37,10 +36,10 @@ def train(index: int, args: Namespace) -> None:
         loss = trainer.loss_fn(trainer.model(images), labels)
         loss.backward()
         xm.optimizer_step(trainer.optimizer)  # averages the gradients, then steps
-        # On CPU, replicas meet in an all-reduce only if they run the same executable. Syncing in turn lets the
-        # first one compile it and the others find it in the cache; syncing at once deadlocks.
-        with in_turn():
-            torch_xla.sync()
+        # CPU replicas are threads. They deadlock if each compiles for itself, and also if one of them frees a
+        # buffer of its running step, because it then blocks while it holds the GIL.
+        with one_compilation():
+            torch_xla.sync(wait=xr.device_type() == "CPU")
         if step % args.log_every == 0 and rank == 0:
             tqdm.write(f"step {step}: loss {loss.item():.4f}")
 
@@ -52,10 +51,7 @@ def launch(args: Namespace) -> None:
     if dist.is_torchelastic_launched():
         raise SystemExit("under torchrun these replicas would never meet: run this with python, or train_resnet_ddp")
     if xr.device_type() == "CPU":
-        replicas = args.replicas or 2
-        os.environ["CPU_NUM_DEVICES"] = str(replicas)
-        # A replica holds a thread while it waits in an all-reduce, and by default there is one thread for each core.
-        os.environ["XLA_THREAD_POOL_SIZE"] = os.environ["PJRT_NPROC"] = str((os.cpu_count() or 1) + replicas)
+        use_cpu_replicas(args.replicas or 2)
     try:
         torch_xla.launch(run_or_exit, args=(train, args), debug_single_process=args.replicas == 1)
     except BrokenProcessPool:

@@ -1,0 +1,62 @@
+"""The export recipes as commands: each saves an artifact that verifies, and trains from it."""
+
+import re
+
+import pytest
+from recipe_runs import QUICK_COMPILE, ROOT, run_python, run_recipe
+from torch_xla.examples.data import Batches, load_data
+from torch_xla.examples.step_state import LR
+from torch_xla.examples.train_resnet_export import export_step
+from torch_xla.examples.trainer import resnet_trainer
+
+import trainhlo
+
+
+def assert_verifies(folder, artifact):
+    verified = run_python(folder, "-m", "trainhlo", "verify", artifact, **QUICK_COMPILE)
+    assert verified.returncode == 0, verified.stderr
+    assert "matches eager PyTorch" in verified.stdout
+
+
+def test_headline_command_reaches_90_percent(tmp_path):
+    run = run_python(tmp_path, "-m", "torch_xla.examples.train_resnet_export")
+    run.assert_learned()
+    assert "saved to resnet_step; xla matches eager PyTorch" in run.stdout
+    assert run.last_line.startswith("held-out accuracy") and run.result >= 90
+    assert "100%|" in run.stderr
+    assert trainhlo.load(tmp_path / "resnet_step").initial_state["model.layer4.1.bn2.running_var"].shape == (512,)
+
+
+@pytest.mark.parametrize("route", ["jax", "fx"])
+def test_route_writes_the_signature_of_the_lazy_route(tmp_path, args, route):
+    run = run_recipe(tmp_path, f"train_resnet_export_{route}", "--output", "my step", observe=False)
+    run.assert_learned()
+    assert run.result > 50
+    assert_verifies(tmp_path, "my step")
+    assert not (tmp_path / "my step" / "module.mlir").exists()
+
+    data = load_data(args)
+    lazy = export_step(resnet_trainer(args, data.classes), next(iter(Batches(data.train, args))))
+    exported = trainhlo.load(tmp_path / "my step")
+    assert exported.signature == lazy.signature
+    assert {LR, "model.1.running_var", "optimizer.state.0.weight.momentum_buffer"} < exported.initial_state.keys()
+    assert "f64" not in exported.mlir_module()
+
+
+def test_composite_recipe_marks_forward_and_backward_and_leaves_no_erf(tmp_path):
+    run = run_recipe(tmp_path, "train_resnet_export_composite", "--mlir", observe=False)
+    run.assert_learned()
+    assert_verifies(tmp_path, "resnet_step_composite")
+    text = (tmp_path / "resnet_step_composite" / "module.mlir").read_text()
+    (main,) = (function for function in text.split("func.func")[1:] if "@main(" in function)
+    assert re.findall(r'stablehlo\.composite "(\S+)"', main) == ["composite.gelu"] * 3 + ["composite.gelu_backward"] * 3
+    assert main.count('approximate = "none"') == 6
+    # Once legalized, erf is a polynomial of a clamped argument.
+    assert "stablehlo.clamp" in text and "stablehlo.clamp" not in main
+
+
+def test_quickstart(tmp_path):
+    run = run_python(tmp_path, ROOT / "examples" / "quickstart.py", **QUICK_COMPILE)
+    run.assert_learned()
+    assert "matches eager PyTorch" in run.stdout
+    assert run.result >= 90

@@ -1,0 +1,119 @@
+"""The data sources and the shared flags."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch_xla.examples.data import Batches, load_data
+from torch_xla.examples.flags import export_flags
+from torch_xla.examples.image_folder import read_image_folder
+
+
+def picture(seed, grey=False):
+    """Four flat quadrants, which JPEG keeps well, and which show a rotation."""
+    colours = np.random.default_rng(seed).integers(0, 256, (2, 2, 1 if grey else 3), dtype=np.uint8)
+    return Image.fromarray(np.broadcast_to(colours, (2, 2, 3)).repeat(16, 0).repeat(16, 1))
+
+
+def write(path, image, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **options)
+
+
+def turned_with_exif(image):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # a viewer turns it clockwise
+    return image.transpose(Image.Transpose.ROTATE_90), {"exif": exif}
+
+
+@pytest.fixture
+def clean(tmp_path):
+    for label, name in enumerate(["cafe", "dog"]):
+        for i in range(5):
+            write(tmp_path / "clean" / name / f"{i}.png", picture(10 * label + i, grey=i < 2))
+    return tmp_path / "clean"
+
+
+def test_messy_folder_gives_the_same_data_as_a_clean_one(tmp_path, clean, args):
+    messy = tmp_path / "mes photos [2024]"
+    for label, name in enumerate(["cafe\u0301 noir", "dog"]):
+        grey, deep, alpha, palette, turned = (picture(10 * label + i, grey=i < 2) for i in range(5))
+        folder = messy / name
+        write(folder / "z grey.PNG", grey.convert("L"))
+        write(folder / "y 16 bit.png", Image.fromarray(np.asarray(deep.convert("L")).astype(np.uint16) * 257))
+        write(folder / "été" / "alpha.png", alpha.convert("RGBA"))
+        write(folder / "palette.gif", palette.quantize(4))
+        turned, options = turned_with_exif(turned)
+        write(folder / "a turned.png", turned, **options)
+        for clutter in (".DS_Store", "._a turned.png", "Thumbs.db", "notes.txt"):
+            (folder / clutter).write_text("not an image")
+        (folder / "again").symlink_to(folder)
+        write(folder / ".thumbnails" / "0.png", picture(99))
+    write(messy / "__MACOSX" / "dog" / "0.png", picture(99))
+    write(messy / ".git" / "0.png", picture(99))
+    write(messy / "cover.png", picture(99))
+
+    args.batch_size, loaded = 4, []
+    for folder in (clean, messy):
+        args.data = str(folder)
+        data = load_data(args)
+        assert (data.classes, len(data.train), len(data.held_out)) == (2, 8, 2)
+        loaded.append((list(Batches(data.train, args)), data.held_out[:]))
+    torch.testing.assert_close(*loaded, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["RGB", "CMYK", "turned"])
+def test_jpeg_gives_the_picture_that_a_viewer_shows(tmp_path, kind):
+    image, options = turned_with_exif(picture(1)) if kind == "turned" else (picture(1).convert(kind), {})
+    write(tmp_path / "a" / "IMG 1.JPG", image, quality=100, subsampling=0, **options)
+    write(tmp_path / "b" / "1.png", picture(1))
+    (jpeg, png), _ = read_image_folder(tmp_path, 8)
+    torch.testing.assert_close(jpeg.int(), png.int(), atol=3, rtol=0)
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:60])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda root: truncate(root / "dog" / "3.png"), r"dog/3\.png' is not a readable image"),
+        (lambda root: (root / "dog" / "a\nb.jpg").touch(), r"dog/a\\nb\.jpg' is not a readable image"),
+        (lambda root: (root / "emu").mkdir(), r"the class '.*/emu' has no images"),
+        (lambda root: (root / "dog").rename(root / ".dog"), r"clean' needs a subfolder for each of two or more"),
+        (lambda root: root.rename(root.with_name("gone")), r"clean' is not a folder"),
+        (lambda root: None, r"clean has 8 training images .* fewer than one batch of 32"),
+    ],
+)
+def test_bad_folder_gets_one_line_that_names_the_cause(clean, args, damage, message):
+    damage(clean)
+    args.data = str(clean)
+    with pytest.raises(SystemExit, match=message) as error:
+        Batches(load_data(args).train, args)
+    assert "\n" not in str(error.value)
+
+
+def test_batches_are_full_reshuffled_and_resumable(args):
+    args.data, args.batch_size, args.steps = "digits", 500, 5
+    data = load_data(args)
+    assert (len(data.train), len(data.held_out), data.classes) == (1437, 360, 10)
+    batches = list(Batches(data.train, args))
+    assert [images.shape for images, _ in batches] == [(500, 3, 8, 8)] * 5
+    assert not torch.equal(batches[0][1], batches[2][1])  # the first batches of two epochs
+    torch.testing.assert_close(list(Batches(data.train, args, start=3)), batches[3:], atol=0, rtol=0)
+    args.seed += 1
+    assert not torch.equal(next(iter(Batches(data.train, args)))[1], batches[0][1])
+
+
+@pytest.mark.parametrize("flag", ["--steps=0", "--batch-size=1", "--lr=nan", "--lr=-1", "--seed=x", "--model=vgg11"])
+def test_bad_flag_is_named(capsys, flag):
+    with pytest.raises(SystemExit):
+        export_flags(None, "step").parse_args([flag])
+    assert f"argument {flag.partition('=')[0]}:" in capsys.readouterr().err
+
+
+def test_output_that_holds_other_files_is_refused_before_the_export(capsys, clean):
+    with pytest.raises(SystemExit):
+        export_flags(None, "step").parse_args(["--output", str(clean)])
+    assert "clean exists and is not a trainhlo artifact" in capsys.readouterr().err
