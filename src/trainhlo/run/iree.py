@@ -41,7 +41,7 @@ def compile_vmfb(module: bytes, backend: str, flags: Sequence[str] = ()) -> byte
     arguments = [f"{name}={value}" for name, value in defaults.items() if name not in given] + list(flags)
     try:
         return tools.compile_str(
-            adapt_for_iree(module), input_type="stablehlo", target_backends=[backend], extra_args=arguments
+            adapt_for_iree(module, backend), input_type="stablehlo", target_backends=[backend], extra_args=arguments
         )
     except tools.CompilerToolError as error:
         if backend not in (known := tools.query_available_targets()):

@@ -1,0 +1,23 @@
+"""Forms that IREE rejects or gets wrong as they stand, and that its runner gets round."""
+
+import jax.numpy as jnp
+import numpy as np
+import toy_steps
+
+import trainhlo
+
+
+def test_gradient_clipping_stacks_more_norms_than_a_dispatch_binds():
+    def fn(state):
+        norms = [jnp.sqrt(jnp.sum(x * x)) for x in state.values()]
+        return state, jnp.linalg.norm(jnp.stack(norms))
+
+    state = {f"gradient{i}": np.full(3, i, np.float32) for i in range(40)}
+    assert trainhlo.verify(toy_steps.from_jax(fn, state, tolerance=1e-3), "iree").comparisons
+
+
+def test_a_long_sum_keeps_its_small_terms():
+    x = np.ones((4096, 2), np.float32)
+    x[:16] = 2**26
+    exported = toy_steps.from_jax(lambda state, x: (state, x.sum(0)), {}, x)
+    np.testing.assert_allclose(exported.compile("iree")({}, x)[1], [2**30 + 4080] * 2, rtol=2**-23)
