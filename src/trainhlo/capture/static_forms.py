@@ -59,6 +59,7 @@ FAKE_KERNELS: dict[Any, Callable[..., Any]] = {
     aten._weight_norm_interface_backward.default: lambda grad, v, g, *_: (torch.empty_like(v), torch.empty_like(g)),
     aten.fake_quantize_per_channel_affine_cachemask.default: _with_mask,
     aten.fake_quantize_per_tensor_affine_cachemask.default: _with_mask,
+    aten.fractional_max_pool3d_backward.default: _like_input,
     aten.histc.default: lambda x, bins=100, *_: x.new_empty(bins),
     aten.multi_margin_loss_backward.default: _like_input,
     aten.multilabel_margin_loss_backward.default: _like_input,

@@ -14,6 +14,7 @@ import random
 import sys
 import time
 import warnings
+from collections import deque
 from pathlib import Path
 
 os.environ.update(PJRT_DEVICE="CPU", JAX_PLATFORMS="cpu")
@@ -30,6 +31,8 @@ import trainhlo
 
 ROOT = Path(__file__).parents[3]
 SAMPLES_PER_PROGRAM = 32
+SAMPLES_PER_TURN = 64
+NOT_STARTED = {"samples": 0, "eager_raises": 0, "remaining": True, "faults": dict.fromkeys(FAULTS, 0), "examples": []}
 
 # The database seeds the generator inside each random op's call, and export refuses a step that does.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -54,23 +57,29 @@ def check(calls, runtime, faults):
                 check([call], runtime, faults)
 
 
-def sweep_entry(entry, options):
+def advance(entry, options, so_far):
+    """The entry's result after its next few samples."""
     calls = calls_of(entry, getattr(torch, options.dtype))
-    if options.samples and len(calls) > options.samples:
-        calls = random.Random(options.seed).sample(calls, options.samples)
-    usable = list(filter(Call.runs_in_eager, calls))
+    random.Random(options.seed).shuffle(calls)
+    done = so_far["samples"] + so_far["eager_raises"]
+    calls = calls[done : options.samples]
+    turn = calls[:SAMPLES_PER_TURN]
+    usable = list(filter(Call.runs_in_eager, turn))
     faults = {kind: [] for kind in FAULTS}
     for start in range(0, len(usable), SAMPLES_PER_PROGRAM):
         check(usable[start : start + SAMPLES_PER_PROGRAM], options.runtime, faults)
     jax.clear_caches()
-    status = next((kind for kind in FAULTS if faults[kind]), "passed" if usable else "unchecked")
+    counts = {kind: so_far["faults"][kind] + len(faults[kind]) for kind in FAULTS}
+    samples = so_far["samples"] + len(usable)
+    status = next((kind for kind in FAULTS if counts[kind]), "passed" if samples else "unchecked")
     return {
         "name": entry.full_name,
         "status": status,
-        "samples": len(usable),
-        "eager_raises": len(calls) - len(usable),
-        "faults": {kind: len(found) for kind, found in faults.items()},
-        "examples": faults.get(status, [])[:3],
+        "samples": samples,
+        "eager_raises": so_far["eager_raises"] + len(turn) - len(usable),
+        "remaining": len(calls) - len(turn),
+        "faults": counts,
+        "examples": faults.get(status, [])[:3] or so_far["examples"],
     }
 
 
@@ -118,19 +127,23 @@ def main():
     entries, path = chosen_entries(options), results_file(options)
     path.parent.mkdir(parents=True, exist_ok=True)
     known = read_results(path)
-    for entry in entries:
-        status = known.get(entry.full_name, {}).get("status")
-        repeat = options.again and (options.names or status != "passed")
-        if (status and not repeat) or time.monotonic() - began > options.seconds:
-            continue
-        result = known[entry.full_name] = sweep_entry(entry, options)
+    for entry in entries if options.again else ():
+        if options.names or known.get(entry.full_name, {}).get("status") != "passed":
+            known.pop(entry.full_name, None)
+    # In turns, so that a few entries with a thousand samples each do not hold up the others.
+    waiting = deque(entry for entry in entries if known.get(entry.full_name, NOT_STARTED)["remaining"])
+    while waiting and time.monotonic() - began < options.seconds:
+        entry = waiting.popleft()
+        result = known[entry.full_name] = advance(entry, options, known.get(entry.full_name, NOT_STARTED))
         with path.open("a") as file:
             print(json.dumps(result), file=file)
-        if result["status"] != "passed":
+        if result["remaining"]:
+            waiting.append(entry)
+        elif result["status"] != "passed":
             print(result["name"], result["status"], result["faults"], *result["examples"][:1], flush=True)
     results = [known[entry.full_name] for entry in entries if entry.full_name in known]
-    print(summary(results), f"{len(entries) - len(results)} still to run.")
-    if len(results) < len(entries) or any(result["status"] in ("wrong", "crashed") for result in results):
+    print(summary(results), f"{len(waiting)} still to run.")
+    if waiting or any(result["status"] in ("wrong", "crashed") for result in results):
         return 1
     if options.page:
         write_page(ROOT / "docs" / "coverage.md", sorted(options.results.glob("whole-*.jsonl")))

@@ -101,9 +101,16 @@ def test_integers_become_the_lowest_value(run):
     assert results["one_hot"].tolist() == [[1, 0, 0], [lowest] * 3, [0, 1, 0]]
 
 
-def test_a_negative_variance_gives_nan():
-    def losses(variance):
-        return F.gaussian_nll_loss(torch.zeros(2), torch.ones(2), variance, reduction="none")
+def test_other_values_that_pytorch_rejects():
+    def results(x, n):
+        return (
+            F.gaussian_nll_loss(torch.zeros(2), torch.ones(2), x, reduction="none"),
+            F.binary_cross_entropy(x, torch.ones(2), reduction="none"),
+            gradient(F.multilabel_margin_loss)(x[:, None], 1 - n[:, None]),
+            torch.div(7, n, rounding_mode="trunc"),
+            torch.fmod(torch.tensor(7), n),
+        )
 
-    _, result = trainhlo.export(losses, (torch.ones(2),)).compile()({}, torch.tensor([1.0, -1.0]))
-    np.testing.assert_array_equal(result, [0.5, np.nan])
+    step = trainhlo.export(results, (torch.ones(2), torch.tensor([1, 1])), reference=False).compile()
+    _, got = step({}, torch.tensor([1.0, -1.0]), torch.tensor([1, 0]))
+    np.testing.assert_array_equal(list(map(np.ravel, got)), [[0.5, np.nan], [0, np.nan], [0, np.nan], [7, -1], [0, 7]])

@@ -61,23 +61,30 @@ def test_narrow_floats_accumulate_in_float32(runtime):
     assert np.asarray(results).astype(int).tolist() == [1024] * 7
 
 
+def on_special_values(functions, repeats=1):
+    x = torch.tensor(SPECIAL * repeats, requires_grad=True)
+    return [Call(function, (x,), label=f"{i} {function.__name__}") for i, function in enumerate(functions)]
+
+
 def test_kinks_infinities_and_nan():
     functions = [
         *(F.relu, F.relu6, F.leaky_relu, F.elu, F.hardtanh, F.softplus, F.logsigmoid, F.hardshrink, F.softshrink),
-        *(torch.abs, torch.sign, torch.sqrt, torch.round, torch.nan_to_num, torch.sigmoid, torch.signbit),
+        *(F.hardswish, F.hardsigmoid, torch.sigmoid, torch.abs, torch.sign, torch.signbit, torch.sqrt, torch.round),
+        *(torch.nan_to_num, lambda x: x.clamp(0, 1)),
+    ]
+    # Whole vectors only: older releases give NaN another slope in the scalar loop that finishes a row.
+    assert mismatches(on_special_values(functions, repeats=64)) == []
+
+
+def test_nan_is_the_largest_value():
+    functions = [
         *(torch.sort, torch.argmax, torch.median, torch.nanmedian),
         lambda x: x.topk(3),
         lambda x: x.cummax(0),
         lambda x: x.max(0),
-        lambda x: x.clamp(0, 1),
         lambda x: F.max_pool1d(x[None], 3, 2, 1, return_indices=True),
     ]
-    calls = [
-        Call(f, (torch.tensor(SPECIAL, requires_grad=True),), label=f"{i} {f.__name__}")
-        for i, f in enumerate(functions)
-    ]
-    calls += [Call(f, (torch.tensor(SPECIAL[1:-2], requires_grad=True),)) for f in (F.hardswish, F.hardsigmoid)]
-    assert mismatches(calls) == []
+    assert mismatches(on_special_values(functions)) == []
 
 
 def test_a_float32_model_needs_no_float64():

@@ -29,17 +29,17 @@ pointwise(aten.relu)(lambda x: lax.max(x, cast(0, x.dtype)))
 pointwise(aten.threshold)(lambda x, threshold, value: where(lax.le(x, threshold), value, x))
 pointwise(aten.threshold_backward)(lambda grad, x, threshold: where(lax.le(x, threshold), 0, grad))
 pointwise(aten.hardtanh)(clamp)
-pointwise(aten.hardtanh_backward)(lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad))
+pointwise(aten.hardtanh_backward)(lambda grad, x, low, high: where((x > low) & (x < high), grad, 0))
 pointwise(aten.leaky_relu, aten._prelu_kernel)(lambda x, slope: where(x > 0, x, x * slope))
 pointwise(aten.leaky_relu_backward)(lambda grad, x, slope, is_result: where(x > 0, grad, grad * slope))
 pointwise(aten.hardsigmoid)(lambda x: _relu6(x + 3) / 6)
 pointwise(aten.hardsigmoid_backward)(lambda grad, x: where((x > -3) & (x < 3), grad / 6, 0))
 pointwise(aten.hardswish)(lambda x: x * _relu6(x + 3) / 6)
-pointwise(aten.hardswish_backward)(lambda grad, x: where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad)))
+pointwise(aten.hardswish_backward)(lambda grad, x: where(x <= -3, 0, where(x >= 3, grad, grad * (x / 3 + 0.5))))
 pointwise(aten.silu)(lambda x: x * lax.logistic(x))
 pointwise(aten.hardshrink)(lambda x, width: where(abs(x) <= width, 0, x))
 pointwise(aten.softshrink)(lambda x, width: where(abs(x) <= width, 0, x - lax.sign(x) * width))
-pointwise(aten.hardshrink_backward, aten.softshrink_backward)(lambda grad, x, width: where(abs(x) <= width, 0, grad))
+pointwise(aten.hardshrink_backward, aten.softshrink_backward)(lambda grad, x, width: where(abs(x) > width, grad, 0))
 
 
 def _relu6(x: Array) -> Array:
@@ -85,7 +85,7 @@ def elu_backward(
 ) -> Array:
     grad, alpha, scale, input_scale, x = promote(out, grad, alpha, scale, input_scale, x)
     slope = x + alpha * scale if is_result else alpha * scale * lax.exp(x * input_scale)
-    return where(x <= 0, grad * input_scale * slope, grad * scale)
+    return where(x > 0, grad * scale, grad * input_scale * slope)
 
 
 @pointwise(aten.softplus)

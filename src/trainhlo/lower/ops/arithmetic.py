@@ -28,7 +28,7 @@ from trainhlo.lower.ops.arrays import (
 )
 from trainhlo.lower.registry import Unsupported, lowering
 
-for op, function in {
+_DIRECT: dict[Any, Callable[..., Array]] = {
     aten.acos: lax.acos,
     aten.acosh: lax.acosh,
     aten.asin: lax.asin,
@@ -60,7 +60,8 @@ for op, function in {
     aten.__lshift__: lax.shift_left,
     aten.__or__: lax.bitwise_or,
     aten.__xor__: lax.bitwise_xor,
-}.items():
+}
+for op, function in _DIRECT.items():
     pointwise(op)(function)
 
 pointwise(aten.neg, aten._neg_view, prims.neg, complex_ok=True)(lax.neg)

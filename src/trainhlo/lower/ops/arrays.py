@@ -74,7 +74,8 @@ def promote(out: Out, *values: Array) -> list[Array]:
 
 def common_dtype(a: Array, b: Array) -> np.dtype:
     """The dtype that PyTorch compares two operands in."""
-    return _result_type(*(type(v) if is_number(v) else (np.dtype(v.dtype).name, min(v.ndim, 1)) for v in (a, b)))
+    kinds: list[Any] = [type(v) if is_number(v) else (np.dtype(v.dtype).name, min(v.ndim, 1)) for v in (a, b)]
+    return _result_type(*kinds)
 
 
 @cache

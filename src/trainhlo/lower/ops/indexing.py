@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -159,7 +159,7 @@ def scatter(out: Out, x: Array, dim: int, index: Array, source: Array, reduce: s
     return scatter_reduce(out, x, dim, index, source, {None: "set", "add": "sum", "multiply": "prod"}[reduce], True)
 
 
-lowering(aten.scatter_add)(lambda out, *args: scatter_reduce(out, *args, "sum", True))
+lowering(aten.scatter_add)(partial(scatter_reduce, how="sum", include_self=True))
 
 
 @lowering(aten.index_reduce)
@@ -178,8 +178,8 @@ def index_add(out: Out, x: Array, dim: int, index: Array, source: Array, alpha: 
     return index_reduce(out, x, dim, index, mul(source, cast(alpha, source.dtype)), "sum", True)
 
 
-lowering(aten.index_copy)(lambda out, *args: index_reduce(out, *args, "set", True))
-lowering(aten.index_fill)(lambda out, *args: index_reduce(out, *args, "set", True, wrap=True))
+lowering(aten.index_copy)(partial(index_reduce, how="set", include_self=True))
+lowering(aten.index_fill)(partial(index_reduce, how="set", include_self=True, wrap=True))
 
 
 def _ranks(mask: Array) -> Array:

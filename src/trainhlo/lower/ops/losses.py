@@ -112,4 +112,5 @@ def multilabel_margin_loss_backward(
     active = (1 - rows[:, :, None] + rows[:, None, :] > 0) & (times == 0)[:, None, :]
     pairs = where(active, times[:, :, None], 0)
     slopes = (lax.reduce_sum(pairs, (1,)) - lax.reduce_sum(pairs, (2,))) * _margin_slope(grad, rows, reduction)
-    return slopes.reshape(out.shape)
+    bad = lax.reduce_or((target < -1) | (target >= rows.shape[1]), (1,))
+    return where(bad[:, None], math.nan, slopes).reshape(out.shape)

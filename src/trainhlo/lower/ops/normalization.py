@@ -150,15 +150,19 @@ def batch_norm_without_statistics(out: Out, x: Array, weight: Array, bias: Array
     return batch_norm(out, x, weight, bias, None, None, *options)
 
 
+def _in_mode(training: bool, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return *args[:5], training, *args[5:]
+
+
 @lowering(aten._native_batch_norm_legit_no_training)
 def batch_norm_in_evaluation(out: Out, *args: Any) -> Results:
-    return batch_norm(out, *args[:5], False, *args[5:])
+    return batch_norm(out, *_in_mode(False, args))
 
 
 @lowering(aten._batch_norm_with_update, aten._batch_norm_with_update_functional)
 def batch_norm_with_update(out: Out, *args: Any) -> Results:
     """Its fourth result is scratch space for cuDNN."""
-    results = batch_norm((*out[:3], *out[4:]), *args[:5], True, *args[5:])
+    results = batch_norm((*out[:3], *out[4:]), *_in_mode(True, args))
     return *results[:3], zeros(out[3]), *results[3:]
 
 
