@@ -143,6 +143,7 @@ def draw(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], source: Callabl
     else:
         fallback = torch.int64 if name == "multinomial" else tensors[0].dtype if tensors else torch.get_default_dtype()
     dtype = target.dtype if target is not None else given.get("dtype") or fallback
+    dtype = dtype if isinstance(dtype, torch.dtype) else fallback  # a schema's default is a bare number
     shape = given["size"] if "size" in given else torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
     value = None if dtype.is_complex else _sample(name, uniform, shape, dtype, given)
     if value is None:

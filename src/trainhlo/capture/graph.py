@@ -27,6 +27,8 @@ CARRIED = "carried"  # (node,): a value that the previous call left behind
 MARK = "mark"  # (node, label): the identity, at the edge of a composite region
 COMPOSITE = "composite"  # (Region, operands)
 
+_REARRANGEMENTS = {aten.view.default, aten.t.default, aten.transpose.int, aten.permute.default, aten.expand.default}
+
 
 class Meta(NamedTuple):
     shape: tuple[int, ...]
@@ -134,6 +136,8 @@ class Graph:
     _nodes: dict[Any, Node] = field(default_factory=dict)
 
     def add(self, target: Any, args: tuple[Any, ...], meta: Any, kwargs: dict[str, Any] | None = None) -> Node:
+        if target in _REARRANGEMENTS and args[0].target is aten.full.default:
+            return self.full(args[0].args[1], meta)
         kwargs = kwargs or {}
         key = (target, fingerprint(args), fingerprint(kwargs), meta)
         node = self._nodes.get(key)

@@ -50,6 +50,8 @@ class Memory:
 
     def link(self, view: torch.Tensor, parent: Geometry, steps: list[Step]) -> None:
         storage, geometry = self.storage(view), Geometry.of(view)
+        if parent != storage.root:
+            self._parent(storage, parent)  # tied to the root first, so that the links cannot form a cycle
         if geometry != storage.root:
             storage.parents.setdefault(geometry, (parent, steps))
 

@@ -100,8 +100,11 @@ class Number:
         return NotImplemented
 
     def value(self) -> Any:
-        found = self.tracer.value(self.node).item()
-        return found if self.known is None else self.known
+        return self._plain(self.tracer.value(self.node))
+
+    def _plain(self, found: torch.Tensor) -> Any:
+        with self.tracer.paused():
+            return found.item() if self.known is None else self.known
 
     __add__, __radd__ = _binary(aten.add.Tensor, operator.add, alpha=1)
     __sub__, __rsub__ = _binary(aten.sub.Tensor, operator.sub, alpha=1)
@@ -159,7 +162,7 @@ class Number:
     def __format__(self, spec: str) -> str:
         if not self.tracer.is_tracing:
             return "<a number that the program computes>"
-        return format(self.tracer.printed(self.node).item() if self.known is None else self.known, spec)
+        return format(self._plain(self.tracer.printed(self.node)) if self.known is None else self.known, spec)
 
     def __repr__(self) -> str:
         return format(self)

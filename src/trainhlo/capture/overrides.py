@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
 import os
 import sys
@@ -97,8 +98,9 @@ def tracing(tracer: Tracer, reach: Reach, optimizers: Iterable[Optimizer]) -> It
     by_original = {id(getattr(module, name)): function for module, name, function in stand_ins}
     advances = "the step advances an iterator, which the program would not do"
     builtins = numbers.BUILTINS | {"next": _guard(tracer, next, advances, lambda source, *_: id(source) in lasting)}
-    modules = {sys.modules.get(cls.__module__) for optimizer in optimizers for cls in type(optimizer).__mro__[:-1]}
-    namespaces = reach.namespaces | {id(vars(module)): vars(module) for module in modules if module}
+    methods = (each for optimizer in optimizers for cls in type(optimizer).__mro__ for each in vars(cls).values())
+    homes = (inspect.unwrap(method).__globals__ for method in methods if inspect.isfunction(method))
+    namespaces = reach.namespaces | {id(home): home for home in homes}
 
     with contextlib.ExitStack() as stack:
         for namespace in namespaces.values():

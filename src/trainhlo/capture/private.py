@@ -9,12 +9,22 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-__all__ = ["DynamicOutputShapeException", "FakeTensor", "FakeTensorMode", "PlainDispatchMode"]
+__all__ = [
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "PlainDispatchMode",
+    "UnsupportedOperatorException",
+]
 
-Op = torch._ops.OpOverload
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 

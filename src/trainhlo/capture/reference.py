@@ -102,7 +102,9 @@ def record_reference(
 
 def record(step: Step, initial_state: Mapping[str, Any], signature: Signature | None) -> Reference:
     start = _Checkpoint(step)
-    recording = _Recording(step, {name: to_torch(value) for name, value in initial_state.items()}, signature)
+    # Copies: these may be the model's own tensors, which the steps below change.
+    initial = {name: to_torch(value).to("cpu", copy=True) for name, value in initial_state.items()}
+    recording = _Recording(step, initial, signature)
     try:
         with globals_kept():
             first = recording.case(start, (step.args, step.kwargs))
@@ -158,7 +160,7 @@ class _Recording:
         assert self.signature is not None
         return Case(
             {spec.name: to_numpy(leaf) for spec, leaf in zip(self.signature.inputs, tree.leaves(batch), strict=True)},
-            {name: to_numpy(value) for name, value in before.items() if not value.equal(self.initial[name].cpu())},
+            {name: to_numpy(value) for name, value in before.items() if not value.equal(self.initial[name])},
             {name: to_numpy(value) for name, value in expected.items()},
             {name: tolerance(name, value) for name, value in expected.items()},
         )

@@ -41,7 +41,7 @@ class Regions:
             for each in _alternatives(key):
                 if not callable(each) and not isinstance(each, Optimizer):
                     raise ExportError(
-                        f"composites= has the key {each!r}: use a module, an optimizer, their classes, or a torch function"
+                        f"composites= has the key {each!r}: use a module, an optimizer, a class or a torch function"
                     )
                 if not isinstance(each, (type, Module, Optimizer)):
                     calls.wrappers[each] = functools.partial(self._run_function, key, each)

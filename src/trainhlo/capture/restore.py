@@ -32,11 +32,7 @@ def restore(state: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
             owned[max(keys, key=len)][name] = value
     writes: list[Write] = []
     for key, values in owned.items():
-        if (
-            not values
-            and any(name == key or name.startswith(f"{key}.") for name in entries)
-            and not _only_tied(key, entries, state)
-        ):
+        if not values and not _needs_nothing(key, objects[key], entries, state):
             known = ", ".join(dict.fromkeys(name.partition(".")[0] for name in state))
             raise ArgumentError(f"the state has nothing under {key!r}; use the keys of the export: {known}")
         if isinstance(objects[key], Optimizer):
@@ -55,7 +51,10 @@ def _restored(entries: dict[str, Entry], state: Mapping[str, Any]) -> set[Any]:
     return {identity(value) for value in values if isinstance(value, torch.Tensor)}
 
 
-def _only_tied(key: str, entries: dict[str, Entry], state: Mapping[str, Any]) -> bool:
+def _needs_nothing(key: str, owner: Any, entries: dict[str, Entry], state: Mapping[str, Any]) -> bool:
+    """Whether it is no mistake that the state has no name under `key`."""
+    if isinstance(owner, Optimizer):
+        return not any(".param_groups." in name for name in state)
     own = [entry.get() for name, entry in entries.items() if name == key or name.startswith(f"{key}.")]
     restored = _restored(entries, state)
     return all(isinstance(value, torch.Tensor) and identity(value) in restored for value in own)

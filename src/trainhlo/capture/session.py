@@ -132,7 +132,7 @@ class Session:
         def fake_input(leaf: torch.Tensor) -> torch.Tensor:
             if problem := unusable(leaf):
                 raise self.fail(f"the example batch holds {problem[0]}", problem[1])
-            return tracer.tensor(next(inputs), leaf.device).requires_grad_(leaf.requires_grad)
+            return tracer.tensor_like(next(inputs), leaf).requires_grad_(leaf.requires_grad)
 
         args, kwargs = tree.map_leaves(fake_input, (self.step.args, self.step.kwargs))
         with self._tracing():

@@ -169,7 +169,8 @@ class Tracer(Recorder):
         node = self.node(tensor)
         # A step count is a constant in the first step only, and both steps must give the same ops.
         if node.is_constant and not self.running_optimizers:
-            return self.value(node).item()
+            with self.paused():
+                return self.value(node).item()
         return Number.of_tensor(self, node)
 
     def value(self, node: Node, otherwise: tuple[str, str] = _BRANCH) -> torch.Tensor:
@@ -220,6 +221,11 @@ class Tracer(Recorder):
             args = self._without_masks(op, args)
         try:
             return super().dispatch(op, args, kwargs)
+        except private.UnsupportedOperatorException:
+            raise Untraceable(
+                f"the shapes of the results of {op} cannot be known without running it",
+                "Use another op, or register a fake kernel (torch.library.register_fake) and give lowerings=.",
+            ) from None
         except private.DynamicOutputShapeException:
             result = self._run_on_values(op, args, kwargs, _SHAPE)
             return g.map_nested(self.lift, torch.Tensor, result)

@@ -36,15 +36,14 @@ def overlapping(twins: list[Twin]) -> list[tuple[Twin, Twin]]:
         return tensor.data_ptr() + (last + 1) * tensor.element_size()
 
     ordered = sorted((twin for twin in twins if twin.real.data_ptr()), key=lambda twin: twin.real.data_ptr())
-    return [
-        (twin, later)
-        for index, twin in enumerate(ordered)
-        for later in itertools.takewhile(
-            lambda other, limit=end(twin.real): other.real.data_ptr() < limit,  # type: ignore[misc]
-            itertools.islice(ordered, index + 1, None),
-        )
-        if later.real.device == twin.real.device
-    ]
+    pairs = []
+    for index, twin in enumerate(ordered):
+        for later in itertools.islice(ordered, index + 1, None):
+            if later.real.data_ptr() >= end(twin.real):
+                break
+            if later.real.device == twin.real.device:
+                pairs.append((twin, later))
+    return pairs
 
 
 def unusable(tensor: torch.Tensor) -> tuple[str, str] | None:

@@ -22,6 +22,7 @@ from trainhlo.lower.decompositions import find_decomposition
 from trainhlo.lower.registry import LOWERINGS, Unsupported
 
 SCOPE = "trainhlo_node_"
+REGION = "trainhlo_region_"
 _MAX_DECOMPOSITION_DEPTH = 24
 
 
@@ -43,9 +44,8 @@ class Interpreter:
     lowerings: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     failures: list[tuple[g.Node, str]] = field(default_factory=list)
     nodes: dict[int, g.Node] = field(default_factory=dict)  # by the number in their name scope
-    regions: dict[g.Region, int] = field(default_factory=dict)
-    _decompositions: dict[Any, g.Function] = field(default_factory=dict)
-    _bodies: dict[g.Region, Callable[..., Any]] = field(default_factory=dict)
+    regions: list[g.Region] = field(default_factory=list)
+    _decompositions: dict[Any, tuple[g.Function, Any] | None] = field(default_factory=dict)
     _recorder: Recorder = field(default_factory=lambda: _DecompositionRecorder(g.Graph()))
 
     def run(self, function: g.Function, arrays: Sequence[Any], depth: int = 0) -> list[Any]:
@@ -103,22 +103,17 @@ class Interpreter:
             case g.UNIFORM:
                 return threefry.uniform(jnp, args[0], out.shape)
             case g.COMPOSITE:
-                return self._composite(args[0])(*args[1])
+                # A stand-in that `module.py` replaces. `lax.composite` would add the body's constants to the operands.
+                if args[0] not in self.regions:
+                    self.regions.append(args[0])
+                return tuple(jax.ffi.ffi_call(f"{REGION}{self.regions.index(args[0])}", out)(*args[1]))
         raise Unsupported(f"a node of kind {target} is left in the graph")
-
-    def _composite(self, region: g.Region) -> Callable[..., Any]:
-        """The composite carries only a number here; `module.py` writes its attributes."""
-        if region not in self._bodies:
-            number = self.regions[region] = len(self.regions)
-            body = jax.jit(lambda *arrays: tuple(self.run(region.body, arrays)), inline=True)
-            self._bodies[region] = lax.composite(body, f"trainhlo.region_{number}")
-        return self._bodies[region]
 
     def _decompose(self, node: g.Node) -> tuple[g.Function, Any] | None:
         key = (node.target, g.fingerprint((node.args, node.kwargs), lambda operand: operand.meta))
         if key not in self._decompositions:
-            self._decompositions[key] = self._trace_decomposition(node)  # type: ignore[assignment]
-        return self._decompositions[key]  # type: ignore[return-value]
+            self._decompositions[key] = self._trace_decomposition(node)
+        return self._decompositions[key]
 
     def _trace_decomposition(self, node: g.Node) -> tuple[g.Function, Any] | None:
         decomposition = find_decomposition(node.target)

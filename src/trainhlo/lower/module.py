@@ -18,31 +18,39 @@ from trainhlo.capture.origin import own_line
 from trainhlo.capture.program import Program
 from trainhlo.errors import ExportError
 from trainhlo.lower import metadata
-from trainhlo.lower.interpreter import SCOPE, Interpreter, spec_of
+from trainhlo.lower.inlining import inline_calls
+from trainhlo.lower.interpreter import REGION, SCOPE, Interpreter, spec_of
 
 
 def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_metadata: bool) -> bytes:
     interpreter = Interpreter(lowerings)
-    specs = [spec_of(parameter.meta) for parameter in program.function.parameters]
 
-    def step(*arrays: Any) -> tuple[Any, ...]:
-        return tuple(interpreter.run(program.function, arrays))
+    def trace(function: g.Function) -> Any:
+        def step(*arrays: Any) -> tuple[Any, ...]:
+            return tuple(interpreter.run(function, arrays))
+
+        return jax.jit(step, keep_unused=True).trace(*(spec_of(each.meta) for each in function.parameters))
 
     with jax.enable_x64(True), jax.default_matmul_precision(_matmul_precision()), jax.numpy_dtype_promotion("standard"):
-        traced = jax.jit(step, keep_unused=True).trace(*specs)
+        traced = [trace(program.function)]
+        traced += (trace(region.body) for region in interpreter.regions)  # the list grows by nested regions
         if interpreter.failures:
             raise _unsupported(interpreter.failures, program.module_names)
-        module = traced.lower(lowering_platforms=("cpu",)).compiler_ir()
-    with module.context, ir.Location.unknown():
-        _name_composites(module, list(interpreter.regions))
-        names = (
-            {index: metadata.location_name(node, program.module_names) for index, node in interpreter.nodes.items()}
-            if with_metadata
-            else {}
-        )
-        _inline_and_locate(module, names)
-        written = io.BytesIO()
-        module.operation.write_bytecode(written)
+        modules = [each.lower(lowering_platforms=("cpu",)).compiler_ir() for each in traced]
+    nodes = interpreter.nodes if with_metadata else {}
+    names = {index: metadata.location_name(node, program.module_names) for index, node in nodes.items()}
+    for module in modules:
+        with module.context:
+            inline_calls(module)
+            _locate(module, names)
+    with modules[0].context, ir.Location.unknown():
+        _link_composites(modules[0], interpreter.regions, [_bytecode(body) for body in modules[1:]])
+        return _bytecode(modules[0])
+
+
+def _bytecode(module: Any) -> bytes:
+    written = io.BytesIO()
+    module.operation.write_bytecode(written)
     return written.getvalue()
 
 
@@ -52,24 +60,30 @@ def _matmul_precision() -> str:
     return "high" if is_reduced else "highest"
 
 
-def _name_composites(module: Any, regions: list[g.Region]) -> None:
-    decompositions: dict[int, Any] = {}
-    functions = mlir.functions(module)
-    for op in mlir.walk(module):
-        if op.name == "stablehlo.composite" and (
-            found := re.fullmatch(r"trainhlo\.region_(\d+)", op.attributes["name"].value)
-        ):
-            number = int(found[1])
+def _link_composites(module: Any, regions: list[g.Region], bodies: list[bytes]) -> None:
+    symbols = [f"{region.name}.impl_{number}" for number, region in enumerate(regions)]
+    for symbol, body in zip(symbols, bodies, strict=True):
+        source = mlir.parse(body)
+        with ir.InsertionPoint(module.body):
+            function = mlir.functions(source)["main"].clone().operation
+        function.attributes["sym_name"] = ir.StringAttr.get(symbol)
+        function.attributes["sym_visibility"] = ir.StringAttr.get("private")
+    for op in mlir.walk(module) if regions else []:
+        target = op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else ""
+        if target.startswith(REGION):
+            number = int(target.removeprefix(REGION))
             region = regions[number]
-            if number not in decompositions:
-                symbol = f"{region.name}.impl_{number}"
-                functions[mlir.callee(op) or ""].attributes["sym_name"] = ir.StringAttr.get(symbol)
-                decompositions[number] = ir.FlatSymbolRefAttr.get(symbol)
-            attributes = {key: _attribute(value) for key, value in json.loads(region.attributes).items()}
-            op.attributes["name"] = ir.StringAttr.get(region.name)
-            op.attributes["decomposition"] = decompositions[number]
-            op.attributes["composite_attributes"] = ir.DictAttr.get(attributes)
-            op.attributes["version"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), region.version)
+            given = {key: _attribute(value) for key, value in json.loads(region.attributes).items()}
+            attributes = {
+                "name": ir.StringAttr.get(region.name),
+                "decomposition": ir.FlatSymbolRefAttr.get(symbols[number]),
+                "composite_attributes": ir.DictAttr.get(given),
+                "version": ir.IntegerAttr.get(ir.IntegerType.get_signless(32), region.version),
+            }
+            types = [result.type for result in op.results]
+            with ir.InsertionPoint(op), op.location:
+                composite = ir.Operation.create("stablehlo.composite", types, list(op.operands), attributes)
+            mlir.replace(op, composite.results)
 
 
 def _attribute(value: Any) -> Any:
@@ -82,21 +96,17 @@ def _attribute(value: Any) -> Any:
     return ir.FloatAttr.get_f64(value) if isinstance(value, float) else ir.StringAttr.get(value)
 
 
-def _inline_and_locate(module: Any, names: dict[int, str]) -> None:
-    """Leaves no function but `@main` and the decompositions, and no location but ours."""
-    mlir.run_passes(module, "symbol-dce,inline{default-pipeline=},symbol-dce")
+def _locate(module: Any, names: dict[int, str]) -> None:
+    """Leaves no location but those in `names`, by node."""
     if not names:
         mlir.run_passes(module, "strip-debuginfo")
         return
-    locations = {index: ir.Location.name(name) for index, name in names.items()}
     # Users before operands: a constant that JAX hoisted out of its scope takes the place of the op that follows it.
-    latest = next(iter(locations.values()))
+    latest = next(iter(names.values()))
     for op in reversed(mlir.walk(module)):
-        location = op.location
-        while hasattr(location, "caller"):
-            location = location.caller
-        numbers = re.findall(rf"{SCOPE}(\d+)", mlir.location_name(location))
-        latest = op.location = locations[int(numbers[-1])] if numbers else latest
+        numbers = re.findall(rf"{SCOPE}(\d+)", mlir.location_name(op.location))
+        latest = names[int(numbers[-1])] if numbers else latest
+        op.location = ir.Location.name(latest)
 
 
 def _unsupported(failures: list[tuple[g.Node, str]], module_names: Mapping[int, str]) -> ExportError:
@@ -112,6 +122,6 @@ def _unsupported(failures: list[tuple[g.Node, str]], module_names: Mapping[int, 
         lines.append(f"  {op}: {reason}{used_in}" + (f", at {line.file}:{line.number}" if line else ""))
     example = next(iter(grouped))[0]
     lines.append(
-        f"Give each one a JAX function of the op's arguments: trainhlo.export(..., lowerings={{torch.ops.{example}: fn}})."
+        f"Give each a JAX function of its arguments: trainhlo.export(..., lowerings={{torch.ops.{example}: fn}})."
     )
     return ExportError("\n".join(lines))

@@ -1,0 +1,34 @@
+"""Inlines the helper functions that JAX emits. MLIR's own inliner leaves `func.call` alone in jaxlib's build."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from trainhlo.artifact import mlir
+
+
+def inline_calls(module: Any) -> None:
+    """Leaves `@main` alone in the module. An inlined op has the location of its call."""
+    functions = mlir.functions(module)
+    main = functions.pop("main")
+    while calls := [op for op in mlir.walk(main) if op.name == "func.call"]:
+        for call in calls:
+            _inline(call, mlir.body(functions[mlir.callee(call) or ""]))
+    for function in functions.values():
+        function.erase()
+
+
+def _inline(call: Any, body: Any) -> None:
+    values = dict(zip(body.arguments, call.operands, strict=True))
+    *ops, returned = body.operations
+    for op in ops:
+        copy = op.operation.clone(ir.InsertionPoint(call))
+        for inner in mlir.walk(copy):
+            inner.location = call.location
+            for position, operand in enumerate(inner.operands):
+                if operand in values:
+                    inner.operands[position] = values[operand]
+        values.update(zip(op.results, copy.results, strict=True))
+    mlir.replace(call, [values[result] for result in returned.operands])

@@ -1,0 +1,59 @@
+import json
+import os
+
+import pytest
+import torch
+from harness import supervised
+from torch import nn
+
+import trainhlo
+from trainhlo.artifact import mlir
+
+ODD_NAME = 'a "b"/c\\é}'
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleDict({ODD_NAME: nn.Linear(3, 2), "drop": nn.Dropout()})
+
+    def forward(self, x):
+        x = self.layers[ODD_NAME](x)
+        return self.layers["drop"](torch.tanh(x))
+
+
+def locations(exported):
+    with mlir.opened(exported.module) as module:
+        found = [mlir.location_name(op.location) for op in mlir.walk(module) if op.name not in mlir.STRUCTURE]
+    decoded = [json.JSONDecoder().raw_decode(name) for name in found]
+    return [(name[end:], fields) for name, (fields, end) in zip(found, decoded, strict=True)]
+
+
+@pytest.mark.parametrize("composites", [None, {nn.Linear: "my.linear"}])
+def test_every_op_says_where_it_comes_from(tmp_path, composites):
+    supervised(Net()).export(export_node_metadata=True, composites=composites).save(tmp_path / "step")
+    exported = trainhlo.load(tmp_path / "step")
+    found = locations(exported)
+    for _, fields in found:
+        assert fields.keys() == {"stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "phase"}
+    by_op = dict(found)
+    linear = by_op["aten__addmm"]
+    assert linear["nn_module_stack"] == {
+        "model": f"{__name__}.Net",
+        f"model.layers.{ODD_NAME}": "torch.nn.modules.linear.Linear",
+    }
+    assert (linear["torch_fn"], linear["phase"]) == ("linear", "forward")
+    assert by_op["aten__tanh_backward"] == by_op["aten__tanh"] | {"phase": "backward"}
+    assert by_op["aten__tanh"]["stack_trace"].endswith("(torch.tanh(x))")
+    assert any(
+        fields["stack_trace"].endswith("optimizer.step()") for _, fields in found if fields["phase"] == "optimizer"
+    )
+    assert "aten__addmm" in exported.mlir_module()
+    trainhlo.verify(exported)
+
+
+def test_no_paths_without_the_option(tmp_path):
+    supervised(Net()).export(composites={nn.Linear: "my.linear"}).save(tmp_path / "step")
+    for file in (tmp_path / "step").iterdir():
+        content = file.read_bytes()
+        assert os.path.dirname(__file__).encode() not in content and b".py" not in content

@@ -1,0 +1,75 @@
+"""Fails first, and by name, when a private PyTorch API that capture relies on moves."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from trainhlo.capture import private
+
+aten = torch.ops.aten
+
+
+def test_fakes_keep_geometry_and_views_share_storage():
+    mode, real = private.FakeTensorMode(), torch.zeros(4, 6)[1:].t()
+    fake = private.fake_strided(mode, real)
+    assert (fake.shape, fake.stride(), fake.storage_offset()) == (real.shape, real.stride(), 6)
+    assert private.fake_device(fake) == real.device
+    other = private.fake_contiguous(mode, (2,), torch.bool, "cpu")
+    assert private.storage_id(fake[0]) == private.storage_id(fake) != private.storage_id(other)
+    with pytest.raises(private.DynamicOutputShapeException):
+        other.nonzero()
+
+
+def test_modes_can_be_paused_and_python_functions_entered():
+    seen = []
+
+    class Ops(private.PlainDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
+    class Functions(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    x = torch.ones(2)
+    with Ops(), Functions():
+        with private.without_function_modes(), private.without_dispatch_modes():
+            x.sin()
+        private.past_torch_function(F.relu)(x)
+    assert seen == [torch.relu, aten.relu.default]
+
+
+def test_schemas_and_composite_kernels():
+    assert [argument.name for argument in private.schema(aten.mm.default).arguments] == ["self", "mat2"]
+    assert private.composite_kernel(aten.square.default)(torch.tensor(3.0)) == 9
+    assert private.composite_kernel(aten.mm.default) is None
+
+
+def test_a_backward_node_has_its_forwards_number():
+    x, seen = torch.ones((), requires_grad=True), []
+    y = x.sin()
+    number = private.newest_autograd_node()
+    y.grad_fn.register_prehook(lambda _: seen.append(private.running_autograd_node()))
+    y.backward()
+    assert seen == [number] and private.running_autograd_node() is None
+
+
+def test_unwrapping_hooks_and_module_stores():
+    x, layer, seen = torch.ones(()), torch.nn.BatchNorm1d(1), []
+    torch.func.grad(lambda wrapped: seen.append(private.unwrapped(wrapped)) or wrapped)(x)
+    assert seen[0] is x
+    layer.weight.register_hook(abs)
+    assert list(private.gradient_hooks(layer.weight)["hooks"].values()) == [abs]
+    assert [len(store) for store in private.module_stores(layer)] == [2, 3, 0]
+
+
+def test_switches_exist():
+    assert all(hasattr(holder, name) for holder, name, _ in private.tracing_overrides())
+    was_enabled = torch.backends.mkldnn.enabled
+    private.enable_backend(torch.backends.mkldnn, not was_enabled)
+    try:
+        assert torch.backends.mkldnn.enabled != was_enabled
+    finally:
+        private.enable_backend(torch.backends.mkldnn, was_enabled)

@@ -1,0 +1,437 @@
+"""Steps that a tracer is tempted to freeze. The refusal must name the line marked `# here`."""
+
+import copy
+import inspect
+import itertools
+import random
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import around, assert_same_state, descend, mlp, seeded, supervised
+from torch import nn
+
+import trainhlo
+
+REFUSED = []
+CALLS = 0
+
+
+def refused(message):
+    def register(make_step):
+        REFUSED.append(pytest.param(make_step, message, id=make_step.__name__))
+        return make_step
+
+    return register
+
+
+@refused("step_scheduler")
+def scheduler(model, optimizer):
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 100)
+
+    def step(x, y):
+        loss = descend(model, optimizer, x, y)
+        schedule.step()  # here
+        return loss
+
+    return step
+
+
+@refused("CALLS changes")
+def global_counter(model, optimizer):
+    def step(x, y):
+        global CALLS
+        CALLS += 1  # here
+        return descend(model, optimizer, x, y, 1.0 if CALLS < 50 else 0.1)
+
+    return step
+
+
+@refused("Counter.calls changes")
+def class_attribute(model, optimizer):
+    class Counter:
+        calls = 0
+
+        def __call__(self, x, y):
+            type(self).calls += 1  # here
+            return descend(model, optimizer, x, y, 1.0 if self.calls < 50 else 0.1)
+
+    return Counter()
+
+
+@refused("progress.calls changes")
+def counter_in_slots(model, optimizer):
+    @dataclass(slots=True)
+    class Progress:
+        calls: int = 0
+
+    progress = Progress()
+
+    def step(x, y):
+        progress.calls += 1  # here
+        return descend(model, optimizer, x, y)
+
+    return step
+
+
+@refused("model.0.calls changes")
+def counter_in_a_hook(model, optimizer):
+    def count(module, _):
+        module.calls += 1  # here
+
+    model[0].calls = 0
+    model[0].register_forward_pre_hook(count)
+    return lambda x, y: descend(model, optimizer, x, y)
+
+
+@refused("history changes")
+def growing_list(model, optimizer):
+    history = []
+
+    def step(x, y):
+        history.append(descend(model, optimizer, x, y))  # here
+        return history[-1]
+
+    return step
+
+
+@refused("count changes")
+def numpy_counter(model, optimizer):
+    count = np.zeros(1)
+
+    def step(x, y):
+        count[0] += 1  # here
+        return descend(model, optimizer, x, y, 1.0 if count[0] < 50 else 0.1)
+
+    return step
+
+
+@refused("advances an iterator")
+def iterator(model, optimizer):
+    scales = itertools.cycle([1.0, 1.0, 1.0, 0.1])
+    return lambda x, y: descend(model, optimizer, x, y, next(scales))  # here
+
+
+@refused("draws from random")
+def coin_flip(model, optimizer):
+    def step(x, y):
+        scale = 0.1 if random.random() < 1e-6 else 1.0  # here
+        return descend(model, optimizer, x, y, scale)
+
+    return step
+
+
+@refused("draws from generator")
+def numpy_generator(model, optimizer):
+    generator = np.random.default_rng(0)
+
+    def step(x, y):
+        scale = 0.1 if generator.random() < 1e-6 else 1.0  # here
+        return descend(model, optimizer, x, y, scale)
+
+    return step
+
+
+@refused("outside PyTorch")
+def fresh_entropy(model, optimizer):
+    return lambda x, y: descend(model, optimizer, x, y, float(np.random.default_rng().random() < 2))  # here
+
+
+@refused("clock")
+def clock(model, optimizer):
+    start = time.monotonic()
+    return lambda x, y: descend(model, optimizer, x, y, 1.0 if time.monotonic() < start + 600 else 0.1)  # here
+
+
+@refused("seeds PyTorch's generator")
+def reseeding(model, optimizer):
+    def step(x, y):
+        torch.manual_seed(1)
+        return descend(model, optimizer, x + torch.randn_like(x), y)  # here
+
+    return step
+
+
+@refused("Generator of its own")
+def own_generator(model, optimizer):
+    generator = torch.Generator()
+    return lambda x, y: descend(model, optimizer, x + torch.randn(3, generator=generator), y)  # here
+
+
+@refused("poisson")
+def unknown_distribution(model, optimizer):
+    return lambda x, y: descend(model, optimizer, torch.poisson(x.abs()), y)  # here
+
+
+@refused("torch.where")
+def branch_that_catches_the_refusal(model, optimizer):
+    def step(x, y):
+        try:
+            scale = 1.0 if y.sum() > 0 else 0.1  # here
+        except Exception:
+            scale = 1.0
+        return descend(model, optimizer, x, y, scale)
+
+    return step
+
+
+@refused("torch.where")
+def branch_on_item(model, optimizer):
+    return lambda x, y: descend(model, optimizer, x, y, 1.0 if y.sum().item() > 0 else 0.1)  # here
+
+
+@refused("torch.where")
+def branch_on_a_buffer_that_changes(model, optimizer):
+    model.register_buffer("calls", torch.tensor(0))
+
+    def step(x, y):
+        scale = 1.0 if model.calls < 50 else 0.1  # here
+        model.calls += 1
+        return descend(model, optimizer, x, y, scale)
+
+    return step
+
+
+@refused("torch.where")
+def branch_on_a_weight(model, optimizer):
+    return lambda x, y: descend(model, optimizer, x, y, model[0].bias.tolist()[0])  # here
+
+
+@refused("torch.where")
+def branch_on_a_draw(model, optimizer):
+    return lambda x, y: descend(model, optimizer, x, y, 1.0 if torch.rand(()) < 0.5 else 0.1)  # here
+
+
+@refused(r"loss\.item\(\) in place of float")
+def float_of_the_loss(model, optimizer):
+    return lambda x, y: float(descend(model, optimizer, x, y))  # here
+
+
+@refused("print it in your loop")
+def printing(model, optimizer):
+    return lambda x, y: print(f"{descend(model, optimizer, x, y).item():.3f}")  # here
+
+
+@refused("shape of a result")
+def unique(model, optimizer):
+    return lambda x, y: descend(model, optimizer, x, y, x.unique().mean())  # here
+
+
+@refused("reads average")
+def rebound_variable(model, optimizer):
+    average = torch.ones(())
+
+    def step(x, y):
+        nonlocal average
+        average = 0.5 * average + y.abs().mean()  # here
+        return descend(model, optimizer, x, y / average)
+
+    return step
+
+
+@refused("reads calls")
+def counter_in_a_constant_tensor(model, optimizer):
+    calls = None
+
+    def step(x, y):
+        nonlocal calls
+        calls = torch.zeros(()) if calls is None else calls + 1  # here
+        return descend(model, optimizer, x, y, 1.0 if calls < 50 else 0.1)
+
+    return step
+
+
+@refused("reads model.hidden")
+def lazy_hidden_state(model, optimizer):
+    model.hidden = None
+
+    def step(x, y):
+        x = x if model.hidden is None else x + model.hidden  # here
+        model.hidden = x.detach()
+        return descend(model, optimizer, x, y)
+
+    return step
+
+
+@refused("reads total")
+def running_total(model, optimizer):
+    total = 0.0
+
+    def step(x, y):
+        nonlocal total
+        total += descend(model, optimizer, x, y).item()  # here
+
+    return step
+
+
+@refused("changes the tensor norm.num_batches_tracked")
+def undeclared_module(model, optimizer):
+    norm = nn.BatchNorm1d(3)
+    return lambda x, y: descend(model, optimizer, norm(x), y)  # here
+
+
+@refused(r"optimizer \(Adam\) that is not part")
+def undeclared_optimizer(model, _):
+    other = torch.optim.Adam(model.parameters())
+
+    def step(x, y):
+        F.mse_loss(model(x), y).backward()
+        other.step()  # here
+        other.zero_grad()
+
+    return step
+
+
+@refused("zero_grad")
+def gradients_never_cleared(model, optimizer):
+    def step(x, y):
+        F.mse_loss(model(x), y).backward()  # here
+        optimizer.step()
+
+    return step
+
+
+@refused("share memory")
+def view_made_before_the_step(model, optimizer):
+    row = model[0].weight.detach()[1]
+
+    def step(x, y):
+        F.mse_loss(model(x * row), y).backward()
+        optimizer.step()  # here
+        optimizer.zero_grad()
+
+    return step
+
+
+@refused("left sharing memory")
+def buffers_left_aliased(model, optimizer):
+    model.register_buffer("now", torch.zeros(3))
+    model.register_buffer("before", torch.zeros(3))
+
+    def step(x, y):
+        model.now.add_(x[0])  # here
+        loss = descend(model, optimizer, x + model.before, y)
+        model.before = model.now
+        return loss
+
+    return step
+
+
+@refused("bfloat16 autocast")
+def grad_scaler(model, optimizer):
+    scaler = torch.amp.GradScaler("cpu")
+
+    def step(x, y):
+        optimizer.zero_grad()
+        scaler.scale(F.mse_loss(model(x), y)).backward()
+        scaler.step(optimizer)  # here
+        scaler.update()
+
+    return step
+
+
+@refused("two calls of the step compute different things")
+def special_first_call(model, optimizer):
+    is_first = True
+
+    def step(x, y):
+        nonlocal is_first
+        x, is_first = x * (2.0 if is_first else 1.0), False  # here
+        return descend(model, optimizer, x, y)
+
+    return step
+
+
+@refused("RuntimeError")
+def plain_bug(model, optimizer):
+    return lambda x, y: x @ y  # here
+
+
+@pytest.mark.parametrize(("make_step", "message"), REFUSED)
+def test_refusal_names_the_line_and_leaves_everything_as_it_was(make_step, message):
+    lines, start = inspect.getsourcelines(make_step)
+    number = start + next(index for index, line in enumerate(lines) if "# here" in line)
+    setup, untouched = seeded(lambda: around(make_step)), seeded(lambda: around(make_step))
+    generators = torch.get_rng_state(), random.getstate()
+    groups = copy.deepcopy(setup.objects["optimizer"].state_dict())
+    with pytest.raises(trainhlo.ExportError, match=message) as caught:
+        setup.export()
+    assert str(caught.value).startswith(f"{__file__}:{number}: ")
+    assert_same_state(setup.objects, untouched.objects, rtol=0, atol=0)
+    assert setup.objects["optimizer"].state_dict() == groups
+    assert all(p.grad is None for p in setup.objects["model"].parameters())
+    assert torch.equal(torch.get_rng_state(), generators[0])
+    assert (random.getstate(), CALLS) == (generators[1], 0)
+
+
+def test_state_that_changes_shape():
+    def make_step(model, optimizer):
+        model.register_buffer("seen", torch.zeros(0, 3))
+
+        def step(x, y):
+            model.seen = torch.cat([model.seen, x])
+
+        return step
+
+    with pytest.raises(trainhlo.ExportError, match=r"model\.seen, or gives it another shape"):
+        around(make_step).export()
+
+
+def test_lbfgs_and_sparse_gradients():
+    model = mlp()
+    optimizer = torch.optim.LBFGS(model.parameters())
+    with pytest.raises(trainhlo.ExportError, match="LBFGS"):
+        trainhlo.export(lambda x: optimizer.step(lambda: model(x).sum()), (torch.ones(3),))
+    table = nn.Embedding(4, 2, sparse=True)
+    with pytest.raises(trainhlo.ExportError, match="sparse=False"):
+        trainhlo.export(lambda ids: table(ids).sum().backward(), (torch.arange(2),))
+
+
+def opaque_op(name):
+    @torch.library.custom_op(f"refusals::{name}", mutates_args=())
+    def op(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    op.register_fake(torch.empty_like)
+    op.register_autograd(lambda _, grad: grad * 2)
+
+    class Layer(nn.Module):
+        def forward(self, x):
+            return op(x)
+
+    return Layer()
+
+
+def test_unsupported_ops_are_listed_together_and_lowerings_supply_them():
+    setup = supervised(nn.Sequential(nn.Linear(3, 2), opaque_op("first"), opaque_op("second")))
+    with pytest.raises(trainhlo.ExportError) as caught:
+        setup.export()
+    for part in ("refusals.first", "in model.1", "refusals.second", "in model.2", "lowerings=", __file__):
+        assert part in str(caught.value)
+    ops = torch.ops.refusals
+    trainhlo.verify(setup.export(lowerings={ops.first.default: lambda x: x * 2, ops.second: lambda x: x + x}))
+    with pytest.raises(trainhlo.ExportError, match=r"shape \(2,\) where PyTorch gives \(8, 2\)"):
+        setup.export(lowerings={ops.first: lambda x: x[0], ops.second: lambda x: x})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"args": torch.ones(2)}, "pass a tuple"),
+        ({"args": (np.ones(2),)}, "pass torch tensors"),
+        ({"state": [nn.ReLU()]}, "takes a dict"),
+        ({"state": {"rng": torch.ones(1)}}, "reserved"),
+        ({"state": {"count": 3}}, "is a int"),
+        ({"state": {"model": nn.LazyLinear(2)}}, "Call the model once"),
+        ({"carry": 2}, "carry=2"),
+        ({"seed": -1}, "seed=-1"),
+        ({"lowerings": {"erf": abs}}, "lowerings="),
+        ({"composites": {nn.ReLU: "relu"}}, "namespace"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(trainhlo.ExportError, match=message):
+        trainhlo.export(torch.sin, **{"args": (torch.ones(2),)} | arguments)

@@ -1,0 +1,80 @@
+"""A ReLU that rounds to the other side of zero must not fail `verify`, and a real fault must not hide behind it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import trainhlo
+
+
+def small_network():
+    layers = [nn.Conv2d(3, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)]
+    layers += [nn.Conv2d(16, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10))
+
+
+def resnet18():
+    from torchvision import models
+
+    return models.resnet18(num_classes=10)
+
+
+def training(make_model, seed, size):
+    torch.manual_seed(seed)
+    model = make_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-2, momentum=0.9)
+
+    def step_fn(images, labels):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(images), labels)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step_fn, (torch.randn(8, 3, size, size), torch.randint(10, (8,))), {"model": model, "optimizer": optimizer}
+
+
+@pytest.mark.parametrize(
+    ("make_model", "size", "seeds", "fault"),
+    [(small_network, 32, 8, 1.05), pytest.param(resnet18, 64, 16, 1.25, marks=pytest.mark.sweep)],
+)
+def test_over_many_seeds(make_model, size, seeds, fault):
+    step_fn, batch, objects = training(make_model, 0, size)
+    program = trainhlo.export(step_fn, batch, state=objects, reference=False)
+
+    def verify(step_fn, batch, objects):
+        state = program.initial_state | trainhlo.named_state(objects)
+        reference = trainhlo.record_reference(
+            step_fn, batch, state=objects, initial_state=state, signature=program.signature
+        )
+        trainhlo.verify(trainhlo.ExportedStep(program.module, program.signature, state, reference))
+
+    for seed in range(seeds):
+        step_fn, batch, objects = training(make_model, seed, size)
+        verify(step_fn, batch, objects)
+        # The first layer's gradient is the noisiest, so a fault in it alone is the hardest to see.
+        name, weight = next(objects["model"].named_parameters())
+        weight.register_hook(lambda grad: grad * fault)
+        with pytest.raises(trainhlo.VerificationError, match=name):
+            verify(step_fn, batch, objects)
+
+
+def test_a_baked_in_batch_or_learning_rate_is_caught():
+    step_fn, (images, labels), objects = training(small_network, 0, 8)
+    honest = trainhlo.export(step_fn, (images, labels), state=objects)
+
+    def baked_batch(_, labels):
+        return step_fn(torch.tensor(pixels), labels)
+
+    def baked_rate(images, labels):
+        group = objects["optimizer"].param_groups[0]
+        rate, group["lr"] = group["lr"], 1e-2
+        loss, group["lr"] = step_fn(images, labels), rate
+        return loss
+
+    pixels = images.tolist()
+    for faulty in (baked_batch, baked_rate):
+        exported = trainhlo.export(faulty, (images, labels), state=objects, reference=honest.reference)
+        with pytest.raises(trainhlo.VerificationError, match=r"(?s)case 0: \d+ tensors agree.*case 1: \d+ of"):
+            trainhlo.verify(exported)
