@@ -234,7 +234,11 @@ def _fault(
 ) -> Fault:
     signature = Signature.from_example({}, inputs, outputs=expected)
     input_names, output_names = ([spec.name for spec in specs] for specs in (signature.inputs, signature.outputs))
-    named = (dict(zip(output_names, column, strict=True)) for column in (expected, tolerances))
-    case = Case(dict(zip(input_names, inputs, strict=True)), {}, *named)
+    case = Case(
+        inputs=dict(zip(input_names, inputs, strict=True)),
+        state={},
+        expected=dict(zip(output_names, expected, strict=True)),
+        tolerance=dict(zip(output_names, tolerances, strict=True)),
+    )
     names = tuple(f"{op.name} {op.attributes['name']}" if op.name == "stablehlo.composite" else op.name for op in ops)
     return Fault(names, problem, origin, ExportedStep(excerpt.module, signature, {}, Reference((case,))))

@@ -158,3 +158,8 @@ def test_arguments_that_cannot_be_stored_are_refused():
     for value, message in ((object(), "args.0 is a object"), (endless, "nested at most"), ({(1, 2): X}, "the key")):
         with pytest.raises(trainhlo.ArgumentError, match=message):
             trainhlo.Signature.from_example({}, (value,), outputs=None)
+
+
+def test_verifying_and_then_training_compiles_once(exported, tmp_path):
+    exported.save(tmp_path / "step")
+    assert exported.compile().executable is trainhlo.load(tmp_path / "step").compile(device="cpu").executable

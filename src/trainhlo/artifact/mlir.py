@@ -32,12 +32,16 @@ def opened(source: str | bytes) -> Iterator[Module]:
         yield parse(source)
 
 
+def _context() -> Any:
+    return ir.Context.current
+
+
 def parse(source: str | bytes) -> Module:
     """Parses into the current context."""
     with diagnostics() as messages:
         try:
             if isinstance(source, bytes) and source.startswith(_BYTECODE) and b"StableHLO_v" in source[:32]:
-                return stablehlo.deserialize_portable_artifact(ir.Context.current, source)
+                return stablehlo.deserialize_portable_artifact(_context(), source)
             return ir.Module.parse(source)
         except (ValueError, ir.MLIRError) as error:
             raise ArtifactError(f"the module cannot be read: {(messages or [str(error)])[0][:500]}") from None
@@ -52,7 +56,7 @@ def diagnostics() -> Iterator[list[str]]:
         messages.append(str(diagnostic.message))
         return True
 
-    handler = ir.Context.current.attach_diagnostic_handler(collect)
+    handler = _context().attach_diagnostic_handler(collect)
     try:
         yield messages
     finally:

@@ -24,7 +24,7 @@ def make_portable(source: str | bytes, signature: Signature, version: str | None
         check_module(module, signature)
         main = mlir.functions(module)["main"]
         i32 = ir.IntegerType.get_signless(32)
-        aliases = [{mlir.ALIAS: ir.IntegerAttr.get(i32, i)} for i in range(len(signature.state))]
+        aliases: list[dict[str, Any]] = [{mlir.ALIAS: ir.IntegerAttr.get(i32, i)} for i in range(len(signature.state))]
         attributes = aliases + [{}] * len(signature.inputs)
         main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(entries) for entries in attributes])
         newest = mlir.serialize(module)

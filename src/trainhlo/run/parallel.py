@@ -18,8 +18,8 @@ _AXIS = "data"
 class Placement(NamedTuple):
     """A sharding for each argument and result of `@main`."""
 
-    arguments: list[Any]
-    results: list[Any]
+    arguments: tuple[Any, ...]
+    results: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class DataParallel:
                 )
         state = [split(state_dimension(spec)) for spec in signature.state]
         inputs = [split(0 if self._is_batch(spec) else None) for spec in signature.inputs]
-        return Placement(state + inputs, state + [split(None)] * len(signature.outputs))
+        return Placement((*state, *inputs), (*state, *[split(None)] * len(signature.outputs)))
 
     def local_signature(self, signature: Signature) -> Signature:
         """The signature with this process's part of each batch."""

@@ -13,7 +13,7 @@ Factory = Callable[..., Executable]
 Runtime = str | Factory
 
 BUILT_IN = {
-    "xla": "trainhlo.run.xla:XlaExecutable",
+    "xla": "trainhlo.run.xla:compile_for_xla",
     "iree": "trainhlo.run.iree:IreeExecutable",
     "reference": "trainhlo.run.interpreter:Interpreter",
 }

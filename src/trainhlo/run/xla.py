@@ -1,5 +1,6 @@
 """Running a module on XLA, or on any PJRT plugin that JAX sees."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,7 +59,7 @@ class XlaExecutable:
         placement = device
         if not isinstance(placement, Placement):
             single = jax.sharding.SingleDeviceSharding(find_device(device))
-            placement = Placement([single] * len(arguments), [single] * len(results))
+            placement = Placement((single,) * len(arguments), (single,) * len(results))
         if all(found.platform == "cpu" for sharding in placement.results[:1] for found in sharding.device_set):
             module = tune_for_cpu(module)
         self._shardings, self._shapes = placement.arguments, [shape for shape, _ in arguments]
@@ -69,8 +70,8 @@ class XlaExecutable:
 
         jitted = jax.jit(
             train_step,
-            in_shardings=tuple(placement.arguments),
-            out_shardings=placement.results,
+            in_shardings=placement.arguments,
+            out_shardings=list(placement.results),
             donate_argnums=donated,
             keep_unused=True,
         )
@@ -87,6 +88,14 @@ class XlaExecutable:
                 for array, sharding, shape in zip(arrays, self._shardings, self._shapes, strict=True)
             ]
             return self.compiled(*placed)
+
+
+def compile_for_xla(module: bytes, device: Any = None) -> XlaExecutable:
+    return _compile_once(module, device if isinstance(device, Placement) else find_device(device))
+
+
+# Verifying a step and then training it compiles the same bytes twice. An executable holds no state.
+_compile_once = functools.lru_cache(maxsize=1)(XlaExecutable)
 
 
 def _place(array: Any, sharding: Any, shape: tuple[int, ...]) -> Any:
