@@ -61,6 +61,17 @@ class Calls(TorchFunctionMode):
             return result
         if function == Tensor.data.__set__:  # type: ignore[attr-defined]
             return tracer.set_data(*args)
+        if function is Tensor.data_ptr:
+            tracer.refuse(
+                "the step takes the address of a tensor, and what happens to that memory cannot be traced",
+                "Wrap the kernel in torch.library.custom_op, and give it a lowering with lowerings=.",
+            )
+        if (
+            function is torch.tensor
+            and isinstance(args[0], (list, tuple))
+            and any(True for _ in instances(Tensor, args[0]))
+        ):
+            return self._from_data(args[0], kwargs)
         if function is Tensor.__deepcopy__:
             return _deep_copy(*args)
         if function is torch.nn.functional.scaled_dot_product_attention:
@@ -107,6 +118,8 @@ class Calls(TorchFunctionMode):
 
     def _from_data(self, data: Any, options: dict[str, Any]) -> Tensor:
         def build(item: Any) -> Tensor:
+            if isinstance(item, Tensor):
+                return item.detach().reshape(())
             return (
                 torch.stack([build(each) for each in item]) if isinstance(item, (list, tuple)) else self._tensor(item)
             )

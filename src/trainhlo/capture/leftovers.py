@@ -25,7 +25,7 @@ from trainhlo.errors import ExportError
 def trace_next(session: Session, previous: Trace) -> Trace:
     """Traces one more call. It must leave Python's state as the previous one did, or no later call is like it."""
     tracer, step = session.tracer, session.step
-    session.rewind()
+    session.variables.rewind()
     before = Reach(step.function, step.objects)
     held_before = _held_values(session, before)
     gradients = session.gradient_storages()
@@ -44,7 +44,7 @@ def trace_next(session: Session, previous: Trace) -> Trace:
         return node if is_cache else session.graph.add(g.CARRIED, (node, "value"), node.meta)
 
     tracer.read_left_over = read
-    lasting = session.lasting_storages()
+    lasting = session.variables.lasting_storages()
     for storage in tracer.memory.storages.values():
         if storage not in lasting:
             storage.written_at = None
@@ -56,7 +56,7 @@ def trace_next(session: Session, previous: Trace) -> Trace:
         for holder, _, is_cache, stack in reads:
             if not is_cache:
                 raise _carried_value(session, _path_of(holder, held_before), stack) from None
-    session.rewind()
+    session.variables.rewind()
     after = Reach(step.function, step.objects)
     if changes := after.changes(before):
         raise _changed_python_state(session, after, changes)

@@ -62,7 +62,9 @@ class Memory:
         storage, geometry = self.storage(fake), Geometry.of(fake)
         values = {geometry: value} | self._untouched_siblings(storage, geometry)
         while geometry != storage.root:
-            geometry, steps = self._parent(storage, geometry)
+            view, (geometry, steps) = geometry, self._parent(storage, geometry)
+            if geometry.may_repeat():  # its other copies of an element would overwrite the new one
+                geometry, steps = storage.root, views.strided_steps(storage.root, view)
             parents = [self._read(storage, geometry)]
             for step in steps[:-1]:
                 parents.append(views.read(self.graph, parents[-1], step))
@@ -98,7 +100,7 @@ class Memory:
             return (parent, dim), *slice(start, end).indices(parent.shape[dim])[:2]
 
         mine = chunk(written)
-        if mine is None or 0 in mine[0][0].strides:
+        if mine is None or mine[0][0].may_repeat():
             return {}
         return {
             geometry: self._read(storage, geometry)

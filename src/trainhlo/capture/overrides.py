@@ -68,6 +68,11 @@ def _defined(namespace: dict[str, Any], values: dict[str, Any]) -> Iterator[None
         namespace.update(saved)
 
 
+def without_torch_compile() -> contextlib.AbstractContextManager[Any]:
+    """A compiled model runs as written, so that its ops are seen. Nothing is compiled unless Dynamo is imported."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def plain_kernels() -> Iterator[None]:
     """Turns off the back ends that make one opaque op of an RNN or of attention."""
@@ -112,6 +117,7 @@ def tracing(tracer: Tracer, reach: Reach, optimizers: Iterable[Optimizer]) -> It
         for holder, name, value in stand_ins + private.tracing_overrides():
             stack.enter_context(mock.patch.object(holder, name, value))
         stack.enter_context(plain_kernels())
+        stack.enter_context(without_torch_compile())
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(warnings.catch_warnings())

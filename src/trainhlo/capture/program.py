@@ -17,9 +17,10 @@ from trainhlo.capture.graph import Function, Meta, Node
 from trainhlo.capture.leftovers import check_gradients, trace_next
 from trainhlo.capture.merge import Pair, merge, overlay
 from trainhlo.capture.reach import Reach
-from trainhlo.capture.session import Session, Trace, Variable
+from trainhlo.capture.session import Session, Trace
 from trainhlo.capture.step import Step, globals_kept
 from trainhlo.capture.updates import outline_updates
+from trainhlo.capture.variables import Variable
 from trainhlo.errors import ExportError
 
 
@@ -32,7 +33,6 @@ class Program:
     aliases: dict[str, list[str]]
     nonzero: set[str]
     outputs: Any
-    read_only: dict[str, torch.Tensor]  # state that the step reads although no declared object holds it
     module_names: dict[int, str]
 
 
@@ -74,7 +74,7 @@ def _assemble(session: Session, seed: int) -> Program:
     for node, error in (tracer.pinned | tracer.assumed_on).items():
         if any(item.node is node and item.result is not node for item in items):
             raise error
-    slots = {variable.node for variable in variables if variable.entries[0].kind == "slot"}
+    slots = {variable.node for variable in variables if variable.kind == "slot"}
     items = [item for item in items if item.node not in tracer.pinned or item.node in slots]
     items += [_Item(name, node, graph.full(True, node.meta), torch.tensor(False)) for name, node in flags.items()]
 
@@ -85,8 +85,7 @@ def _assemble(session: Session, seed: int) -> Program:
     outputs, live = results[len(items) :], g.ancestors(results)
     session.regions.check_sealed(live)
 
-    read_only = _read_only_items(session, set(live), items)
-    items += read_only
+    items += _read_only_items(session, set(live), items)
     if tracer.rng in live:
         graph.origin = next(node.origin for node in live if node.target == g.DRAW_KEY)
         advanced = graph.add(g.NEXT_RNG, (tracer.rng,), tracer.rng.meta)
@@ -99,7 +98,6 @@ def _assemble(session: Session, seed: int) -> Program:
         {v.name: names for v in variables if v.name in kept and (names := _aliases(v))},
         {variable.name for variable in guarded if variable.name in kept and not _harmless_at_zero(session, variable)},
         later.outputs,
-        {item.name: item.initial for item in read_only},
         {id(found.value): found.path for found in session.reach.found if isinstance(found.value, torch.nn.Module)},
     )
 
@@ -123,9 +121,8 @@ def _needed_variables(session: Session, *traces: Trace) -> list[Variable]:
         entry = variable.entries[0]
         finals = [trace.state[variable] for trace in traces]
         if entry.kind == "attribute":
-            assert variable.tensor is not None
-            return variable.node in session.tracer.pinned or session.was_written(variable)
-        if entry.kind == "hyper" or session.is_optional(entry):
+            return variable.node in session.tracer.pinned or variable.storage in session.sharing.ever_written
+        if entry.kind == "hyper" or session.step.is_optional(entry.name):
             return entry.key == "lr" or any(final is not variable.node for final in finals)
         return True
 
@@ -179,16 +176,16 @@ def _join(
     constants = {slot: value for value, slot in parted if slot in new and value.is_constant}
     if len(constants) == len(parted):
         starts |= {new[slot]: _constant(value) for slot, value in constants.items()}
-        results = outline_updates(graph, [pair[1] for pair in pairs], later.updates, session.labels({}))
+        results = outline_updates(graph, [pair[1] for pair in pairs], later.updates, session.variables.labels())
         return starts, {}, results
 
     third = trace_next(session, later)
     if again := overlay(_pairs(session, variables, later, third))[1]:
         raise _calls_differ(session, again[0])
     starts |= {
-        v: torch.tensor(session.constants[v.name], dtype=v.node.meta.dtype)
+        v: torch.tensor(session.variables.constants[v.name], dtype=v.node.meta.dtype)
         for v in new.values()
-        if v.name in session.constants
+        if v.name in session.variables.constants
     }
     keys = dict.fromkeys(_optimizer_key(session, variable.name) for variable in new.values())
     flags = {f"{key}.{state.STEPPED}": graph.input((key, state.STEPPED), Meta((), torch.bool)) for key in keys}
@@ -202,7 +199,8 @@ def _join(
         other.with_nodes(merge(graph, list(zip(one.nodes, other.nodes, strict=True)), stepped))
         for one, other in zip(first.updates, later.updates, strict=True)
     ]
-    return starts, flags, outline_updates(graph, merge(graph, pairs, stepped), updates, session.labels(flags))
+    labels = session.variables.labels() | dict.fromkeys(flags.values(), state.STEPPED)
+    return starts, flags, outline_updates(graph, merge(graph, pairs, stepped), updates, labels)
 
 
 def _zeros(meta: Meta) -> torch.Tensor:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import array
 import collections
 import contextlib
+import datetime
 import dis
 import functools
 import hashlib
 import inspect
 import itertools
+import numbers
 import operator
 import pickle
 import random
@@ -22,17 +25,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainhlo.capture import private
+from trainhlo.capture import private, undo
 from trainhlo.capture.numbers import Number
 from trainhlo.capture.origin import owner
 
 # A data set in a list must not make export slow. Past this, only a container's length is watched.
 MAX_ITEMS = 10_000
 _MAX_ARRAY_BYTES = 2**26
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, np.generic)
+_PLAIN = (type(None), numbers.Number, str, bytes, range, datetime.date, datetime.timedelta, torch.dtype, np.generic)
 _CLOSED_PACKAGES = ("jax", "jaxlib", "sympy", "_pytest", "pluggy", "numpy", "torch.fx.graph", "torch._", "trainhlo.")
 _OPEN_STANDARD_TYPES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
-_UNSET = "<unset>"
 
 
 @dataclass(slots=True)
@@ -85,7 +87,7 @@ def summary(value: Any) -> Any:
         return frozenset(value) if isinstance(value, (set, frozenset)) else bytes(value)
     if isinstance(value, (dict, list, tuple, collections.deque)):
         return type(value), len(value)
-    if isinstance(value, itertools.count):
+    if isinstance(value, (itertools.count, array.array)):
         return repr(value)
     if isinstance(value, Iterator):
         return type(value), operator.length_hint(value)
@@ -132,9 +134,14 @@ class Reach:
     def tensors(self) -> list[Found]:
         return [found for found in self.found if isinstance(found.value, torch.Tensor)]
 
+    def array_memory(self) -> dict[str, range]:
+        """The addresses of each NumPy array, which a tensor may share."""
+        arrays = (found for found in self.found if isinstance(found.value, np.ndarray))
+        return {found.path: range(*np.lib.array_utils.byte_bounds(found.value)) for found in arrays}
+
     def changes(self, earlier: Reach) -> list[tuple[Found | None, Found | None]]:
         """(earlier, now) for each place that differs."""
-        absent = (_UNSET, None)
+        absent = (undo.UNSET, None)
         pairs = [
             (earlier.places.get(path, absent), self.places.get(path, absent)) for path in earlier.places | self.places
         ]
@@ -142,8 +149,8 @@ class Reach:
 
     def put_back(self) -> None:
         """Undoes changes to containers, attributes, variables and generators. Tensors' values are not its job."""
-        for undo in self._undo:
-            undo()
+        for action in self._undo:
+            action()
 
     def _is_users(self, value: Any) -> bool:
         name = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None) or ""
@@ -243,29 +250,33 @@ class Reach:
                 pending += [vars(module).get(name) for name in all_names]
 
     def _remember(self, value: Any) -> None:
-        undo = self._undo.append
+        keep = self._undo.append
         if isinstance(value, (dict, list, set, collections.deque, bytearray)):
-            undo(_refill(value))
+            keep(undo.for_container(value))
         elif isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= _MAX_ARRAY_BYTES:
-            undo(functools.partial(np.copyto, value, value.copy()))
+            keep(functools.partial(np.copyto, value, value.copy()))
         elif generator := _generator_state(value):
-            undo(functools.partial(generator[1], generator[0]))
+            keep(functools.partial(generator[1], generator[0]))
         elif isinstance(value, types.FunctionType):
             for cell in value.__closure__ or ():
-                if (held := _cell_value(cell)) is not _UNSET:
-                    undo(functools.partial(setattr, cell, "cell_contents", held))
+                if (held := _cell_value(cell)) is not undo.UNSET:
+                    keep(functools.partial(setattr, cell, "cell_contents", held))
             for _, namespace, names in self._global_names(value):
-                undo(functools.partial(_rebind, namespace, {name: namespace.get(name, _UNSET) for name in names}))
+                keep(
+                    functools.partial(undo.rebind, namespace, {name: namespace.get(name, undo.UNSET) for name in names})
+                )
         elif isinstance(value, type) and self._is_users(value):
-            undo(functools.partial(_reset_class, value, dict(vars(value))))
+            keep(functools.partial(undo.reset_class, value, dict(vars(value))))
         elif isinstance(value, torch.Tensor) and value.is_leaf and not isinstance(value, private.FakeTensor):
-            undo(functools.partial(_reset_leaf, value, value.requires_grad, value.grad))
+            keep(functools.partial(undo.reset_leaf, value, value.requires_grad, value.grad))
             for name, hooks in private.gradient_hooks(value).items():
                 if not hooks:
-                    undo(lambda name=name: (private.gradient_hooks(value)[name] or {}).clear())  # type: ignore[misc]
+                    keep(lambda name=name: (private.gradient_hooks(value)[name] or {}).clear())  # type: ignore[misc]
         if self._is_open(value):
             stores = private.module_stores(value) if isinstance(value, torch.nn.Module) else ()
-            self._undo += [_refill(store) for store in (_instance_dict(value), *stores)]
+            self._undo += [
+                undo.for_container(store) for store in (_instance_dict(value), *stores) if isinstance(store, dict)
+            ]
             self._undo += [functools.partial(object.__setattr__, value, *slot) for slot in _slots(value).items()]
 
 
@@ -277,7 +288,7 @@ def _cell_value(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
-        return _UNSET
+        return undo.UNSET
 
 
 def _instance_dict(value: Any) -> dict[str, Any]:
@@ -297,51 +308,3 @@ def _slots(value: Any) -> dict[str, Any]:
                     with contextlib.suppress(AttributeError):
                         held[name] = member.__get__(value)
     return held
-
-
-def _refill(container: Any) -> Callable[[], None]:
-    """Gives the function that restores a container's present items. It uses no method that a subclass overrides."""
-    bases = (collections.OrderedDict, dict, list, set, collections.deque, bytearray)
-    base: Any = next(cls for cls in bases if isinstance(container, cls))
-
-    def contents() -> list[Any]:
-        is_dict = issubclass(base, dict)
-        return list(itertools.chain.from_iterable(base.items(container)) if is_dict else base.__iter__(container))
-
-    saved = contents()
-
-    def refill() -> None:
-        now = contents()
-        if len(now) == len(saved) and all(map(operator.is_, now, saved)):
-            return
-        base.clear(container)
-        if issubclass(base, dict):
-            for key, item in zip(saved[::2], saved[1::2], strict=True):
-                base.__setitem__(container, key, item)
-        else:
-            (set.update if base is set else base.extend)(container, saved)
-
-    return refill
-
-
-def _rebind(namespace: dict[str, Any], saved: dict[str, Any]) -> None:
-    for name, value in saved.items():
-        if value is _UNSET:
-            namespace.pop(name, None)
-        else:
-            namespace[name] = value
-
-
-def _reset_class(cls: type, saved: dict[str, Any]) -> None:
-    for name, value in list(vars(cls).items()):
-        if name not in saved:
-            delattr(cls, name)
-        elif value is not saved[name]:
-            setattr(cls, name, saved[name])
-
-
-def _reset_leaf(tensor: torch.Tensor, requires_grad: bool, grad: torch.Tensor | None) -> None:
-    if tensor.requires_grad != requires_grad:
-        tensor.requires_grad_(requires_grad)
-    if tensor.grad is not grad:
-        tensor.grad = grad

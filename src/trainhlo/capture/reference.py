@@ -19,7 +19,7 @@ from trainhlo.capture import state as naming
 from trainhlo.capture.arrays import to_numpy, to_torch
 from trainhlo.capture.graph import instances
 from trainhlo.capture.origin import Untraceable, refusal
-from trainhlo.capture.overrides import plain_kernels
+from trainhlo.capture.overrides import plain_kernels, without_torch_compile
 from trainhlo.capture.reach import Reach
 from trainhlo.capture.step import Step, globals_kept
 from trainhlo.capture.twins import identity, unusable
@@ -70,7 +70,8 @@ class _Checkpoint:
         self._reach = Reach(step.function, step.objects)
         tensors = [entry.get() for entry in naming.entries(step.objects).values()]
         tensors = [each for each in tensors if isinstance(each, torch.Tensor) and not unusable(each)]
-        tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
+        leaves = (found.value for found in self._reach.tensors() if found.value.is_leaf)
+        tensors += [leaf.grad for leaf in leaves if leaf.grad is not None and not unusable(leaf.grad)]
         self._values = [(each, each.data, each.detach().clone()) for each in {id(t): t for t in tensors}.values()]
 
     def go_back(self) -> None:
@@ -106,7 +107,7 @@ def record(step: Step, initial_state: Mapping[str, Any], signature: Signature | 
     initial = {name: to_torch(value).to("cpu", copy=True) for name, value in initial_state.items()}
     recording = _Recording(step, initial, signature)
     try:
-        with globals_kept():
+        with globals_kept(), without_torch_compile():
             first = recording.case(start, (step.args, step.kwargs))
             recording.halve_learning_rates()
             # Other data, so that a program with the example batch baked in does not pass.

@@ -90,6 +90,9 @@ class Step:
         rest = tuple(results[count:])
         return rest[0] if len(rest) == 1 else rest or None
 
+    def is_optional(self, name: str) -> bool:
+        return any(name == key or name.startswith(f"{key}.") for key in self.optional)
+
     def definition(self) -> list[Line]:
         """Where the step is defined, for refusals that no single line causes."""
         function = getattr(self.function, "func", self.function)

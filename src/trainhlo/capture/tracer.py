@@ -42,10 +42,10 @@ _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 
 class Tracer(Recorder):
-    def __init__(self, paths: dict[Any, str], gradients: set[Any]) -> None:
-        """`paths` and `gradients` hold the `identity` of the tensors that the step can reach."""
+    def __init__(self, paths: dict[Any, str], gradients: set[Any], arrays: dict[str, range]) -> None:
+        """`paths` and `gradients` hold the `identity` of the tensors that the step can reach; `arrays` is NumPy's."""
         super().__init__(Graph())
-        self._paths, self._gradients = paths, gradients
+        self._paths, self._gradients, self.arrays = paths, gradients, arrays
         self.twins: dict[Any, Twin] = {}
         self.rng = self.graph.input("rng", KEY)
         # Inputs whose value tracing may use if they turn out never to change; else the saved refusal is raised.
@@ -138,6 +138,11 @@ class Tracer(Recorder):
 
     def is_gradient(self, twin: Twin) -> bool:
         return identity(twin.real) in self._gradients
+
+    def lift(self, tensor: torch.Tensor) -> torch.Tensor:
+        if any(tensor.data_ptr() in addresses for addresses in self.arrays.values()):
+            return self.twin(tensor).fake.detach()  # from_numpy shares the array's memory, so a write must be noticed
+        return super().lift(tensor)
 
     def set_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
         if Meta.of(tensor) != Meta.of(data) and not isinstance(tensor, private.FakeTensor):

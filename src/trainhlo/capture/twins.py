@@ -28,18 +28,18 @@ def identity(tensor: torch.Tensor) -> Any:
     return tensor.device, tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
+def addresses(tensor: torch.Tensor) -> range:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+
+
 def overlapping(twins: list[Twin]) -> list[tuple[Twin, Twin]]:
     """Pairs that may show some of the same memory."""
-
-    def end(tensor: torch.Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return tensor.data_ptr() + (last + 1) * tensor.element_size()
-
     ordered = sorted((twin for twin in twins if twin.real.data_ptr()), key=lambda twin: twin.real.data_ptr())
     pairs = []
     for index, twin in enumerate(ordered):
         for later in itertools.islice(ordered, index + 1, None):
-            if later.real.data_ptr() >= end(twin.real):
+            if later.real.data_ptr() >= addresses(twin.real).stop:
                 break
             if later.real.device == twin.real.device:
                 pairs.append((twin, later))

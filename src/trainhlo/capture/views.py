@@ -26,6 +26,15 @@ class Geometry(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> Geometry:
         return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
 
+    def may_repeat(self) -> bool:
+        """Whether it may show an element twice, as an expanded or unfolded tensor does."""
+        span = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride < span:
+                return True
+            span += (size - 1) * stride
+        return False
+
 
 class Step(NamedTuple):
     op: Any

@@ -320,6 +320,46 @@ def buffers_left_aliased(model, optimizer):
     return step
 
 
+@refused("changes a tensor of shape")
+def write_to_numpy_through_a_tensor(model, optimizer):
+    count = np.zeros(1, np.float32)
+    return lambda x, y: descend(model, optimizer, x, y, torch.from_numpy(count).add_(1)[0])  # here
+
+
+@refused("NumPy array view shares memory")
+def numpy_view_of_a_weight(model, optimizer):
+    view = model[0].bias.detach().numpy()
+    return lambda x, y: descend(model, optimizer, x, y, float(view[0]))  # here
+
+
+@refused("start goes on referring to the old tensor")
+def reference_to_a_rebound_buffer(model, optimizer):
+    model.register_buffer("level", start := torch.ones(()))
+
+    def step(x, y):  # here
+        model.level = model.level + 1
+        return descend(model, optimizer, x, y, model.level - start)
+
+    return step
+
+
+@refused("reads model.previous")
+def attribute_that_starts_as_an_alias(model, optimizer):
+    model.previous = model[0].bias.detach()
+
+    def step(x, y):
+        loss = descend(model, optimizer, x, y) + model.previous.sum()  # here
+        model.previous = x.mean().expand(4).clone()
+        return loss
+
+    return step
+
+
+@refused("address of a tensor")
+def raw_pointer(model, optimizer):
+    return lambda x, y: model[0].weight.data_ptr()  # here
+
+
 @refused("bfloat16 autocast")
 def grad_scaler(model, optimizer):
     scaler = torch.amp.GradScaler("cpu")

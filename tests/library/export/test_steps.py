@@ -30,6 +30,17 @@ def returns_item(model, optimizer):
 
 
 @step_case
+def metrics_in_one_tensor(model, optimizer):
+    return lambda x, y: torch.tensor([descend(model, optimizer, x, y), x.mean().item(), 1.0])
+
+
+@step_case
+def compiled_model(model, optimizer):
+    compiled = torch.compile(model, backend="eager")
+    return lambda x, y: descend(compiled, optimizer, x, y)
+
+
+@step_case
 def item_in_arithmetic(model, optimizer):
     return lambda x, y: descend(model, optimizer, x, y, 1 / max(1.0, y.abs().max().item()))
 
@@ -189,6 +200,8 @@ def writes_through_views(model, optimizer):
             left.add_(right)
             model.memory.t()[1].copy_(h[0, 0])
             model.memory.unfold(1, 2, 3).mul_(0.5)
+            model.memory[0].expand(3, 6)[0].add_(1)
+            model.memory.unfold(1, 3, 1)[:, 1].neg_()
             torch.add(left, 1, out=right)
             model.memory[model.memory > 2] = 0
         return model[2](h.view(8, 4) + model.memory.as_strided((4,), (5,), 1).clone())
@@ -241,6 +254,7 @@ MODELS = {
     "gru": lambda: Recurrent(nn.GRU, bidirectional=True),
     "lstm": lambda: Recurrent(nn.LSTM, num_layers=2),
     "rnn": lambda: Recurrent(nn.RNN, nonlinearity="relu"),
+    "scripted": lambda: torch.jit.script(mlp()),
     "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)),
     "old weight norm": lambda: nn.utils.weight_norm(nn.Linear(3, 2)),
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2)),
