@@ -161,6 +161,16 @@ def test_a_kernel_gets_the_attributes_and_is_judged(with_composites, runtime):
         trainhlo.verify(with_composites, runtime, kernels={"my.block": lambda x: x * 3})
 
 
+def test_a_kernel_may_hold_a_table(with_composites):
+    table = np.arange(1000, dtype=np.float32) * 3 + 1
+    assert (
+        compare(with_composites, "xla", kernels={"my.block": lambda x: jnp.take(table, x.astype(int))})
+        .comparisons[0]
+        .error
+        == 0
+    )
+
+
 @pytest.mark.parametrize(
     ("kernel", "message"),
     [

@@ -7,6 +7,7 @@ has a large kernel and a small result. The "taps" are the positions of whichever
 import dataclasses
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable
 
@@ -137,9 +138,9 @@ def gather_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
 
 def scatter_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
     """Multiplies once, then adds each kernel position's share into place. For input gradients: the stride must be 1."""
-    taps, w = _kernel_taps(conv, w)
-    w = w.swapaxes(1, 2).reshape(conv.groups, conv.in_features, -1)
-    shares = _product("gio,gip->gop", w, x.reshape(*x.shape[:2], -1))
+    taps, w = _kernel_taps(conv, w.swapaxes(1, 2))
+    rows = x.reshape(*x.shape[:2], -1).swapaxes(1, 2)
+    shares = _product("gpi,gio->gpo", rows, w.reshape(*w.shape[:2], -1)).swapaxes(1, 2)
     shares = shares.reshape(conv.groups, conv.out_features, len(taps), *x.shape[2:])
     return functools.reduce(operator.add, (_scatter(conv, shares[:, :, i], tap, 2) for i, tap in enumerate(taps)))
 
@@ -167,7 +168,7 @@ def _groups_last(x: jax.Array) -> jax.Array:
 
 
 def depthwise_sum(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
-    """Multiplies and adds tap by tap. For groups with one or a few input features."""
+    """Multiplies and adds tap by tap. For groups with one input feature."""
     taps, w = _kernel_taps(conv, w)
     w = w.transpose(3, 2, 1, 0)
     windows = _windows(conv, _groups_last(x), taps, 1, of_outputs=False)
@@ -177,9 +178,15 @@ def depthwise_sum(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def depthwise_weight_sum(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
-    """One sum of products for each output position. For the weight gradient of `depthwise_sum`."""
+    """Gathers what each output position reads, multiplies and sums. For the weight gradient of `depthwise_sum`."""
     taps, w = _output_taps(conv, w)
-    windows = _windows(conv, _groups_last(x.swapaxes(1, -1)), taps, 1, of_outputs=True)
-    w = w.transpose(*range(2, w.ndim), 1, 0)[..., None, :, :]
-    y = jnp.stack([(window[..., None, :] * w).sum(tuple(range(w.ndim - 3))) for window in windows])
+    # One gather compiles much faster than a slice and a sum for each tap. Row 0 stands for padding.
+    rows = np.arange(1, 1 + math.prod(x.shape[2:-1]), dtype=np.int32).reshape(x.shape[2:-1])
+    rows = np.pad(rows, [(0, 1)] * rows.ndim)
+    reads = [axis.reads() for axis in conv.axes]
+    table = np.stack([rows[np.ix_(*map(operator.getitem, reads, tap))].ravel() for tap in taps])
+    x = x.reshape(*x.shape[:2], -1, conv.batch).transpose(2, 1, 3, 0)
+    patches = jnp.take(jnp.pad(x, [(1, 0), (0, 0), (0, 0), (0, 0)]), table, 0, mode="clip")
+    w = w.reshape(*w.shape[:3], -1).transpose(3, 2, 1, 0)
+    y = (patches[..., None, :] * w[:, :, None]).sum((1, 2))  # over the kernel's positions and the input features
     return _place_outputs(conv, y.transpose(3, 2, 1, 0))

@@ -1,6 +1,5 @@
 """Replacing ops of a module by JAX functions, which is how kernels and back ends' workarounds get in."""
 
-import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -43,12 +42,24 @@ class Splicer:
     def _trace(self, fn: Callable[..., Any], operands: list[Any], results: list[Any]) -> str:
         # Only where it is needed: with x64 on, a NumPy constant turns a float32 kernel into a float64 one.
         with jax.enable_x64(any(spec.dtype.name in NARROWER for spec in operands + results)):
-            text = jax.jit(fn, keep_unused=True).lower(*operands).as_text()
-        if re.search(r"custom_call @\w*python\w*callback", text):
-            raise CompileError("a kernel cannot call back into Python: write it in JAX, Pallas or jax.ffi")
-        traced = mlir.parse(text)
+            traced = _lower(fn, operands)
         portable.legalize(traced)
         portable.strip(traced)
         return jax_mlir.merge_mlir_modules(
             self._module, f"spliced_{len(self._traced)}", traced, dst_symtab=self._symbols
         )
+
+
+def _lower(fn: Callable[..., Any], operands: list[Any]) -> mlir.Module:
+    jitted = jax.jit(fn, keep_unused=True)
+    module = mlir.parse(jitted.lower(*operands).as_text())
+    targets = {
+        op.attributes["call_target_name"].value for op in mlir.walk(module) if op.name == "stablehlo.custom_call"
+    }
+    if any("callback" in target for target in targets):
+        raise CompileError("a kernel cannot call back into Python: write it in JAX, Pallas or jax.ffi")
+    if len(mlir.main_types(module)[0]) == len(operands):
+        return module
+    # From JAX 0.12, `jit` turns large constants into arguments. `export` leaves them in the module.
+    allowed = list(map(jax.export.DisabledSafetyCheck.custom_call, targets))
+    return mlir.parse(jax.export.export(jitted, disabled_checks=allowed)(*operands).mlir_module_serialized)

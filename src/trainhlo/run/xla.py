@@ -35,6 +35,12 @@ def _lower_call(context: Any, *arguments: mlir.Value, bytecode: bytes, results: 
 jax_mlir.register_lowering(_call_module, _lower_call)
 
 
+def _single_device_sharding(device: Any) -> Any:
+    # JAX 0.12 deprecates the class for a function that 0.10 lacks.
+    newer = "make_single_device_sharding"
+    return getattr(jax.sharding, newer if hasattr(jax.sharding, newer) else "SingleDeviceSharding")(device)
+
+
 def find_device(device: Any) -> Any:
     """A `jax.Device` from itself, from a name such as "gpu" or "cuda:1", or from None for JAX's default."""
     if isinstance(device, jax.Device):
@@ -58,7 +64,7 @@ class XlaExecutable:
             donated = mlir.donated_arguments(mlir.functions(parsed)["main"])
         placement = device
         if not isinstance(placement, Placement):
-            single = jax.sharding.SingleDeviceSharding(find_device(device))
+            single = _single_device_sharding(find_device(device))
             placement = Placement((single,) * len(arguments), (single,) * len(results))
         if all(found.platform == "cpu" for sharding in placement.results[:1] for found in sharding.device_set):
             module = tune_for_cpu(module)
