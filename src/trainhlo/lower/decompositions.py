@@ -30,4 +30,6 @@ _OWN: dict[Any, Callable[..., Any]] = {
 
 def find_decomposition(op: Any) -> Callable[..., Any] | None:
     """A function with the op's signature that calls simpler ops. It may return NotImplemented."""
+    if "upsample" in op.name():
+        return None  # these would guess at just the cases that the lowerings refuse
     return _OWN.get(op) or decomposition_table.get(op)

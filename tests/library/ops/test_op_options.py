@@ -83,7 +83,7 @@ def resize(rng):
     mode, rank = rng.choice(modes + [(mode, rng.randint(1, 3)) for mode in ("nearest", "nearest-exact")])
     options = {"size": some(rng, rank, 1, 9)}
     if flag(rng):
-        options = {"scale_factor": [rng.choice([0.5, 0.7, 1.0, 1.1, 1.5, 2.0, 2.1, 3.0]) for _ in range(rank)]}
+        options = {"scale_factor": [rng.choice([0.5, 0.7, 1.0, 1.5, 1.7, 2.0, 3.0]) for _ in range(rank)]}
     if "nearest" not in mode:
         options |= {"align_corners": flag(rng), "antialias": rank == 2 and flag(rng)}
     return Call(F.interpolate, (floats(2, 2, *some(rng, rank, 1, 7)),), {**options, "mode": mode})

@@ -41,6 +41,20 @@ def test_ops_of_real_models():
     assert mismatches(calls) == []
 
 
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: F.interpolate(x, scale_factor=2.1), "recompute_scale_factor=True"),
+        (lambda x: F.interpolate(x, scale_factor=1.1, mode="bilinear", antialias=True), "recompute_scale_factor=True"),
+        (lambda x: F.interpolate(x.byte(), 3, mode="bilinear"), "convert to float"),
+        (lambda x: F.embedding_bag(torch.eye(2).long(), x[0, 0], scale_grad_by_freq=True), "kernels disagree"),
+    ],
+)
+def test_options_without_one_right_answer_are_refused(function, message):
+    with pytest.raises(trainhlo.ExportError, match=message):
+        mismatches([Call(function, (floats(1, 1, 4, 4),))])
+
+
 def fused_lstm(x, hidden, cell, w_input, w_hidden, *biases):
     return aten._thnn_fused_lstm_cell(x @ w_input.T, hidden @ w_hidden.T, cell, *biases)[:2]
 

@@ -20,9 +20,6 @@ Array: TypeAlias = Any  # a JAX array, a NumPy constant or, where the schema all
 Out: TypeAlias = Any  # a jax.ShapeDtypeStruct, or a tuple of them
 Ints: TypeAlias = Sequence[int]
 
-# IREE cannot launch a kernel that reads more than 32 buffers.
-MAX_OPERANDS = 16
-
 
 def is_float(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
@@ -169,16 +166,8 @@ def index_dtype(size: int) -> Any:
     return np.int32 if size < 2**31 else np.int64
 
 
-def concatenate(parts: Sequence[Array], axis: int) -> Array:
-    while len(parts) > MAX_OPERANDS:
-        groups = [parts[i : i + MAX_OPERANDS] for i in range(0, len(parts), MAX_OPERANDS)]
-        # Without the barrier, compilers fuse the groups back into one kernel.
-        parts = lax.optimization_barrier([lax.concatenate(group, axis) for group in groups])
-    return lax.concatenate(parts, axis)
-
-
 def stack(parts: Sequence[Array], axis: int) -> Array:
-    return concatenate([lax.expand_dims(part, (axis,)) for part in parts], axis)
+    return lax.concatenate([lax.expand_dims(part, (axis,)) for part in parts], axis)
 
 
 def pad_last(x: Array, config: Sequence[tuple[int, int, int]], value: Array = 0) -> Array:

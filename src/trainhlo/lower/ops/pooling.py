@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,11 @@ from trainhlo.lower.ops.arrays import (
     aten,
     cast,
     expand,
-    is_float,
+    highest,
     is_nan,
     lowest,
     pad_last,
+    stack,
     total,
     where,
     widen,
@@ -141,14 +142,18 @@ def _max_of_windows(x: Array, taps: Sequence[np.ndarray]) -> tuple[Array, Array]
     place = _flat_positions(taps, x.shape[leading:])
     for i, columns in enumerate(taps):
         x = read_windows(x, columns, leading + 2 * i)
-    return _first_maximum(x, expand(place, x.shape), tuple(range(leading + 1, x.ndim, 2)))
+    return _first_maximum(x, place, tuple(range(leading + 1, x.ndim, 2)))
 
 
 def _first_maximum(x: Array, place: Array, axes: Ints) -> tuple[Array, Array]:
-    peak = lax.reduce_max(x, axes)
-    first = lax.reduce_min(where(x == lax.expand_dims(peak, axes), place, np.iinfo(place.dtype).max), axes)
-    last_nan = lax.reduce_max(where(is_nan(x), place, -1), axes)
-    return where(last_nan < 0, peak, math.nan if is_float(x.dtype) else 0), where(last_nan < 0, first, last_nan)
+    """The largest value and its place. As in PyTorch, the last NaN beats everything."""
+
+    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        earlier = a[1] < b[1]
+        wins = where(is_nan(a[0]), ~(is_nan(b[0]) & earlier), (a[0] > b[0]) | ((a[0] == b[0]) & earlier))
+        return lax.select(wins, a[0], b[0]), lax.select(wins, a[1], b[1])
+
+    return lax.reduce((x, expand(place, x.shape)), (lowest(x.dtype), highest(place.dtype)), better, axes)
 
 
 def _inside(axis: _Axis) -> np.ndarray:
@@ -165,16 +170,16 @@ def _max_pool(rank: int, out: Out, x: Array, *options: Any) -> tuple[Array, Arra
         return _max_of_windows(x, [_inside(axis) for axis in axes])
     sizes, leading = x.shape[-rank:], x.shape[:-rank]
     padded, strides = _padded(x, axes, lowest(x.dtype)), [1] * len(leading) + [axis.stride for axis in axes]
-    corner = _flat_positions([axis.taps()[:, 0] for axis in axes], sizes)
-    best = expand(lowest(x.dtype), out[0].shape)
-    index = expand(_flat_positions([_inside(axis)[:, 0] for axis in axes], sizes), out[0].shape)
+    taps, shifts = [], []
     for offsets in itertools.product(*(range(0, axis.extent, axis.dilation) for axis in axes)):
         stops = [offset + (a.windows - 1) * a.stride + 1 for offset, a in zip(offsets, axes, strict=True)]
-        tap = lax.slice(padded, [0] * len(leading) + list(offsets), [*leading, *stops], strides)
-        wins = lax.bitwise_or(lax.gt(tap, best), is_nan(tap))
-        shift = reduce(lambda flat, pair: flat * pair[0] + pair[1], zip(sizes, offsets, strict=True), 0)
-        best, index = lax.select(wins, tap, best), where(wins, corner + shift, index)
-    return best, index
+        taps.append(lax.slice(padded, [0] * len(leading) + list(offsets), [*leading, *stops], strides))
+        shifts.append(flat_index(offsets, sizes))
+    # A reduction, because XLA would repeat a chain of selects for each element of the backward pass.
+    peak, shift = _first_maximum(stack(taps, 0), along(np.array(shifts), 0, x.ndim + 1), (0,))
+    corner = _flat_positions([axis.taps()[:, 0] for axis in axes], sizes)
+    first_inside = _flat_positions([_inside(axis)[:, 0] for axis in axes], sizes)
+    return peak, where(peak == lowest(x.dtype), first_inside, corner + shift)  # the padding ties with the lowest value
 
 
 def _scatter_to_map(rank: int, out: Out, values: Array, indices: Array, how: str) -> Array:

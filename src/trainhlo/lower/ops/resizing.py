@@ -25,11 +25,18 @@ def _centers(new_size: int, spacing: Any, align_corners: bool) -> np.ndarray:
     return spacing * index if align_corners else spacing * (index + 0.5) - 0.5
 
 
+def _ambiguous(size: int, new_size: int) -> Unsupported:
+    return Unsupported(
+        f"a fractional scale_factor turns size {size} into {new_size}, where some of PyTorch's kernels use the factor "
+        "and others ignore it: pass size= or recompute_scale_factor=True"
+    )
+
+
 def _nearest(shift: float, size: int, new_size: int, spacing: Any, align_corners: bool) -> Taps:
-    if not shift and new_size in (size, 2 * size):
-        spacing = spacing.dtype.type(size / new_size)  # PyTorch ignores the scale factor for these two sizes
-    columns = np.floor((np.arange(new_size, dtype=spacing.dtype) + shift) * spacing)
-    return Taps.of(np.minimum(columns, size - 1)[:, None], np.ones(1), size)
+    columns = np.minimum(np.floor((np.arange(new_size, dtype=spacing.dtype) + shift) * spacing), size - 1)
+    if not shift and new_size in (size, 2 * size) and (columns != np.arange(new_size) * size // new_size).any():
+        raise _ambiguous(size, new_size)
+    return Taps.of(columns[:, None], np.ones(1), size)
 
 
 def _linear(size: int, new_size: int, spacing: Any, align_corners: bool) -> Taps:
@@ -65,6 +72,8 @@ def _antialiased(
     kernel: Callable[[np.ndarray], np.ndarray], radius: int, size: int, new_size: int, spacing: Any, align_corners: bool
 ) -> Taps:
     if new_size == size:
+        if size > 1 and spacing != 1:
+            raise _ambiguous(size, new_size)
         return Taps.of(np.arange(size)[:, None], np.ones(1), size)
     stretch = max(float(spacing), 1)
     centers = float(spacing) * (np.arange(new_size)[:, None] + 0.5)

@@ -15,7 +15,6 @@ from trainhlo.lower.ops.arrays import (
     along,
     aten,
     cast,
-    concatenate,
     move_axis,
     pad_last,
     positions,
@@ -86,7 +85,7 @@ def repeat(out: Out, x: Array, repeats: Ints) -> Array:
 @lowering(aten.cat)
 def cat(out: Out, parts: tuple[Array, ...], dim: int) -> Array:
     parts = tuple(cast(part, out.dtype) for part in parts if part.size)
-    return concatenate(parts, dim % out.ndim) if parts else zeros(out)
+    return lax.concatenate(parts, dim % out.ndim) if parts else zeros(out)
 
 
 @lowering(aten.stack)
