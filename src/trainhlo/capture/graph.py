@@ -104,14 +104,14 @@ def instances(kind: Any, value: Any) -> Iterator[Any]:
             yield from instances(kind, item)
 
 
-def fingerprint(value: Any, of_node: Callable[[Node], Any] = lambda node: node) -> Any:
+def fingerprint(value: Any, of_node: Callable[[Any], Any] = lambda node: node, kind: Any = Node) -> Any:
     """A hashable form of arguments that tells 1, 1.0 and True apart, and 0.0 from -0.0."""
-    if isinstance(value, Node):
+    if isinstance(value, kind):
         return of_node(value)
     if isinstance(value, (tuple, list)):
-        return tuple([fingerprint(item, of_node) for item in value])
+        return tuple([fingerprint(item, of_node, kind) for item in value])
     if isinstance(value, dict):
-        return tuple([(key, fingerprint(item, of_node)) for key, item in value.items()])
+        return tuple([(key, fingerprint(item, of_node, kind)) for key, item in value.items()])
     return ("number", repr(value)) if isinstance(value, (bool, float, complex)) else value
 
 

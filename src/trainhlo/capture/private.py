@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ class PlainDispatchMode(TorchDispatchMode):
 
 
 def without_dispatch_modes() -> AbstractContextManager[Any]:
-    return _disable_current_modes()
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
 
 
 def without_function_modes() -> AbstractContextManager[Any]:

@@ -12,10 +12,11 @@ from typing import Any, NoReturn
 
 import torch
 
-from trainhlo.capture import private, schemas, static_forms, views
+from trainhlo.capture import private, schemas, views
 from trainhlo.capture.graph import Graph, Meta, Node, instances, map_nested
 from trainhlo.capture.memory import Memory
 from trainhlo.capture.origin import Untraceable
+from trainhlo.capture.shapes import Shapes
 from trainhlo.capture.views import Geometry
 
 aten = torch.ops.aten
@@ -43,7 +44,8 @@ class Recorder(private.PlainDispatchMode):
         super().__init__()
         self.graph = graph
         self.memory = Memory(graph)
-        self.fake_mode = private.FakeTensorMode(allow_fallback_kernels=False)
+        shapes = Shapes()
+        self.fake_mode, self._run = shapes.mode, shapes.run
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -109,10 +111,6 @@ class Recorder(private.PlainDispatchMode):
     def lift(self, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor that was just made from Python data."""
         return Recorder.fake(self, tensor)
-
-    def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self.fake_mode:
-            return static_forms.FAKE_KERNELS.get(op, op)(*_as_lists(args), **kwargs)
 
     def _emit(self, op: Any, named: dict[str, Any], result: Any) -> Node | None:
         if not any(True for _ in instances(torch.Tensor, result)):
@@ -217,10 +215,6 @@ class Recorder(private.PlainDispatchMode):
             self.dispatch(aten.copy_.default, (mean, new_mean), {})
             self.dispatch(aten.copy_.default, (variance, new_variance), {})
         return tuple(results)
-
-
-def _as_lists(args: tuple[Any, ...]) -> list[Any]:
-    return [list(arg) if isinstance(arg, tuple) else arg for arg in args]
 
 
 def _refuse_geometry(op: Any) -> NoReturn:

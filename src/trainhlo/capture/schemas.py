@@ -66,3 +66,8 @@ def pure_counterpart(op: Any) -> Any:
     # An out= factory takes its dtype from `out`.
     typed = [overload for overload in candidates if inputs(overload) == [*inputs(op), ("dtype", "Optional[int]")]]
     return next(iter(exact + typed), None)
+
+
+def with_lists(args: tuple[Any, ...]) -> list[Any]:
+    """Nodes keep lists as tuples, and PyTorch's Python kernels expect lists."""
+    return [list(arg) if isinstance(arg, tuple) else arg for arg in args]

@@ -74,7 +74,8 @@ class Sharing:
                 continue
             if storage is not variable.storage:
                 self._handed_over[storage] = variable.name
-                rebound[variable.storage] = variable
+                if variable.initial is not None:
+                    rebound[variable.storage] = variable
             if other is not variable:
                 self._handed_over |= {each.storage: each.name for each in (variable, other) if each.storage}
         if rebound:

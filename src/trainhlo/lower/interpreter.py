@@ -18,6 +18,7 @@ from trainhlo.capture import graph as g
 from trainhlo.capture.arrays import numpy_dtype, to_numpy
 from trainhlo.capture.draws import is_random
 from trainhlo.capture.recorder import Recorder
+from trainhlo.capture.schemas import with_lists
 from trainhlo.lower.decompositions import find_decomposition
 from trainhlo.lower.registry import LOWERINGS, Unsupported
 
@@ -126,9 +127,8 @@ class Interpreter:
             return recorder.tensor(parameters[-1])
 
         args, kwargs = g.map_nested(parameter, g.Node, (node.args, node.kwargs))
-        args = [list(arg) if isinstance(arg, tuple) else arg for arg in args]
         with torch.no_grad(), torch.autocast("cpu", enabled=False), recorder:
-            result = decomposition(*args, **kwargs)
+            result = decomposition(*with_lists(args), **kwargs)
         if result is NotImplemented:
             return None
         structure = g.map_nested(recorder.node, torch.Tensor, result)

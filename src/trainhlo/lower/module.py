@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -31,7 +32,7 @@ def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_me
 
         return jax.jit(step, keep_unused=True).trace(*(spec_of(each.meta) for each in function.parameters))
 
-    with jax.enable_x64(True), jax.default_matmul_precision(_matmul_precision()), jax.numpy_dtype_promotion("standard"):
+    with _jax_settings():
         traced = [trace(program.function)]
         traced += (trace(region.body) for region in interpreter.regions)  # the list grows by nested regions
         if interpreter.failures:
@@ -46,6 +47,21 @@ def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_me
     with modules[0].context, ir.Location.unknown():
         _link_composites(modules[0], interpreter.regions, [_bytecode(body) for body in modules[1:]])
         return _bytecode(modules[0])
+
+
+@contextlib.contextmanager
+def _jax_settings() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.enable_x64(True))
+        stack.enter_context(jax.default_matmul_precision(_matmul_precision()))
+        stack.enter_context(jax.numpy_dtype_promotion("standard"))
+        stack.enter_context(jax.numpy_rank_promotion("allow"))
+        # From 0.12 on, JAX would turn larger constants into arguments of @main.
+        limit = "jax_embedded_constants_max_bytes"
+        if limit in jax.config.values:
+            stack.callback(jax.config.update, limit, jax.config.values[limit])
+            jax.config.update(limit, 2**62)
+        yield
 
 
 def _bytecode(module: Any) -> bytes:

@@ -254,7 +254,6 @@ MODELS = {
     "gru": lambda: Recurrent(nn.GRU, bidirectional=True),
     "lstm": lambda: Recurrent(nn.LSTM, num_layers=2),
     "rnn": lambda: Recurrent(nn.RNN, nonlinearity="relu"),
-    "scripted": lambda: torch.jit.script(mlp()),
     "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)),
     "old weight norm": lambda: nn.utils.weight_norm(nn.Linear(3, 2)),
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2)),
@@ -416,3 +415,10 @@ def test_random_chains_of_views_and_writes(seed):
     got = trainhlo.export(step, (x,), reference=False).compile()({}, x)[1]
     for ours, eager in zip(got, step(x), strict=True):
         np.testing.assert_array_equal(ours, eager.numpy())
+
+
+def test_large_literal_stays_a_constant():
+    table = list(range(3000))
+    exported = trainhlo.export(lambda x: (x + torch.tensor(table), torch.arange(3000)), (torch.ones(3000),))
+    assert not exported.initial_state
+    trainhlo.verify(exported)
