@@ -8,6 +8,7 @@ from jax import lax
 
 from trainhlo.artifact import mlir
 from trainhlo.run import convolutions
+from trainhlo.run.interpreter import Interpreter
 from trainhlo.run.xla import XlaExecutable
 from trainhlo.run.xla_cpu import tune_for_cpu
 
@@ -100,6 +101,14 @@ def test_random_layers(seed):
     inputs, outputs = rng.integers(1, 3, 2).tolist()
     shapes = (2, groups * inputs, *each(1, 4)), (groups * outputs, inputs, *kernel)
     check_forms(*shapes, options | {"feature_group_count": groups}, [FORMS[seed % len(FORMS)]], rng)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_the_interpreter_computes_a_layer_and_its_gradients(layer):
+    *shapes, options = LAYERS[layer]
+    x, w = (np.arange(np.prod(shape), dtype=np.float32).reshape(shape) for shape in shapes)
+    run = with_gradients(options)
+    np.testing.assert_equal(Interpreter(portable(run, x, w))(x, w), list(map(np.asarray, jax.jit(run)(x, w))))
 
 
 def test_the_cpu_runner_avoids_the_slow_forms():

@@ -1,5 +1,6 @@
 """Forms that IREE rejects or gets wrong as they stand, and that its runner gets round."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import toy_steps
@@ -21,3 +22,13 @@ def test_a_long_sum_keeps_its_small_terms():
     x[:16] = 2**26
     exported = toy_steps.from_jax(lambda state, x: (state, x.sum(0)), {}, x)
     np.testing.assert_allclose(exported.compile("iree")({}, x)[1], [2**30 + 4080] * 2, rtol=2**-23)
+
+
+def test_the_gradient_of_max_pooling_goes_to_the_first_of_equal_values():
+    def pool(x):
+        return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 3, 2), (1, 2, 1), [(0, 0), (1, 1), (0, 1)])
+
+    x = np.random.default_rng(0).integers(-3, 0, (2, 6, 3)).astype(np.float32)
+    exported = toy_steps.from_jax(lambda state, x: (state, jax.grad(lambda x: (pool(x) ** 2).sum())(x)), {}, x)
+    assert "stablehlo.select_and_scatter" in exported.op_counts()
+    assert trainhlo.verify(exported, "iree").comparisons

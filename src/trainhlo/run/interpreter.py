@@ -7,6 +7,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
 from trainhlo.artifact import mlir
+from trainhlo.artifact.convolution import Convolution
 from trainhlo.errors import ArgumentError, CompileError
 
 # The interpreter ends the process when it meets one of these, so they are refused first.
@@ -28,6 +29,9 @@ class Interpreter:
                 mlir.run_passes(parsed, "func.func(stablehlo-legalize-deprecated-ops{fail-on-unused=false})")
             if found := _UNSUPPORTED & {op.name for op in mlir.walk(parsed)}:
                 raise CompileError(f"StableHLO's interpreter does not implement {', '.join(sorted(found))}")
+            for op in mlir.walk(parsed):
+                if op.name == "stablehlo.convolution":
+                    _put_batch_first(op)
             self._module, self._results = parsed, mlir.main_types(parsed)[1]
             _return_readable_types(mlir.functions(parsed)["main"])
 
@@ -40,6 +44,21 @@ class Interpreter:
             if dtype.startswith("complex"):
                 outputs[-1].imag = next(parts)
         return outputs
+
+
+def _put_batch_first(op: mlir.Op) -> None:
+    """jaxlib 0.10's interpreter ends the process on a result whose features come first, as a weight gradient's do."""
+    conv = Convolution.of(op)
+    (lhs_batch, lhs_feature, *lhs_space), (rhs_out, rhs_in, *rhs_space) = conv.lhs_order, conv.rhs_order
+    out_space = list(range(2, len(conv.out_order)))
+    shape, dtype = mlir.shape_and_dtype(op.result.type)
+    with ir.InsertionPoint(op):
+        plain = op.clone()
+        plain.attributes["dimension_numbers"] = stablehlo.ConvDimensionNumbers.get(
+            lhs_batch, lhs_feature, lhs_space, rhs_in, rhs_out, rhs_space, 0, 1, out_space
+        )
+        plain.result.set_type(mlir.tensor_type([shape[i] for i in conv.out_order], dtype))
+        mlir.replace(op, [stablehlo.transpose(plain.result, np.argsort(conv.out_order).tolist())])
 
 
 def _return_readable_types(main: mlir.Op) -> None:

@@ -1,11 +1,21 @@
 """Ways round what IREE rejects or gets wrong. They apply at compile time; the saved module stays as it is."""
 
+import functools
+import itertools
 import math
+from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from trainhlo.artifact import mlir, portable
+from trainhlo.run.splice import Splicer
+
+Ints = tuple[int, ...]
 
 _MAX_PARTS = 8
 _LONG_SUM = 64
@@ -15,13 +25,62 @@ def adapt_for_iree(bytecode: bytes, backend: str) -> bytes:
     with mlir.opened(bytecode) as module:
         mlir.drop_aliasing(mlir.functions(module)["main"])
         mlir.inline_composites(module)
+        splicer = Splicer(module)
         for op in mlir.walk(module):
-            if op.name == "stablehlo.concatenate" and len(op.operands) > _MAX_PARTS:
+            if op.name == "stablehlo.select_and_scatter" and _is_max_pool_gradient(op):
+                window = _window_of(op)
+                splicer.replace(op, functools.partial(_max_pool_gradient, *window), window)
+            elif op.name == "stablehlo.concatenate" and len(op.operands) > _MAX_PARTS:
                 _separate_parts(op)
             elif op.name == "stablehlo.reduce" and backend == "llvm-cpu" and _is_long_float32_sum(op):
                 _sum_in_float64(op)
         # IREE has a StableHLO of its own, which may be older than jaxlib's.
         return portable.oldest_form(mlir.serialize(module))
+
+
+def _is_just(region: Any, name: str) -> bool:
+    """Whether a region returns one op of this name on its arguments, in their order."""
+    block = region.blocks[0]
+    first, *rest = (op.operation for op in block.operations)
+    is_one_op = len(rest) == 1 and list(rest[0].operands) == list(first.results)
+    return is_one_op and first.name == name and list(first.operands) == list(block.arguments)
+
+
+def _is_max_pool_gradient(op: mlir.Op) -> bool:
+    """The one use that JAX and torch_xla have for `select_and_scatter`, which IREE rejects."""
+    if not (_is_just(op.regions[0], "stablehlo.compare") and _is_just(op.regions[1], "stablehlo.add")):
+        return False
+    direction = mlir.body(op).operations[0].attributes["comparison_direction"]
+    return stablehlo.ComparisonDirectionAttr(direction).value == "GE"
+
+
+def _window_of(op: mlir.Op) -> tuple[Ints, Ints, Ints]:
+    rank, attributes = op.result.type.rank, op.attributes
+    strides = mlir.ints(attributes["window_strides"]) if "window_strides" in attributes else [1] * rank
+    lows = np.array(attributes["padding"])[:, 0].tolist() if "padding" in attributes else [0] * rank
+    return tuple(mlir.ints(attributes["window_dimensions"])), tuple(strides), tuple(lows)
+
+
+def _max_pool_gradient(
+    sizes: Ints, strides: Ints, lows: Ints, x: jax.Array, grad: jax.Array, start: jax.Array
+) -> jax.Array:
+    spans = (np.array(grad.shape) - 1) * strides + 1
+    offsets = [np.subtract(tap, lows) for tap in itertools.product(*map(range, sizes))]
+
+    def window(array: jax.Array, offset: np.ndarray) -> jax.Array:
+        padding = [(-low, low + span - size, 0) for low, span, size in zip(offset, spans, x.shape, strict=True)]
+        return lax.slice(lax.pad(array, jnp.zeros((), array.dtype), padding), [0] * x.ndim, spans, strides)
+
+    best, chosen = jnp.zeros_like(grad), jnp.full(grad.shape, -1, jnp.int32)
+    for i, offset in enumerate(offsets):
+        value, inside = window(x, offset), window(jnp.ones(x.shape, bool), offset)
+        wins = inside & ((chosen < 0) | ~(best >= value))
+        best, chosen = jnp.where(wins, value, best), jnp.where(wins, i, chosen)
+    result = jnp.full(x.shape, start)
+    for i, offset in enumerate(offsets):
+        padding = list(zip(offset, x.shape - offset - spans, np.subtract(strides, 1), strict=True))
+        result += lax.pad(jnp.where(chosen == i, grad, 0), jnp.zeros((), grad.dtype), padding)
+    return result
 
 
 def _separate_parts(concatenate: mlir.Op) -> None:
@@ -41,8 +100,12 @@ def _separate_parts(concatenate: mlir.Op) -> None:
 def _is_long_float32_sum(reduce: mlir.Op) -> bool:
     shape, dtype = mlir.shape_and_dtype(reduce.operands[0].type)
     length = math.prod(shape[i] for i in mlir.ints(reduce.attributes["dimensions"]))
-    is_sum = [op.operation.name for op in mlir.body(reduce).operations] == ["stablehlo.add", "stablehlo.return"]
-    return is_sum and len(reduce.results) == 1 and dtype == "float32" and length >= _LONG_SUM
+    return (
+        _is_just(reduce.regions[0], "stablehlo.add")
+        and len(reduce.results) == 1
+        and dtype == "float32"
+        and length >= _LONG_SUM
+    )
 
 
 def _sum_in_float64(reduce: mlir.Op) -> None:
