@@ -13,8 +13,8 @@ ROOT = Path(__file__).parents[2]
 STEPS = 12
 FLAGS = ["--model", "tiny", "--data", "fake", "--image-size", "8", "--batch-size", "32", "--lr", "0.02"]
 FLAGS += ["--steps", str(STEPS), "--log-every", "1"]
-# Unoptimised machine code compiles four times sooner, and a tiny model does not need better.
-QUICK_COMPILE = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+# Unoptimised machine code compiles four times sooner, and a tiny model needs neither better nor threads.
+QUICK_COMPILE = {"XLA_FLAGS": "--xla_backend_optimization_level=0", "OMP_NUM_THREADS": "1"}
 
 
 @dataclass

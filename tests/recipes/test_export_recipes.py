@@ -4,7 +4,7 @@ import re
 
 import pytest
 from recipe_runs import QUICK_COMPILE, ROOT, run_python, run_recipe
-from torch_xla.examples.data import Batches, load_data
+from torch_xla.examples.data import Batches, accuracy, load_data
 from torch_xla.examples.step_state import LR
 from torch_xla.examples.train_resnet_export import export_step
 from torch_xla.examples.trainer import resnet_trainer
@@ -28,15 +28,21 @@ def test_headline_command_reaches_90_percent(tmp_path):
 
 
 @pytest.mark.parametrize("route", ["jax", "fx"])
-def test_route_writes_the_signature_of_the_lazy_route(tmp_path, args, route):
+def test_route_trains_as_eager_does_with_the_signature_of_the_lazy_route(tmp_path, args, route):
     run = run_recipe(tmp_path, f"train_resnet_export_{route}", "--output", "my step", observe=False)
     run.assert_learned()
-    assert run.result > 50
     assert_verifies(tmp_path, "my step")
     assert not (tmp_path / "my step" / "module.mlir").exists()
 
     data = load_data(args)
-    lazy = export_step(resnet_trainer(args, data.classes), next(iter(Batches(data.train, args))))
+    trainer, batches, losses = resnet_trainer(args, data.classes), Batches(data.train, args), []
+    lazy = export_step(trainer, next(iter(batches)))
+    for step, batch in enumerate(batches):
+        trainer.optimizer.param_groups[0]["lr"] = args.lr * (1 - step / args.steps)
+        losses.append(trainer.step_fn(*batch).item())
+    assert run.losses == pytest.approx(losses, abs=2e-4)
+    assert run.result == pytest.approx(100 * accuracy(trainer.model, data.held_out), abs=0.5)
+
     exported = trainhlo.load(tmp_path / "my step")
     assert exported.signature == lazy.signature
     assert {LR, "model.1.running_var", "optimizer.state.0.weight.momentum_buffer"} < exported.initial_state.keys()

@@ -44,7 +44,7 @@ class _Formatter(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescription
 
 def training_flags(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=_Formatter)
-    parser.add_argument("--steps", type=whole_number(1), default=150, help="optimizer steps")
+    parser.add_argument("--steps", type=whole_number(1), default=100, help="optimizer steps")
     # BatchNorm needs two values for each channel, and a ResNet's last maps can be 1x1.
     parser.add_argument("--batch-size", type=whole_number(2), default=32, help="examples in a step of one replica")
     parser.add_argument("--lr", type=positive_number, default=0.005, help="learning rate")
