@@ -17,6 +17,8 @@ from trainhlo.artifact import mlir
 from trainhlo.cli import main
 from trainhlo.run.xla import XlaExecutable
 
+compile_once = functools.cache(XlaExecutable)  # the searches share most of their ops
+
 
 def replacing(name, wrong, applies=lambda op: True):
     """XLA, except that it computes `wrong(op)` for the ops of this name."""
@@ -27,7 +29,7 @@ def replacing(name, wrong, applies=lambda op: True):
                 with ir.InsertionPoint(op):
                     mlir.replace(op, [wrong(op)])
 
-    return toy_steps.xla_with(edit)
+    return lambda bytecode: compile_once(toy_steps.edited(bytecode, edit))
 
 
 def first_operand(op):
@@ -158,6 +160,6 @@ PLANTED = {
 @pytest.mark.parametrize("phase", PLANTED)
 def test_a_fault_planted_in_resnet18(resnet18, phase):
     runtime, (op, layer, code) = PLANTED[phase]
-    fault = trainhlo.bisect(resnet18, runtime)
+    fault = trainhlo.bisect(resnet18, runtime, against=replacing("nothing", None))
     assert (fault.ops, fault.origin.phase, fault.origin.layer) == ((op,), phase, layer)
     assert code in fault.origin.code and fault.origin.source in str(fault)

@@ -11,8 +11,8 @@ import trainhlo
 X = np.float32([0.5, -1, 2])
 
 
-def one_op(body: str, **options) -> trainhlo.ExportedStep:
-    text = f"func.func @main(%x: tensor<3xf32>) -> tensor<3xf32> {{\n %y = {body}\n return %y : tensor<3xf32> }}"
+def one_op(body: str, returns: str = "%y", **options) -> trainhlo.ExportedStep:
+    text = f"func.func @main(%x: tensor<3xf32>) -> tensor<3xf32> {{\n %y = {body}\n return {returns} : tensor<3xf32> }}"
     return trainhlo.ExportedStep(text, trainhlo.Signature.from_example({}, (X,), outputs=X), {}, **options)
 
 
@@ -52,6 +52,15 @@ def test_the_custom_call_for_erf_is_expanded():
 def test_a_module_that_is_not_portable_is_refused(body, message):
     with pytest.raises(trainhlo.ArtifactError, match=message):
         one_op(body)
+
+
+def test_the_interpreter_runs_a_deprecated_op():
+    exported = one_op(
+        "stablehlo.dot %x, %x : (tensor<3xf32>, tensor<3xf32>) -> tensor<f32>\n"
+        "%z = stablehlo.broadcast %y, sizes = [3] : (tensor<f32>) -> tensor<3xf32>",
+        returns="%z",
+    )
+    np.testing.assert_array_equal(exported.compile("reference")({}, X)[1], [X @ X] * 3)
 
 
 def test_the_parts_must_agree_with_the_signature():

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -122,6 +123,12 @@ def test_a_runtime_that_cannot_run_the_step_is_explained(exported, options, erro
         trainhlo.verify(exported, **options)
 
 
+def test_a_missing_iree_says_how_to_install_it(exported, monkeypatch):
+    monkeypatch.setitem(sys.modules, "iree.runtime", None)
+    with pytest.raises(trainhlo.CompileError, match="pip install iree-base-compiler"):
+        exported.compile("iree")
+
+
 def test_a_device_is_named_or_given(exported):
     for device in ("cpu", "cpu:0", jax.devices()[0]):
         assert trainhlo.verify(exported, device=device).comparisons
@@ -159,6 +166,13 @@ def test_a_kernel_gets_the_attributes_and_is_judged(with_composites, runtime):
     ]
     with pytest.raises(trainhlo.VerificationError, match="w is off by"):
         trainhlo.verify(with_composites, runtime, kernels={"my.block": lambda x: x * 3})
+
+
+def test_a_kernel_may_call_a_library(with_composites):
+    def by_lapack(x):
+        return jnp.linalg.solve(jnp.eye(3) / 3, x) + 1
+
+    assert trainhlo.verify(with_composites, kernels={"my.block": by_lapack}).comparisons
 
 
 def test_a_kernel_may_hold_a_table(with_composites):

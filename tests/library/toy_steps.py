@@ -10,7 +10,6 @@ import numpy as np
 
 import trainhlo
 from trainhlo.artifact import mlir, tree
-from trainhlo.run.xla import XlaExecutable
 
 
 def from_jax(fn, state: dict, *args, tolerance: float = 1e-5, **signature_options) -> trainhlo.ExportedStep:
@@ -74,11 +73,6 @@ def edited(bytecode: bytes, edit) -> bytes:
     with mlir.opened(bytecode) as module:
         edit(module)
         return mlir.serialize(module)
-
-
-def xla_with(edit):
-    """A runtime with a planted fault: XLA on the edited module."""
-    return lambda bytecode: XlaExecutable(edited(bytecode, edit))
 
 
 def python(*arguments, cwd, env: dict | None = None) -> str:

@@ -142,9 +142,10 @@ def set_function_type(function: Op, inputs: Sequence[Any], results: Sequence[Any
 
 
 def shape_and_dtype(tensor_type: Any) -> tuple[tuple[int, ...], str]:
-    tensor = ir.RankedTensorType(tensor_type)
-    element = str(tensor.element_type)
-    return tuple(tensor.shape), _DTYPES.get(element, element)
+    if not isinstance(tensor_type, ir.RankedTensorType):
+        return (), str(tensor_type)  # a tuple or a token
+    element = str(tensor_type.element_type)
+    return tuple(tensor_type.shape), _DTYPES.get(element, element)
 
 
 def tensor_type(shape: Sequence[int], dtype: str) -> Any:

@@ -12,7 +12,7 @@ from trainhlo.artifact.arrays import type_text
 from trainhlo.artifact.signature import Signature, TensorSpec
 from trainhlo.errors import ArgumentError, ArtifactError
 
-_FRAMEWORK_PREFIXES = ("jax.", "mhlo.", "sdy.", "tf.", "xla_", "result_layout")
+_FRAMEWORK_PREFIXES = ("jax.", "mhlo.", "sdy.", "tf.", "xla_", "arg_attrs", "res_attrs")
 
 
 def make_portable(source: str | bytes, signature: Signature, version: str | None) -> bytes:
@@ -95,7 +95,8 @@ def strip(module: mlir.Module) -> None:
         if location:
             op.location = ir.Location.name(location)
         for name in mlir.attribute_names(op):
-            if name.startswith(_FRAMEWORK_PREFIXES) or name in ("arg_attrs", "res_attrs"):
+            # A kernel's custom call needs its configuration.
+            if name.startswith(_FRAMEWORK_PREFIXES) and name != "mhlo.backend_config":
                 del op.attributes[name]
     module.operation.attributes["sym_name"] = ir.StringAttr.get("train_step")
 
@@ -126,6 +127,6 @@ def _check_types(types: Sequence[Any], specs: Sequence[TensorSpec], kind: str) -
         raise ArtifactError(f"@main has {len(types)} {kind}s, but the signature has {len(specs)}{advice}")
     for i, (found, spec) in enumerate(zip(types, specs, strict=True)):
         if found != mlir.tensor_type(spec.shape, spec.dtype):
-            is_tensor = isinstance(found, ir.RankedTensorType)
-            shown = type_text(*reversed(mlir.shape_and_dtype(found))) if is_tensor else found  # type: ignore[arg-type]
+            shape, dtype = mlir.shape_and_dtype(found)
+            shown = type_text(dtype, shape)
             raise ArtifactError(f"{kind} {i} of @main is {shown}, but the signature has {spec.name} there, a {spec}")

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxlib.mlir import ir
 
-from trainhlo.artifact import mlir
+from trainhlo.artifact import mlir, portable
 from trainhlo.artifact.arrays import describe
 from trainhlo.errors import ArgumentError, CompileError
 from trainhlo.run.splice import Splicer, specs_of
@@ -33,7 +33,7 @@ def with_kernels(bytecode: bytes, kernels: Mapping[str, Callable[..., Any]]) -> 
                 call = functools.partial(_call_checked, name, kernels[name], attributes, specs_of(op.results))
                 splicer.replace(op, call, (name, stored))
         mlir.run_passes(module, "symbol-dce")
-        return mlir.serialize(module)
+        return portable.oldest_form(mlir.serialize(module))
 
 
 def _call_checked(
