@@ -56,10 +56,11 @@ def export(
             arg_names=step.arg_names,
         )
         module = lower(program, lowerings or {}, export_node_metadata)
+        recorded = None
         if isinstance(reference, Reference):
             recorded = _with_input_names(reference, signature)
-        else:
-            recorded = record(step, program.state, signature) if reference else None
+        elif reference:
+            recorded = record(step, program.state, signature)
         arrays = {name: _compact(tensor) for name, tensor in program.state.items()}
         return ExportedStep(module, signature, arrays, recorded, stablehlo_version=stablehlo_version)
     except (ArgumentError, ArtifactError) as error:

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from trainhlo.capture import private, static_forms
-from trainhlo.capture.graph import instances
+from trainhlo.capture.graph import instances, map_nested
 from trainhlo.capture.numbers import Number
 from trainhlo.capture.recorder import unroll_foreach
 
@@ -61,6 +61,10 @@ class Calls(TorchFunctionMode):
             return result
         if function == Tensor.data.__set__:  # type: ignore[attr-defined]
             return tracer.set_data(*args)
+        if function in (torch.tensor_split, Tensor.tensor_split):  # its kernel reads a tensor's memory directly
+            with self:
+                rest, kwargs = map_nested(lambda edges: edges.tolist(), Tensor, (args[1:], kwargs))
+            args = (args[0], *rest)
         if function is Tensor.data_ptr:
             tracer.refuse(
                 "the step takes the address of a tensor, and what happens to that memory cannot be traced",

@@ -150,7 +150,8 @@ def _lines_that_change(session: Session, reach: Reach, found: Found) -> list[Lin
             return summary(found.value)
         return [summary(child) for _, label, child in reach.children(parent.value) if found.path.endswith(label)]
 
-    start, blamed = look(), []
+    start = look()
+    blamed: list[Line] = []
     running: dict[FrameType, Line] = {}
 
     def on_event(frame: FrameType, event: str, _: Any) -> Any:

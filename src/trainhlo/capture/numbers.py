@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import math
+import numbers
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from trainhlo.capture.graph import Meta, Node
@@ -21,17 +24,24 @@ aten = torch.ops.aten
 def _kind(number: Any) -> torch.dtype:
     if type(number) is Number:
         return number.dtype
-    return torch.bool if isinstance(number, bool) else torch.int64 if isinstance(number, int) else torch.float32
+    return (
+        torch.bool
+        if isinstance(number, bool)
+        else torch.int64
+        if isinstance(number, numbers.Integral)
+        else torch.float32
+    )
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, (int, float))
+    return isinstance(value, numbers.Real)
 
 
 def _apply(op: Any, python: Callable[..., Any], *operands: Any, gives: str = "same", **kwargs: Any) -> Any:
     """`gives` is "same", "float" or "bool"."""
     if not all(map(_is_number, operands)):
         return NotImplemented
+    operands = tuple(each.item() if isinstance(each, np.generic) else each for each in operands)
     tracer = next(each.tracer for each in operands if type(each) is Number)
     kinds = {_kind(each) for each in operands}
     is_float = gives == "float" or torch.float32 in kinds
@@ -168,9 +178,11 @@ class Number:
         return format(self)
 
 
-def _when_recorded(original: Any, recorded: Callable[..., Any]) -> Callable[..., Any]:
+def _when_recorded(
+    original: Any, recorded: Callable[..., Any], kinds: tuple[type, ...] = (Number,)
+) -> Callable[..., Any]:
     def replacement(*args: Any, **kwargs: Any) -> Any:
-        if not kwargs and any(type(arg) is Number for arg in args):
+        if not kwargs and any(issubclass(type(arg), kinds) for arg in args):
             result = recorded(*args)
             if result is not NotImplemented:
                 return result
@@ -180,14 +192,17 @@ def _when_recorded(original: Any, recorded: Callable[..., Any]) -> Callable[...,
 
 
 def _extreme(op: Any, python: Any) -> Callable[..., Any]:
-    def fold(best: Any, *rest: Any) -> Any:
-        for other in rest:
-            best = _apply(op, python, best, other) if Number in (type(best), type(other)) else python(best, other)
-            if best is NotImplemented:
-                break
-        return best
+    def of_two(best: Any, other: Any) -> Any:
+        tensors = [each for each in (best, other) if isinstance(each, torch.Tensor)]
+        if tensors and all(each.numel() == 1 and each.is_floating_point() for each in tensors):
+            return torch.where(other > best if python is builtins.max else other < best, other, best)
+        if not tensors and Number in (type(best), type(other)):
+            return _apply(op, python, best, other)
+        return python(best, other)
 
-    return _when_recorded(python, fold)
+    return _when_recorded(
+        python, lambda *args: functools.reduce(of_two, args) if args[1:] else NotImplemented, (Number, torch.Tensor)
+    )
 
 
 def _elementary(name: str) -> Callable[..., Any]:

@@ -118,6 +118,8 @@ def tracing(tracer: Tracer, reach: Reach, optimizers: Iterable[Optimizer]) -> It
             stack.enter_context(mock.patch.object(holder, name, value))
         stack.enter_context(plain_kernels())
         stack.enter_context(without_torch_compile())
+        if hasattr(torch.jit, "optimized_execution"):  # TorchScript rewrites a module after its first call
+            stack.enter_context(torch.jit.optimized_execution(False))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(warnings.catch_warnings())

@@ -92,7 +92,7 @@ def newest_autograd_node() -> int:
 
 def running_autograd_node() -> int | None:
     """The sequence number of the autograd node whose backward is running."""
-    node = torch._C._current_autograd_node()
+    node: Any = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
 
 

@@ -9,14 +9,19 @@ import contextlib
 import datetime
 import dis
 import functools
+import gc
 import hashlib
 import inspect
+import io
 import itertools
 import numbers
 import operator
+import os
 import pickle
+import queue
 import random
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -34,7 +39,13 @@ MAX_ITEMS = 10_000
 _MAX_ARRAY_BYTES = 2**26
 _PLAIN = (type(None), numbers.Number, str, bytes, range, datetime.date, datetime.timedelta, torch.dtype, np.generic)
 _CLOSED_PACKAGES = ("jax", "jaxlib", "sympy", "_pytest", "pluggy", "numpy", "torch.fx.graph", "torch._", "trainhlo.")
-_OPEN_STANDARD_TYPES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
+_OPEN_STANDARD_TYPES: tuple[type, ...] = (
+    types.SimpleNamespace,
+    argparse.Namespace,
+    collections.UserDict,
+    collections.UserList,
+)
+_OPEN_STANDARD_TYPES += (collections.ChainMap, queue.Queue, threading.local)
 
 
 @dataclass(slots=True)
@@ -64,7 +75,7 @@ def _generator_state(value: Any) -> tuple[Any, Callable[[Any], Any]] | None:
     if value is np.random or isinstance(value, np.random.RandomState):
         return value.get_state(), value.set_state
     if isinstance(value, (np.random.Generator, np.random.BitGenerator)):
-        bits = getattr(value, "bit_generator", value)
+        bits: Any = getattr(value, "bit_generator", value)
         return bits.state, functools.partial(setattr, bits, "state")
     return None
 
@@ -89,6 +100,13 @@ def summary(value: Any) -> Any:
         return type(value), len(value)
     if isinstance(value, (itertools.count, array.array)):
         return repr(value)
+    if value is os.environ:
+        return dict(value)
+    if isinstance(value, io.IOBase):
+        with contextlib.suppress(OSError, ValueError):
+            return value.tell() if value.readable() and value not in (sys.stdout, sys.stderr) else "output"
+    if isinstance(value, queue.SimpleQueue):
+        return value.qsize()
     if isinstance(value, Iterator):
         return type(value), operator.length_hint(value)
     if isinstance(value, (type, types.ModuleType, types.BuiltinFunctionType)):
@@ -107,7 +125,11 @@ class Reach:
         self.namespaces: dict[int, dict[str, Any]] = {}  # the globals of the user's functions
         self._undo: list[Callable[[], Any]] = []
         self._paths: dict[int, str] = {}
-        roots = [declared, {"": self._bound, "step_fn": step_fn, "random": random, "numpy.random": np.random}]
+        roots: list[Mapping[str, Any]] = [
+            declared,
+            {"": self._bound, "step_fn": step_fn, "random": random, "numpy.random": np.random},
+        ]
+        roots.append({"os.environ": os.environ})
         for root in roots:
             self._walk([Found(value, name, name, None) for name, value in root.items()])
 
@@ -180,7 +202,9 @@ class Reach:
             yield from (("item", str(i), item) for i, item in enumerate(itertools.islice(value, MAX_ITEMS)))
         elif isinstance(value, types.MethodType):
             yield from (("variable", "self", value.__self__), ("variable", "method", value.__func__))
-        elif isinstance(value, types.BuiltinMethodType) and not isinstance(value.__self__, types.ModuleType):
+        elif isinstance(value, (types.BuiltinMethodType, types.MethodWrapperType)) and not isinstance(
+            value.__self__, types.ModuleType
+        ):
             yield "attribute", "__self__", value.__self__
         elif isinstance(value, (staticmethod, classmethod, property)):
             yield "variable", "method", value.fget if isinstance(value, property) else value.__func__
@@ -191,6 +215,9 @@ class Reach:
         elif isinstance(value, types.GeneratorType) and value.gi_frame is not None:
             yield "attribute", "position", value.gi_frame.f_lasti
             yield from (("attribute", name, item) for name, item in value.gi_frame.f_locals.items())
+        elif type(value).__module__ in ("builtins", "itertools") and isinstance(value, Iterator):
+            inner = (each for each in gc.get_referents(value) if isinstance(each, Iterator))
+            yield from (("item", str(i), each) for i, each in enumerate(inner))
         elif isinstance(value, type) and self._is_users(value):
             for name, item in vars(value).items():
                 if not name.startswith("__") or isinstance(item, types.FunctionType):
@@ -243,7 +270,7 @@ class Reach:
         pending += [_cell_value(cell) for cell in function.__closure__ or ()]
         seen: set[int] = set()
         while pending:
-            module = pending.pop()
+            module: Any = pending.pop()
             if _is_module(module) and id(module) not in seen and self._is_users(module):
                 seen.add(id(module))
                 yield f"{module.__name__}.", vars(module), all_names
@@ -293,7 +320,7 @@ def _cell_value(cell: types.CellType) -> Any:
 
 def _instance_dict(value: Any) -> dict[str, Any]:
     try:
-        found = object.__getattribute__(value, "__dict__")
+        found = vars(value) if isinstance(value, threading.local) else object.__getattribute__(value, "__dict__")
     except AttributeError:
         return {}
     return found if isinstance(found, dict) else {}

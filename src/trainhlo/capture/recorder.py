@@ -55,7 +55,8 @@ class Recorder(private.PlainDispatchMode):
     def tensor(self, node: Node, device: Any = "cpu") -> torch.Tensor:
         """A new fake that holds `node`."""
         with self.paused():
-            return self.memory.allocate(private.fake_contiguous(self.fake_mode, *node.meta, device), node)
+            fake = private.fake_contiguous(self.fake_mode, node.meta.shape, node.meta.dtype, device)
+            return self.memory.allocate(fake, node)
 
     def tensor_like(self, node: Node, like: torch.Tensor) -> torch.Tensor:
         """A new fake that holds `node`, with `like`'s strides unless its elements overlap."""

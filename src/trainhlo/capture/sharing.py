@@ -30,14 +30,16 @@ class Sharing:
         tracer = self._tracer
         declared = {variable.node for variable in self._variables}
         twins = [twin for twin in tracer.twins.values() if not tracer.is_gradient(twin)]
-        for twin in (twin for twin in twins if twin.storage.written_at):
+        for twin in twins:
+            if (changed_at := twin.storage.written_at or twin.rebound_at) is None:
+                continue
             self.ever_written.add(twin.storage)
             if twin.start not in declared:
                 what = f"the tensor {twin.path}" if twin.path else f"a tensor of shape {tuple(twin.real.shape)}"
-                self._refuse_write(
-                    twin.storage,
+                raise refusal(
                     f"the step changes {what}, which is not part of the state",
                     'Name it, or the module that owns it: trainhlo.export(..., state={..., "name": tensor}).',
+                    changed_at.stack or self._step.definition(),
                 )
             self._check_arrays(twin)
         for pair in overlapping([twin for twin in twins if twin.storage.written_at or tracer.was_read(twin.start)]):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -123,7 +124,9 @@ def _module_entries(key: str, root: Module) -> Iterator[Entry]:
 
 def _nested(name: str, kind: Any, holder: Any, key: Any) -> Iterator[Entry]:
     value = holder[key]
-    if isinstance(value, torch.Tensor) or (isinstance(value, (int, float)) and not isinstance(value, bool)):
+    if isinstance(value, torch.Tensor) or (
+        isinstance(value, (int, float, np.floating)) and not isinstance(value, bool)
+    ):
         yield Entry(name, kind, holder, key)
     elif isinstance(value, tuple) or (isinstance(value, list) and kind == "hyper"):
         for position, item in enumerate(value):
@@ -142,7 +145,7 @@ def can_vary(entry: Entry) -> bool:
         return True
     if entry.key == "lr" or entry.position is not None:
         return True
-    return value != 0 and (isinstance(value, float) or entry.key in _ALWAYS_REAL)
+    return value != 0 and (not isinstance(value, int) or entry.key in _ALWAYS_REAL)
 
 
 def as_tensor(entry: Entry, wide: bool = False) -> torch.Tensor:
@@ -152,6 +155,7 @@ def as_tensor(entry: Entry, wide: bool = False) -> torch.Tensor:
         return value.detach()
     if isinstance(value, int) and not (entry.kind == "hyper" and can_vary(entry)):
         return torch.tensor(value)
+    value = float(value)
     error = abs(torch.tensor(value, dtype=torch.float32).item() - value)
     spoiled = error > 2e-4 * min(abs(value), abs(1 - value))
     return torch.tensor(value, dtype=torch.float64 if wide or spoiled else torch.float32)

@@ -153,7 +153,7 @@ class Tracer(Recorder):
         else:
             with self.paused():
                 twin = self.twin(tensor)
-            twin.storage.written_at = twin.storage.written_at or self.located_graph().origin
+            twin.rebound_at = self.located_graph().origin
             self._rebound[id(tensor)] = (tensor, fake)
 
     def was_read(self, node: Node) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from trainhlo.capture.graph import Node
 from trainhlo.capture.memory import Storage
+from trainhlo.capture.origin import Origin
 
 
 @dataclass(eq=False)
@@ -19,6 +20,7 @@ class Twin:
     storage: Storage
     start: Node  # what it holds when a call begins
     path: str | None  # how the step reaches it, if it was there before the step ran
+    rebound_at: Origin | None = None  # where the step assigned to its `.data`
 
 
 def identity(tensor: torch.Tensor) -> Any:

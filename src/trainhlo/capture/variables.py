@@ -77,7 +77,7 @@ class Variables:
             return Variable([], twin.start, initial, twin.storage)
         node = self._tracer.graph.input(entry.name, Meta.of(initial))
         self._tracer.pinnable[node] = initial
-        return Variable([], node, initial, known=value if entry.kind == "hyper" else None)
+        return Variable([], node, initial, known=float(value) if entry.kind == "hyper" else None)
 
     def adopt_new_slots(self) -> None:
         """What the first call has added to the optimizers is state from the second on."""

@@ -64,7 +64,8 @@ def strided_steps(root: Geometry, view: Geometry) -> list[Step]:
     """Steps from the tensor that owns a storage to any geometry on it, as `as_strided` can give."""
     order = sorted(range(len(root.shape)), key=lambda dim: -root.strides[dim])
     sizes = tuple(root.shape[dim] for dim in order)
-    dense = all(sizes[i] == 1 or root.strides[dim] == math.prod(sizes[i + 1 :]) for i, dim in enumerate(order))
+    spans = [math.prod(sizes[i + 1 :]) for i in range(len(sizes))]
+    dense = all(size == 1 or root.strides[dim] == span for dim, size, span in zip(order, sizes, spans, strict=True))
     total, start = math.prod(sizes), view.offset - root.offset
     last = start + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
     if not dense or root.dtype != view.dtype or (math.prod(view.shape) and not 0 <= start <= last < total):

@@ -120,7 +120,8 @@ class Interpreter:
         decomposition = find_decomposition(node.target)
         if decomposition is None:
             return None
-        recorder, parameters = self._recorder, []
+        recorder = self._recorder
+        parameters: list[g.Node] = []
 
         def parameter(operand: g.Node) -> torch.Tensor:
             parameters.append(recorder.graph.input(len(parameters), operand.meta))

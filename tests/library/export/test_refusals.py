@@ -2,8 +2,11 @@
 
 import copy
 import inspect
+import io
 import itertools
+import queue
 import random
+import threading
 import time
 from dataclasses import dataclass
 
@@ -113,6 +116,63 @@ def numpy_counter(model, optimizer):
 def iterator(model, optimizer):
     scales = itertools.cycle([1.0, 1.0, 1.0, 0.1])
     return lambda x, y: descend(model, optimizer, x, y, next(scales))  # here
+
+
+@refused("scales.* changes")
+def iterator_in_a_loop(model, optimizer):
+    scales = itertools.cycle([1.0] * 50 + [0.1])
+
+    def step(x, y):
+        for scale in scales:  # here
+            return descend(model, optimizer, x, y, scale)
+
+    return step
+
+
+@refused("scales.queue changes")
+def queue_of_values(model, optimizer):
+    scales = queue.Queue()
+    scales.queue.extend([1.0] * 50)
+    return lambda x, y: descend(model, optimizer, x, y, scales.get())  # here
+
+
+@refused("scales changes")
+def open_file(model, optimizer):
+    scales = io.StringIO("1\n" * 50)
+    return lambda x, y: descend(model, optimizer, x, y, float(scales.readline()))  # here
+
+
+@refused("local.calls changes")
+def thread_local(model, optimizer):
+    local = threading.local()
+    local.calls = 0
+
+    def step(x, y):
+        local.calls += 1  # here
+
+    return step
+
+
+@refused("torch.where")
+def split_at_a_buffer_that_changes(model, optimizer):
+    model.register_buffer("edges", torch.tensor([2]))
+
+    def step(x, y):
+        head = x.tensor_split(model.edges)[0]  # here
+        model.edges += 1
+        return head.sum()
+
+    return step
+
+
+@refused("changes the tensor average")
+def data_of_an_undeclared_tensor(model, optimizer):
+    average = torch.ones(())
+
+    def step(x, y):
+        average.data = average + x.mean()  # here
+
+    return step
 
 
 @refused("draws from random")

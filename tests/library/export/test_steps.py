@@ -41,6 +41,31 @@ def compiled_model(model, optimizer):
 
 
 @step_case
+def builtin_max_of_a_tensor(model, optimizer):
+    return lambda x, y: descend(model, optimizer, x, y, max(y.mean().abs(), 0.2) * np.float32(2) ** x.mean().item())
+
+
+@step_case
+def flat_parameter_vector(model, optimizer):
+    def step(x, y):
+        slope = nn.utils.parameters_to_vector(torch.autograd.grad(F.mse_loss(model(x), y), list(model.parameters())))
+        flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+        nn.utils.vector_to_parameters(flat - 0.1 * slope, model.parameters())
+
+    return step
+
+
+@step_case
+def inner_loop_on_a_copy(model, optimizer):
+    def step(x, y):
+        adapted = copy.deepcopy(model)
+        descend(adapted, torch.optim.Adam(adapted.parameters(), lr=0.1), x, y)
+        return descend(model, optimizer, x, adapted(x).detach())
+
+    return step
+
+
+@step_case
 def item_in_arithmetic(model, optimizer):
     return lambda x, y: descend(model, optimizer, x, y, 1 / max(1.0, y.abs().max().item()))
 

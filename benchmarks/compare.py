@@ -1,0 +1,181 @@
+"""Time the saved and reloaded step beside PyTorch's own modes.
+
+Run: python benchmarks/compare.py [WORK...]
+On a GPU, with nothing installed: PYTHONPATH=src python benchmarks/compare.py --device cuda
+
+Each mode has its own process and starts with cold caches. The processes take turns, so that drift hits all alike.
+"""
+
+import argparse
+import importlib.util
+import math
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from modes import MODES
+from work import WORK
+
+LOSSES_COMPARED = 3
+
+
+@dataclass
+class Result:
+    first_step: float
+    losses: list[float]
+    seconds: list[float] = field(default_factory=list)
+    peak_bytes: int = 0
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+def wait_for(loss: Any) -> float:
+    return float(loss if isinstance(loss, torch.Tensor) else np.asarray(loss))
+
+
+def peak_bytes(mode: str, device: str) -> int:
+    if device == "cpu":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    if not mode.startswith("trainhlo"):
+        return torch.cuda.max_memory_allocated()
+    import jax
+
+    return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
+
+
+def serve(pipe: Any, name: str, mode: str, device: str, cache: str) -> None:
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, XLA_PYTHON_CLIENT_PREALLOCATE="false", PJRT_DEVICE="CPU")
+    os.environ.update(JAX_PLATFORMS=device, JAX_ENABLE_COMPILATION_CACHE="false")
+    torch.manual_seed(0)
+    work = WORK[device][name]()
+    began = time.perf_counter()
+    step = MODES[mode][0](work, device)
+    losses = [wait_for(step())]
+    first_step = time.perf_counter() - began
+    pipe.send(Result(first_step, losses + [wait_for(step()) for _ in range(LOSSES_COMPARED - 1)]))
+    count = 1
+    while duration := pipe.recv():
+        began = time.perf_counter()
+        for _ in range(count):
+            loss = step()
+        wait_for(loss)
+        seconds = (time.perf_counter() - began) / count
+        count = math.ceil(duration / seconds)
+        pipe.send(seconds)
+    pipe.send(peak_bytes(mode, device))
+
+
+def measure(name: str, modes: list[str], args: argparse.Namespace, cache: str) -> dict[str, Result]:
+    context, results, pipes, processes = multiprocessing.get_context("spawn"), {}, {}, []
+    for mode in modes:
+        pipe, far_end = context.Pipe()
+        process = context.Process(target=serve, args=(far_end, name, mode, args.device, f"{cache}/{name}-{mode}"))
+        process.start()
+        far_end.close()
+        processes.append(process)
+        try:
+            if not pipe.poll(args.timeout):
+                raise EOFError
+            results[mode], pipes[mode] = pipe.recv(), pipe
+        except EOFError:
+            process.kill()
+            print(f"{name}, {mode}: failed, or took no step in {args.timeout} s", file=sys.stderr)
+    for index in range(args.rounds + 1):
+        for mode, pipe in pipes.items():
+            pipe.send(args.seconds)
+            seconds = pipe.recv()
+            if index:  # the first round only sizes the others
+                results[mode].seconds.append(seconds)
+    for mode, pipe in pipes.items():
+        pipe.send(None)
+        results[mode].peak_bytes = pipe.recv()
+    for process in processes:
+        process.join()
+    return results
+
+
+def speedups(results: dict[str, Result]) -> dict[str, float]:
+    best = min(result.median for mode, result in results.items() if not mode.startswith("trainhlo"))
+    return {mode: best / result.median for mode, result in results.items()}
+
+
+def print_rows(name: str, results: dict[str, Result], tolerance: float) -> bool:
+    """Returns whether every mode's losses are eager's."""
+    agree = {mode: np.allclose(each.losses, results["eager"].losses, rtol=tolerance) for mode, each in results.items()}
+    for mode, speedup in speedups(results).items():
+        each = results[mode]
+        spread = f"{min(each.seconds) * 1e3:.4g} to {max(each.seconds) * 1e3:.4g}"
+        print(
+            f"| {name} | {mode} | {each.median * 1e3:.4g} ({spread}) | {speedup:.2f} | {each.first_step:.1f} "
+            f"| {each.peak_bytes / 2**30:.2f} | {'agree' if agree[mode] else f'DIFFER: {each.losses}'} |",
+            flush=True,
+        )
+    return all(agree.values())
+
+
+def draw(ratios: dict[str, dict[str, float]], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(8, 3.2), layout="constrained")
+    heights = {mode: [row.get(mode, math.nan) for row in ratios.values()] for row in ratios.values() for mode in row}
+    for index, (mode, bars) in enumerate(heights.items()):
+        axes.bar(
+            np.arange(len(ratios)) + (index + 0.5) * 0.8 / len(heights) - 0.4, bars, 0.8 / len(heights), label=mode
+        )
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set(xticks=range(len(ratios)), xticklabels=list(ratios), ylabel="speed, against the fastest PyTorch")
+    figure.legend(loc="outside right upper")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="WORK")
+    parser.add_argument("--device", choices=WORK, default="cpu")
+    parser.add_argument("--modes", nargs="+", choices=MODES, help="default: all that are installed and apply")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.7, help="of each mode's turn")
+    parser.add_argument("--timeout", type=int, default=600, help="for a mode's first steps")
+    parser.add_argument("--chart", type=Path, default=Path("benchmark.png"))
+    args = parser.parse_args()
+    if unknown := set(args.names) - WORK[args.device].keys():
+        parser.error(f"there is no {min(unknown)} on {args.device}: choose from {', '.join(WORK[args.device])}")
+    elsewhere = {"cpu": {"reduce-overhead"}, "cuda": {"torch_xla", "trainhlo-iree"}}[args.device]
+    installed = [mode for mode, (_, package) in MODES.items() if importlib.util.find_spec(package)]
+    modes = list(dict.fromkeys(["eager", *(args.modes or [mode for mode in installed if mode not in elsewhere])]))
+
+    print("| Work | Mode | Step, ms | Speed | First step, s | Peak, GiB | Losses |\n|---|---|---|---|---|---|---|")
+    ratios, is_sound = {}, True
+    with tempfile.TemporaryDirectory() as cache:
+        for name in args.names or WORK[args.device]:
+            has_images = name.startswith(("resnet", "mobilenet"))
+            wanted = [mode for mode in modes if has_images or mode != "channels-last"]
+            results = measure(name, wanted, args, cache)
+            if "eager" not in results:
+                return 1
+            # float32 training is chaotic: ResNet-50's third loss moves by percents with rounding alone.
+            is_sound &= print_rows(name, results, 0.03 if has_images or args.device == "cuda" else 1e-3)
+            is_sound &= len(results) == len(wanted)
+            ratios[name] = speedups(results)
+    for mode in (mode for mode in modes if all(mode in row for row in ratios.values())):
+        print(f"{mode}: geometric mean {statistics.geometric_mean(row[mode] for row in ratios.values()):.2f}")
+    if importlib.util.find_spec("matplotlib"):
+        draw(ratios, args.chart)
+    else:
+        print("no chart: matplotlib is not installed", file=sys.stderr)
+    return 0 if is_sound else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

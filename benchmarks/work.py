@@ -1,0 +1,125 @@
+"""The training steps that the benchmarks time. Plain PyTorch, with random weights and data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+Batch = tuple[torch.Tensor, torch.Tensor]
+
+
+@dataclass
+class Work:
+    model: nn.Module
+    batch: Batch
+    make_optimizer: Callable[..., torch.optim.Optimizer]
+
+
+class Logits(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids=ids).logits.flatten(0, 1)
+
+
+class GPT(nn.Module):
+    def __init__(self, layers: int, width: int, heads: int, length: int, vocabulary: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Parameter(torch.zeros(length, width))
+        nn.init.normal_(self.tokens.weight, std=0.02)
+        self.attend = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width)) for _ in range(layers)
+        )
+        self.project = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
+        self.feed = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+            for _ in range(layers)
+        )
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        x = self.tokens(ids) + self.positions
+        for attend, project, feed in zip(self.attend, self.project, self.feed, strict=True):
+            q, k, v = attend(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+            x = x + project(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+            x = x + feed(x)
+        return F.linear(self.norm(x), self.tokens.weight).flatten(0, 1)
+
+
+def sgd(parameters: Any, **options: Any) -> torch.optim.Optimizer:
+    return torch.optim.SGD(parameters, lr=1e-4, momentum=0.9, **options)
+
+
+def adamw(parameters: Any, **options: Any) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameters, lr=1e-4, **options)
+
+
+def vision(name: str, rows: int, size: int, **options: Any) -> Work:
+    from torchvision import models
+
+    batch = torch.randn(rows, 3, size, size), torch.randint(1000, (rows,))
+    return Work(getattr(models, name)(**options), batch, sgd)
+
+
+def language(model: nn.Module, length: int, vocabulary: int) -> Work:
+    return Work(model, (torch.randint(vocabulary, (8, length)), torch.randint(vocabulary, (8 * length,))), adamw)
+
+
+def gpt(layers: int = 4, width: int = 256, heads: int = 4, length: int = 128, vocabulary: int = 4096) -> Work:
+    return language(GPT(layers, width, heads, length, vocabulary), length, vocabulary)
+
+
+def hugging_face(name: str, layers: int, width: int, length: int, vocabulary: int, **options: Any) -> Work:
+    import transformers
+
+    cls = getattr(transformers, name)
+    config = cls.config_class(
+        vocab_size=vocabulary, hidden_size=width, num_hidden_layers=layers, num_attention_heads=width // 64, **options
+    )
+    config.use_cache = False
+    return language(Logits(cls(config)), length, vocabulary)
+
+
+def mlp() -> Work:
+    model = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.LayerNorm(64), nn.Linear(64, 10))
+    return Work(model, (torch.randn(16, 32), torch.randint(10, (16,))), adamw)
+
+
+# No dropout: the modes draw different masks, and their losses are compared.
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+WORK: dict[str, dict[str, Callable[[], Work]]] = {
+    "cpu": {
+        "mlp": mlp,
+        "gpt": gpt,
+        "bert": lambda: hugging_face("BertForMaskedLM", 4, 256, 128, 4096, intermediate_size=1024, **NO_DROPOUT),
+        "llama": lambda: hugging_face("LlamaForCausalLM", 4, 256, 128, 4096, intermediate_size=688),
+        "resnet18": lambda: vision("resnet18", 16, 64),
+        "resnet50": lambda: vision("resnet50", 16, 64),
+        "mobilenet_v3": lambda: vision("mobilenet_v3_small", 16, 64, dropout=0.0),
+    },
+    "cuda": {
+        "resnet50": lambda: vision("resnet50", 128, 224),
+        "gpt2": lambda: gpt(12, 768, 12, 1024, 50304),
+        "llama": lambda: hugging_face(
+            "LlamaForCausalLM", 12, 768, 1024, 32000, intermediate_size=2048, num_key_value_heads=4
+        ),
+    },
+}
+
+
+def make_step(model: Any, optimizer: torch.optim.Optimizer, autocast: bool) -> Callable[..., torch.Tensor]:
+    def step_fn(data: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        optimizer.zero_grad()
+        with torch.autocast(data.device.type if autocast else "cpu", torch.bfloat16, enabled=autocast):
+            loss = F.cross_entropy(model(data), target)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step_fn
