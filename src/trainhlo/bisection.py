@@ -216,11 +216,10 @@ def _tolerance(kind: str, expected: np.ndarray, magnitude: np.ndarray) -> float:
     info = ml_dtypes.finfo(expected.dtype)
     # Approximations and long sums differ by many roundings, but 16-bit types are computed in float32.
     roundings = 2 if kind in _ROUNDED_ONCE or info.bits == 16 else 1000
-    scale = max(
-        distance(np.where(np.isfinite(x), x, np.zeros_like(x)), np.zeros_like(x)) for x in (expected, magnitude)
-    )
+    size, terms = (distance(np.where(np.isfinite(x), x, 0), np.zeros_like(x)) for x in (expected, magnitude))
+    error = float(info.eps) * max(roundings * size, min(roundings, 32) * terms)
     flushed_to_zero = float(info.tiny) * math.sqrt(expected.size)
-    return min(roundings * float(info.eps) * scale + flushed_to_zero, float(np.finfo(np.float64).max))
+    return min(error + flushed_to_zero, float(np.finfo(np.float64).max))
 
 
 def _fault(

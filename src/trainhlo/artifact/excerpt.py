@@ -30,7 +30,7 @@ def cut(ops: Sequence[mlir.Op], outputs: Sequence[mlir.Value], functions: dict[s
     inputs = [value for value in read if mlir.producer(value) != "stablehlo.constant"]
     module = ir.Module.create()
     with ir.InsertionPoint(module.body):
-        main = func.FuncOp("main", ([value.type for value in inputs], [value.type for value in outputs]))
+        main: mlir.Op = func.FuncOp("main", ([value.type for value in inputs], [value.type for value in outputs]))
         for name in _called(ops, functions):
             functions[name].clone()
     block = main.add_entry_block()

@@ -184,7 +184,7 @@ def depthwise_weight_sum(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.A
     rows = np.arange(1, 1 + math.prod(x.shape[2:-1]), dtype=np.int32).reshape(x.shape[2:-1])
     rows = np.pad(rows, [(0, 1)] * rows.ndim)
     reads = [axis.reads() for axis in conv.axes]
-    table = np.stack([rows[np.ix_(*map(operator.getitem, reads, tap))].ravel() for tap in taps])
+    table = np.stack([rows[np.ix_(*(read[i] for read, i in zip(reads, tap, strict=True)))].ravel() for tap in taps])
     x = x.reshape(*x.shape[:2], -1, conv.batch).transpose(2, 1, 3, 0)
     patches = jnp.take(jnp.pad(x, [(1, 0), (0, 0), (0, 0), (0, 0)]), table, 0, mode="clip")
     w = w.reshape(*w.shape[:3], -1).transpose(3, 2, 1, 0)
