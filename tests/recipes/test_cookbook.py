@@ -9,6 +9,7 @@ import signal
 import pytest
 import torch
 import torch_xla
+import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 from recipe_runs import QUICK_COMPILE, STEPS, run_python, run_recipe
 from torch_xla.examples import train_resnet_checkpoint
@@ -52,6 +53,7 @@ def test_step_runs_one_program_without_the_device_loader(args):
         loss = trainer.step_fn(images.to(device), labels.to(device))
         torch_xla.sync(wait=True)
         loss.item()
+        xm.wait_device_ops()  # executions are counted when they end
         counts.append((met.metric_data("ExecuteTime")[0], met.metric_data("CompileTime")))
     assert counts[2:] == [(1, None)] * (STEPS - 2)
 
@@ -137,4 +139,4 @@ def test_decoder_learns_and_its_schedule_compiles_nothing(tmp_path):
     assert len(set(rates)) == 30 and rates[0] < max(rates) > 10 * rates[-1]
     assert set(per_step(run, "compilations")) == {0}
     assert set(per_step(run, "executions")) == {1}
-    assert run.observed()["fallbacks"] == {ITEM: len(run.losses) + 1}
+    assert run.observed()["fallbacks"] == {ITEM: len(run.losses) + 2}  # held-out loss; AdamW checks its rate

@@ -36,7 +36,8 @@ def export_step(trainer: Trainer, batch: Batch) -> trainhlo.ExportedStep:
     try:
         with PlainBatchNorm():
             loss = lazy.step_fn(*inputs.values())  # no sync follows: the step is recorded, and never runs
-        if met.executed_fallback_ops() or {"ExecuteTime", "TransferFromDeviceTime"} & set(met.metric_names()):
+        events = {*met.counter_names(), *met.metric_names()}
+        if met.executed_fallback_ops() or events & {"CachedCompile", "UncachedCompile", "TransferFromDeviceTime"}:
             cause = ", ".join(met.executed_fallback_ops()) or "a sync or a copy to the CPU"
             raise trainhlo.ExportError(f"the step leaves the device ({cause}), which would freeze this batch's values")
         results = [*named_tensors(lazy).values(), loss]

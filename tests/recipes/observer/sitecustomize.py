@@ -74,7 +74,7 @@ def observe():
                     seen.setdefault("slot_shards", {})[name] = shard_shapes(
                         optimizer.state[parameter]["momentum_buffer"]
                     )
-            seen["rates"] = [rate.item() for rate in seen["rates"]]
+            seen["rates"] = [rate.cpu().item() for rate in seen["rates"]]
             seen["fallbacks"] = {name: met.counter_value(name) for name in met.executed_fallback_ops()}
             seen["state"] = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
             save(seen, f"observed-{rank}.pt")
