@@ -51,12 +51,13 @@ def _figures(results):
         "Entries with float32 and autograd": len(results),
         "Left out of the count": len(results) - len(counted),
         "Counted": len(counted),
-        "**Pass on every sample**": f"**{statuses['passed']} ({statuses['passed'] / len(counted):.1%})**",
+        "**Pass on every sample that ran**": f"**{statuses['passed']} ({statuses['passed'] / len(counted):.1%})**",
         "Refused on one sample or more": statuses["refused"],
         "No sample runs in eager": statuses["unchecked"],
         "Wrong or crashing, left-out entries included": sum(r["status"] in FAULTS[:2] for r in results.values()),
         "Samples compared": f"{compared:,}",
         "Samples refused": f"{sum(result['faults']['refused'] for result in results.values()):,}",
+        "Samples not run": f"{sum(result['remaining'] for result in results.values()):,}",
         "Samples on which eager raises": sum(result["eager_raises"] for result in results.values()),
     }
 

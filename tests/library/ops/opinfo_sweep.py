@@ -8,6 +8,7 @@ Importing the database freezes `torch.backends` and seeds the generators, so tes
 """
 
 import argparse
+import functools
 import json
 import os
 import random
@@ -30,18 +31,22 @@ from torch.testing._internal import common_methods_invocations as database
 import trainhlo
 
 ROOT = Path(__file__).parents[3]
+ENTRIES = {entry.full_name: entry for entry in database.op_db}
 SAMPLES_PER_PROGRAM = 32
-SAMPLES_PER_TURN = 64
 NOT_STARTED = {"samples": 0, "eager_raises": 0, "remaining": True, "faults": dict.fromkeys(FAULTS, 0), "examples": []}
 
 # The database seeds the generator inside each random op's call, and export refuses a step that does.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
 
-def calls_of(entry, dtype):
+@functools.cache
+def calls_of(name, dtype, seed):
+    entry = ENTRIES[name]
     torch.manual_seed(0)
     samples = entry.sample_inputs("cpu", dtype, requires_grad=entry.supports_autograd and dtype.is_floating_point)
-    return [Call(entry.op, (sample.input, *sample.args), sample.kwargs) for sample in samples]
+    calls = [Call(entry.op, (sample.input, *sample.args), sample.kwargs) for sample in samples]
+    random.Random(seed).shuffle(calls)
+    return calls
 
 
 def check(calls, runtime, faults):
@@ -59,15 +64,14 @@ def check(calls, runtime, faults):
 
 def advance(entry, options, so_far):
     """The entry's result after its next few samples."""
-    calls = calls_of(entry, getattr(torch, options.dtype))
-    random.Random(options.seed).shuffle(calls)
+    calls = calls_of(entry.full_name, getattr(torch, options.dtype), options.seed)
     done = so_far["samples"] + so_far["eager_raises"]
     calls = calls[done : options.samples]
-    turn = calls[:SAMPLES_PER_TURN]
+    turn = calls[:SAMPLES_PER_PROGRAM]
     usable = list(filter(Call.runs_in_eager, turn))
     faults = {kind: [] for kind in FAULTS}
-    for start in range(0, len(usable), SAMPLES_PER_PROGRAM):
-        check(usable[start : start + SAMPLES_PER_PROGRAM], options.runtime, faults)
+    if usable:
+        check(usable, options.runtime, faults)
     jax.clear_caches()
     counts = {kind: so_far["faults"][kind] + len(faults[kind]) for kind in FAULTS}
     samples = so_far["samples"] + len(usable)
@@ -131,6 +135,7 @@ def main():
         if options.names or known.get(entry.full_name, {}).get("status") != "passed":
             known.pop(entry.full_name, None)
     # In turns, so that a few entries with a thousand samples each do not hold up the others.
+    entries.sort(key=lambda entry: known.get(entry.full_name, NOT_STARTED)["samples"])
     waiting = deque(entry for entry in entries if known.get(entry.full_name, NOT_STARTED)["remaining"])
     while waiting and time.monotonic() - began < options.seconds:
         entry = waiting.popleft()

@@ -1,18 +1,33 @@
 """Special functions."""
 
 import math
+from collections.abc import Callable
 
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.scipy import special
+from jaxlib.mlir.dialects import chlo
 from numpy.polynomial import Polynomial
 
 from trainhlo.lower.ops.arrays import Array, Out, aten, cast, pointwise, promote, total, where
 from trainhlo.lower.registry import lowering
 
+
+def _from_chlo(name: str) -> Callable[[Array], Array]:
+    """CHLO's form, which expands to plain ops. Newer JAX would call a kernel of its own."""
+    primitive = Primitive(f"chlo_{name}")
+    primitive.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(primitive, lambda context, x: [getattr(chlo, name)(x)])
+    return primitive.bind
+
+
+_lgamma, _digamma = _from_chlo("lgamma"), _from_chlo("digamma")
+
 pointwise(aten.erf)(lax.erf)
 pointwise(aten.erfc)(lax.erfc)
 pointwise(aten.erfinv)(lax.erf_inv)
-pointwise(aten.lgamma)(lax.lgamma)
+pointwise(aten.lgamma)(_lgamma)
 pointwise(aten.igamma)(lax.igamma)
 pointwise(aten.igammac)(lax.igammac)
 pointwise(aten.special_ndtri)(special.ndtri)
@@ -25,7 +40,7 @@ pointwise(aten.sinc)(lambda x: where(x == 0, 1, lax.sin(math.pi * x) / (math.pi 
 
 @pointwise(aten.digamma)
 def digamma(x: Array) -> Array:
-    return where(x == 0, lax.div(cast(-1, x.dtype), x), lax.digamma(x))
+    return where(x == 0, lax.div(cast(-1, x.dtype), x), _digamma(x))
 
 
 @lowering(aten.polygamma)
