@@ -39,6 +39,10 @@ def _names(names):
     return ", ".join(f"`{name}`" for name in sorted(names))
 
 
+def _paragraph(names):
+    return textwrap.fill(_names(names), 120, break_on_hyphens=False)
+
+
 def _table(header, rows):
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
 
@@ -53,7 +57,7 @@ def _figures(results):
         "Counted": len(counted),
         "**Pass on every sample that ran**": f"**{statuses['passed']} ({statuses['passed'] / len(counted):.1%})**",
         "Refused on one sample or more": statuses["refused"],
-        "No sample runs in eager": statuses["unchecked"],
+        "No sample has run": statuses["unchecked"],
         "Wrong or crashing, left-out entries included": sum(r["status"] in FAULTS[:2] for r in results.values()),
         "Samples compared": f"{compared:,}",
         "Samples refused": f"{sum(result['faults']['refused'] for result in results.values()):,}",
@@ -88,7 +92,9 @@ def render(paths):
     sweeps = [read_results(path) for path in paths]
     figures = [_figures(results) for results in sweeps]
     names = {name for results in sweeps for name in results}
-    passing = {name for name in names if all(each[name]["status"] == "passed" for each in sweeps if name in each)}
+    statuses = {name: {each[name]["status"] for each in sweeps if name in each} for name in names}
+    passing = {name for name in names if statuses[name] == {"passed"}}
+    refused, unchecked = ({name for name in names if kind in statuses[name]} for kind in ("refused", "unchecked"))
     groups = {group: {name for name in names if left_out(name) == group} for group in LEFT_OUT}
     sections = [
         _table(["", *titles], [(row, *(column[row] for column in figures)) for row in figures[0]]),
@@ -97,10 +103,11 @@ def render(paths):
         "### Left out of the count\n\nThese run in the sweep too.",
         _table(
             ["Group", "Pass", "Refused"],
-            [(group, _names(members & passing), _names(members - passing)) for group, members in groups.items()],
+            [(group, _names(members & passing), _names(members & refused)) for group, members in groups.items()],
         ),
+        *(["### Not run in every environment", _paragraph(unchecked)] if unchecked else []),
         "### Passing",
-        textwrap.fill(_names(passing.difference(*groups.values())), 120, break_on_hyphens=False),
+        _paragraph(passing.difference(*groups.values())),
     ]
     return "\n\n".join(sections)
 

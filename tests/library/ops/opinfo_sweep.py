@@ -33,7 +33,6 @@ import trainhlo
 ROOT = Path(__file__).parents[3]
 ENTRIES = {entry.full_name: entry for entry in database.op_db}
 SAMPLES_PER_PROGRAM = 32
-NOT_STARTED = {"samples": 0, "eager_raises": 0, "remaining": True, "faults": dict.fromkeys(FAULTS, 0), "examples": []}
 
 # The database seeds the generator inside each random op's call, and export refuses a step that does.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -62,11 +61,18 @@ def check(calls, runtime, faults):
                 check([call], runtime, faults)
 
 
-def advance(entry, options, so_far):
-    """The entry's result after its next few samples."""
-    calls = calls_of(entry.full_name, getattr(torch, options.dtype), options.seed)
-    done = so_far["samples"] + so_far["eager_raises"]
-    calls = calls[done : options.samples]
+def chosen_calls(name, options):
+    return calls_of(name, getattr(torch, options.dtype), options.seed)[: options.samples]
+
+
+def not_started(name, options):
+    counts = {"samples": 0, "eager_raises": 0, "remaining": len(chosen_calls(name, options))}
+    return {"name": name, "status": "unchecked", **counts, "faults": dict.fromkeys(FAULTS, 0), "examples": []}
+
+
+def advance(so_far, options):
+    """An entry's result after its next few samples."""
+    calls = chosen_calls(so_far["name"], options)[so_far["samples"] + so_far["eager_raises"] :]
     turn = calls[:SAMPLES_PER_PROGRAM]
     usable = list(filter(Call.runs_in_eager, turn))
     faults = {kind: [] for kind in FAULTS}
@@ -77,7 +83,7 @@ def advance(entry, options, so_far):
     samples = so_far["samples"] + len(usable)
     status = next((kind for kind in FAULTS if counts[kind]), "passed" if samples else "unchecked")
     return {
-        "name": entry.full_name,
+        "name": so_far["name"],
         "status": status,
         "samples": samples,
         "eager_raises": so_far["eager_raises"] + len(turn) - len(usable),
@@ -89,17 +95,16 @@ def advance(entry, options, so_far):
 
 def chosen_entries(options):
     dtype = getattr(torch, options.dtype)
-    entries = [
-        entry
-        for entry in database.op_db
+    names = [
+        name
+        for name, entry in ENTRIES.items()
         if entry.supports_autograd != options.without_autograd and dtype in entry.supported_dtypes("cpu")
     ]
-    if unknown := set(options.names) - {entry.full_name for entry in entries}:
+    if unknown := set(options.names) - set(names):
         sys.exit(f"no such entries: {', '.join(sorted(unknown))}")
     if options.entries:
-        counted = [entry for entry in entries if not left_out(entry.full_name)]
-        return random.Random(options.seed).sample(counted, options.entries)
-    return [entry for entry in entries if not options.names or entry.full_name in options.names]
+        return random.Random(options.seed).sample([name for name in names if not left_out(name)], options.entries)
+    return options.names or names
 
 
 def parse_options():
@@ -128,31 +133,33 @@ def results_file(options):
 def main():
     options, began = parse_options(), time.monotonic()
     warnings.simplefilter("ignore")
-    entries, path = chosen_entries(options), results_file(options)
+    names, path = chosen_entries(options), results_file(options)
     path.parent.mkdir(parents=True, exist_ok=True)
     known = read_results(path)
-    for entry in entries if options.again else ():
-        if options.names or known.get(entry.full_name, {}).get("status") != "passed":
-            known.pop(entry.full_name, None)
-    # In turns, so that a few entries with a thousand samples each do not hold up the others.
-    entries.sort(key=lambda entry: known.get(entry.full_name, NOT_STARTED)["samples"])
-    waiting = deque(entry for entry in entries if known.get(entry.full_name, NOT_STARTED)["remaining"])
-    while waiting and time.monotonic() - began < options.seconds:
-        entry = waiting.popleft()
-        result = known[entry.full_name] = advance(entry, options, known.get(entry.full_name, NOT_STARTED))
+
+    def keep(result):
+        known[result["name"]] = result
         with path.open("a") as file:
             print(json.dumps(result), file=file)
+
+    for name in names:
+        if name not in known or (options.again and (options.names or known[name]["status"] != "passed")):
+            keep(not_started(name, options))
+    # In turns, so that a few entries with a thousand samples each do not hold up the others.
+    names.sort(key=lambda name: (known[name]["samples"], bool(left_out(name))))
+    waiting = deque(name for name in names if known[name]["remaining"])
+    while waiting and time.monotonic() - began < options.seconds:
+        name = waiting.popleft()
+        keep(result := advance(known[name], options))
         if result["remaining"]:
-            waiting.append(entry)
+            waiting.append(name)
         elif result["status"] != "passed":
-            print(result["name"], result["status"], result["faults"], *result["examples"][:1], flush=True)
-    results = [known[entry.full_name] for entry in entries if entry.full_name in known]
+            print(name, result["status"], result["faults"], *result["examples"][:1], flush=True)
+    results = [known[name] for name in names]
     print(summary(results), f"{len(waiting)} still to run.")
-    if waiting or any(result["status"] in ("wrong", "crashed") for result in results):
-        return 1
     if options.page:
         write_page(ROOT / "docs" / "coverage.md", sorted(options.results.glob("whole-*.jsonl")))
-    return 0
+    return bool(waiting) or any(result["status"] in ("wrong", "crashed") for result in results)
 
 
 if __name__ == "__main__":

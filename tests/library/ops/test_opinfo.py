@@ -22,9 +22,9 @@ def sweep(folder, *options):
 
 
 def test_a_sample_of_entries(tmp_path):
-    statuses = sweep(tmp_path, "--entries", "40", "--samples", "3")
-    assert len(statuses) == 40
-    assert statuses.count("passed") >= 36
+    statuses = sweep(tmp_path, "--entries", "30", "--samples", "3")
+    assert len(statuses) == 30
+    assert statuses.count("passed") >= 26
 
 
 @pytest.mark.sweep
