@@ -68,7 +68,7 @@ def strided_steps(root: Geometry, view: Geometry) -> list[Step]:
     dense = all(size == 1 or root.strides[dim] == span for dim, size, span in zip(order, sizes, spans, strict=True))
     total, start = math.prod(sizes), view.offset - root.offset
     last = start + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
-    if not dense or root.dtype != view.dtype or (math.prod(view.shape) and not 0 <= start <= last < total):
+    if not dense or root.dtype != view.dtype or (0 not in view.shape and not 0 <= start <= last < total):
         raise Untraceable(
             "as_strided shows memory that is not part of its tensor", "Call contiguous() on the tensor first."
         )
