@@ -138,7 +138,8 @@ def div(a: Array, b: Array, rounding_mode: str | None = None) -> Array:
 
 def exact_div(a: Array, b: Array) -> Array:
     """Compilers multiply by a constant's reciprocal, after which 41 / 41 rounds down to 0."""
-    return lax.div(a, lax.optimization_barrier(b) if is_float(b.dtype) else b)
+    # The select changes no result, and hides the constant. XLA in jax 0.10 sees through an optimization barrier.
+    return lax.div(a, where(lax.ne(a, a), a, b) if is_float(b.dtype) else b)
 
 
 @pointwise(aten.pow)
