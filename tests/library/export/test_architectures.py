@@ -27,7 +27,11 @@ def export(make):
     "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.sweep) for name in ARCHITECTURES]
 )
 def test_architecture_verifies(name):
-    assert trainhlo.verify(export(ARCHITECTURES[name]))
+    if name == "mixtral" and torch.__version__ < "2.11":  # there, transformers branches on the alignment of memory
+        with pytest.raises(trainhlo.ExportError, match="address of a tensor"):
+            export(ARCHITECTURES[name])
+    else:
+        assert trainhlo.verify(export(ARCHITECTURES[name]))
 
 
 @pytest.mark.parametrize(("name", "options"), [("BertForMaskedLM", SMALL), ("BartForConditionalGeneration", TWO_SIDED)])
