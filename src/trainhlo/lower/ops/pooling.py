@@ -22,7 +22,6 @@ from trainhlo.lower.ops.arrays import (
     is_nan,
     lowest,
     pad_last,
-    stack,
     total,
     where,
     widen,
@@ -175,8 +174,10 @@ def _max_pool(rank: int, out: Out, x: Array, *options: Any) -> tuple[Array, Arra
         stops = [offset + (a.windows - 1) * a.stride + 1 for offset, a in zip(offsets, axes, strict=True)]
         taps.append(lax.slice(padded, [0] * len(leading) + list(offsets), [*leading, *stops], strides))
         shifts.append(flat_index(offsets, sizes))
-    # A reduction, because XLA would repeat a chain of selects for each element of the backward pass.
-    peak, shift = _first_maximum(stack(taps, 0), along(np.array(shifts), 0, x.ndim + 1), (0,))
+    peak, shift = taps[0], lax.full(out[0].shape, shifts[0])
+    for tap, tap_shift in zip(taps[1:], shifts[1:], strict=True):
+        wins = (tap > peak) | is_nan(tap)
+        peak, shift = lax.select(wins, tap, peak), where(wins, tap_shift, shift)
     corner = _flat_positions([axis.taps()[:, 0] for axis in axes], sizes)
     first_inside = _flat_positions([_inside(axis)[:, 0] for axis in axes], sizes)
     return peak, where(peak == lowest(x.dtype), first_inside, corner + shift)  # the padding ties with the lowest value
