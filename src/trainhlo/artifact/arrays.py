@@ -1,5 +1,6 @@
 """Element types, and NumPy views of the arrays that NumPy, JAX, PyTorch and runtimes hand over."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +27,11 @@ def is_array(value: Any) -> bool:
 
 
 def dtype_name(array: Any) -> str:
-    dtype = array.dtype
+    return _name_of(array.dtype)
+
+
+@functools.cache  # NumPy works a name out anew each time, which a small step would notice
+def _name_of(dtype: Any) -> str:
     return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
 
 

@@ -79,6 +79,11 @@ class Convolution:
         return self.feature_groups * self.batch_groups
 
     @property
+    def is_weight_gradient(self) -> bool:
+        """It sums over the layer's batch, so the batch and feature dimensions have changed places. Only a hint."""
+        return self.lhs_order[0] > self.lhs_order[1]
+
+    @property
     def flops(self) -> int:
         """Two for each product of real values; those with padding or dilation are left out."""
         pairs = math.prod(int((axis.reads() >= 0).sum()) for axis in self.axes)

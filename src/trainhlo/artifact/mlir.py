@@ -21,6 +21,17 @@ Value = Any
 
 ALIAS = "tf.aliasing_output"
 STRUCTURE = ("builtin.module", "func.func", "func.return", "stablehlo.return")
+ELEMENTWISE = frozenset(
+    f"stablehlo.{name}"
+    for family in (
+        "add subtract multiply divide remainder power maximum minimum clamp abs negate sign",
+        "sqrt rsqrt cbrt exponential exponential_minus_one log log_plus_one logistic tanh sine cosine tan atan2",
+        "floor ceil round_nearest_afz round_nearest_even reduce_precision convert compare select is_finite",
+        "and or xor not shift_left shift_right_arithmetic shift_right_logical",
+    )
+    for name in family.split()
+)
+_MOVES_DATA = ("reshape", "transpose", "broadcast_in_dim", "reverse")
 _BYTECODE = b"ML\xefR"
 _DTYPES = {mlir_type: dtype for dtype, mlir_type in MLIR_TYPES.items()} | {"complex<f64>": "complex128"}
 
@@ -110,6 +121,11 @@ def body(op: Op) -> Any:
     return op.regions[0].blocks[0]
 
 
+def operations(function: Op) -> list[Op]:
+    """The ops of a function's own block, without those in their regions."""
+    return [op.operation for op in body(function).operations]
+
+
 def block_arguments(op: Op) -> list[Value]:
     return [value for region in op.regions for block in region.blocks for value in block.arguments]
 
@@ -117,6 +133,14 @@ def block_arguments(op: Op) -> list[Value]:
 def producer(value: Value) -> str:
     """The name of the op that makes a value; empty for an argument."""
     return "" if isinstance(value.owner, ir.Block) else value.owner.operation.name
+
+
+def is_just(region: Any, name: str) -> bool:
+    """Whether a region returns one op of this name on its arguments, in their order."""
+    block = region.blocks[0]
+    first, *rest = (op.operation for op in block.operations)
+    is_one_op = len(rest) == 1 and list(rest[0].operands) == list(first.results)
+    return is_one_op and first.name == name and list(first.operands) == list(block.arguments)
 
 
 def callee(op: Op) -> str | None:
@@ -160,6 +184,14 @@ def replace(op: Op, values: Sequence[Value]) -> None:
     for result, value in zip(op.results, values, strict=True):
         result.replace_all_uses_with(value)
     op.erase()
+
+
+def erase_unused(function: Op) -> None:
+    """Erases the function's unused ops, except those that could have an effect."""
+    for op in reversed(operations(function)):
+        is_pure = op.name in ELEMENTWISE or op.name.removeprefix("stablehlo.") in _MOVES_DATA
+        if is_pure and next(iter(op.result.uses), None) is None:
+            op.erase()
 
 
 def location_name(location: Any) -> str:

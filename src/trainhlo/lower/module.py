@@ -14,12 +14,12 @@ import torch
 from jaxlib.mlir import ir
 
 from trainhlo.artifact import mlir
+from trainhlo.artifact.inlining import inline_calls
 from trainhlo.capture import graph as g
 from trainhlo.capture.origin import own_line
 from trainhlo.capture.program import Program
 from trainhlo.errors import ExportError
 from trainhlo.lower import metadata
-from trainhlo.lower.inlining import inline_calls
 from trainhlo.lower.interpreter import REGION, SCOPE, Interpreter, spec_of
 
 

@@ -1,7 +1,8 @@
 """Convolutions as slices, matrix products and multiplications, for the forms that a back end runs badly.
 
 A gradient is a convolution too. That of the input has a dilated input if the layer has a stride; that of the weight
-has a large kernel and a small result. The "taps" are the positions of whichever of these two is smaller.
+has a large kernel and a small result. The "taps" are the positions of whichever of these two is smaller. Every form
+is right for every convolution, unless it says otherwise; it is fast for maps whose channels are last.
 """
 
 import dataclasses
@@ -9,7 +10,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +21,14 @@ from trainhlo.artifact import mlir
 from trainhlo.artifact.convolution import Axis, Convolution
 from trainhlo.run.splice import Splicer
 
-# Takes x [group, in, *space, batch] and w [group, out, in, *kernel]; returns [group, out, *space, batch].
+# Takes x [batch, *space, group, in] and w [group, out, in, *kernel]; returns [batch, *space, group, out].
 Form = Callable[[Convolution, jax.Array, jax.Array], jax.Array]
+Tap = tuple[int, ...]
 
 
-def rewrite_convolutions(module: mlir.Module, choose: Callable[[Convolution], Form | None]) -> bool:
-    """Replaces each convolution for which `choose` gives a form. Says whether there was one."""
-    splicer, changed = Splicer(module), False
+def rewrite_convolutions(module: mlir.Module, choose: Callable[[Convolution], Form | None]) -> None:
+    """Replaces each convolution for which `choose` gives a form."""
+    splicer = Splicer(module)
     for op in mlir.walk(module):
         if op.name != "stablehlo.convolution" or any(0 in value.type.shape for value in (*op.operands, op.result)):
             continue
@@ -34,8 +36,6 @@ def rewrite_convolutions(module: mlir.Module, choose: Callable[[Convolution], Fo
         conv, rhs = _absorb_reversal(Convolution.of(op), op.operands[1])
         if form := choose(conv):
             splicer.replace(op, functools.partial(apply, form, conv), (form, conv), [lhs, rhs])
-            changed = True
-    return changed
 
 
 def _absorb_reversal(conv: Convolution, rhs: mlir.Value) -> tuple[Convolution, mlir.Value]:
@@ -55,15 +55,15 @@ def _absorb_reversal(conv: Convolution, rhs: mlir.Value) -> tuple[Convolution, m
 def apply(form: Form, conv: Convolution, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     # Sums of 16-bit floats would round at every tap.
     dtype = "float32" if conv.dtype in ("float16", "bfloat16") else conv.dtype
-    x, w = lhs.astype(dtype).transpose(conv.lhs_order), rhs.astype(dtype).transpose(conv.rhs_order)
-    space = x.shape[2:]
+    batch, feature, *space = conv.lhs_order
+    x, w = lhs.astype(dtype).transpose(batch, *space, feature), rhs.astype(dtype).transpose(conv.rhs_order)
     if conv.batch_groups > 1:
-        x = x.reshape(conv.groups, conv.batch, conv.in_features, *space)
+        x = jnp.moveaxis(x.reshape(conv.groups, conv.batch, *x.shape[1:]), 0, -2)
     else:
-        x = x.reshape(conv.batch, conv.groups, conv.in_features, *space).swapaxes(0, 1)
-    y = form(conv, jnp.moveaxis(x, 1, -1), w.reshape(conv.groups, conv.out_features, *w.shape[1:]))
-    y = jnp.moveaxis(y.reshape(-1, *y.shape[2:]), -1, 0)
-    return y.transpose(np.argsort(conv.out_order)).astype(conv.dtype)
+        x = x.reshape(*x.shape[:-1], conv.groups, conv.in_features)
+    y = form(conv, x, w.reshape(conv.groups, conv.out_features, *w.shape[1:]))
+    batch, feature, *space = conv.out_order
+    return y.reshape(*y.shape[:-2], -1).transpose(np.argsort([batch, *space, feature])).astype(conv.dtype)
 
 
 def _live(axis: Axis, dimension: int) -> range:
@@ -72,7 +72,7 @@ def _live(axis: Axis, dimension: int) -> range:
     return range(found[0], found[-1] + 1) if found.size else range(1)
 
 
-def _kernel_taps(conv: Convolution, w: jax.Array) -> tuple[list[tuple[int, ...]], jax.Array]:
+def _kernel_taps(conv: Convolution, w: jax.Array) -> tuple[list[Tap], jax.Array]:
     """The kernel positions that matter, and their weights as [group, out, in, tap]."""
     positions = []
     for i, axis in enumerate(conv.axes):
@@ -83,110 +83,130 @@ def _kernel_taps(conv: Convolution, w: jax.Array) -> tuple[list[tuple[int, ...]]
     return list(itertools.product(*positions)), w.reshape(*w.shape[:3], -1)
 
 
-def _windows(
-    conv: Convolution, x: jax.Array, taps: list[tuple[int, ...]], first: int, of_outputs: bool
-) -> list[jax.Array]:
-    """For each tap, what it reads from `x`, whose spatial dimensions start at `first`."""
-    padding = [(0, 0, 0)] * x.ndim
-    for i, axis in enumerate(conv.axes):
+def _pad(x: jax.Array, spatial: Iterable[tuple[int, int, int]]) -> jax.Array:
+    padding = [(0, 0, 0), *spatial]
+    return lax.pad(x, jnp.zeros((), x.dtype), padding + [(0, 0, 0)] * (x.ndim - len(padding)))
+
+
+def _padded(axes: Sequence[Axis], x: jax.Array, taps: list[Tap]) -> jax.Array:
+    """All that the windows read from `x`, whose spatial dimensions follow the first."""
+    padding = []
+    for axis in axes:
         needed = (axis.out - 1) * axis.stride + (axis.kernel - 1) * axis.kernel_dilation
-        padding[first + i] = (
-            axis.low,
-            needed - axis.low - (axis.size - 1) * axis.input_dilation,
-            axis.input_dilation - 1,
-        )
-    x = lax.pad(x, jnp.zeros((), x.dtype), padding)
-    windows = []
-    for tap in taps:
-        start, stop, steps = [0] * x.ndim, list(x.shape), [1] * x.ndim
-        for i, (axis, position) in enumerate(zip(conv.axes, tap, strict=True), first):
-            along = [(axis.kernel_dilation, axis.kernel), (axis.stride, axis.out)]
-            (tap_step, _), (steps[i], count) = along[::-1] if of_outputs else along
-            start[i] = position * tap_step
-            stop[i] = start[i] + (count - 1) * steps[i] + 1
-        windows.append(lax.slice(x, start, stop, steps))
-    return windows
+        padding.append((axis.low, needed - axis.low - (axis.size - 1) * axis.input_dilation, axis.input_dilation - 1))
+    x = _pad(x, padding)
+    return lax.optimization_barrier(x) if len(taps) > 1 else x  # or each tap would compute its input anew
 
 
-def _output_taps(conv: Convolution, w: jax.Array) -> tuple[list[tuple[int, ...]], jax.Array]:
-    flipped = [3 + i for i, axis in enumerate(conv.axes) if axis.reversed]
-    return list(itertools.product(*(_live(axis, 0) for axis in conv.axes))), lax.rev(w, flipped)
+def _window(axes: Sequence[Axis], tap: Tap) -> tuple[slice, ...]:
+    starts = (position * axis.kernel_dilation for axis, position in zip(axes, tap, strict=True))
+    return tuple(slice(s, s + (a.out - 1) * a.stride + 1, a.stride) for s, a in zip(starts, axes, strict=True))
+
+
+def _read(axes: Sequence[Axis], padded: jax.Array, tap: Tap) -> jax.Array:
+    for i, span in enumerate(_window(axes, tap), 1):
+        padded = lax.slice_in_dim(padded, span.start, span.stop, span.step, i)
+    return padded
+
+
+def _gather(axes: Sequence[Axis], x: jax.Array, taps: list[Tap]) -> jax.Array:
+    """What each tap reads, as [batch, position, tap, channel]. One gather is faster than slices, also to compile."""
+    x = _padded(axes, x, taps)
+    batch, *space, groups, features = x.shape
+    if len(taps) == 1:
+        return _read(axes, x, taps[0]).reshape(batch, -1, 1, groups * features)
+    rows = np.arange(math.prod(space), dtype=np.int32).reshape(space)
+    table = np.stack([rows[_window(axes, tap)].ravel() for tap in taps], -1)
+    return x.reshape(batch, rows.size, -1).at[:, table].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _total(terms: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.add, terms)
+
+
+def _product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """A matrix product for each group; with one group a plain one, which back ends run better."""
+    in_a, in_b, in_result = (term.index("g") for term in subscripts.replace("->", ",").split(","))
+    if a.shape[in_a] > 1:
+        return jnp.einsum(subscripts, a, b, precision="highest")
+    result = jnp.einsum(subscripts.replace("g", ""), a.squeeze(in_a), b.squeeze(in_b), precision="highest")
+    return jnp.expand_dims(result, in_result)
+
+
+def _patches(axes: Sequence[Axis], x: jax.Array, taps: list[Tap]) -> jax.Array:
+    """[position, group, in and tap]. A layer and its weight gradient build the same, so they share it."""
+    return _gather(axes, x, taps).swapaxes(2, 3).reshape(-1, x.shape[-2], x.shape[-1] * len(taps))
+
+
+def gather_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+    """Stacks what each kernel position reads, and multiplies once. Leaves a layer's weights in their layout."""
+    taps, w = _kernel_taps(conv, w)
+    y = _product("pgi,goi->pgo", _patches(conv.axes, x, taps), w.reshape(*w.shape[:2], -1))
+    return y.reshape(conv.batch, *(axis.out for axis in conv.axes), *y.shape[1:])
+
+
+def depthwise_sum(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+    """Multiplies and adds tap by tap. For groups with one input feature."""
+    taps, w = _kernel_taps(conv, w)
+    w = lax.optimization_barrier(w.transpose(3, 2, 0, 1))
+    x = _padded(conv.axes, x, taps)
+    windows = enumerate(_read(conv.axes, x, tap) for tap in taps)
+    y = _total(window[..., i : i + 1] * w[t, i] for t, window in windows for i in range(conv.in_features))
+    return lax.optimization_barrier(y)
+
+
+def scatter_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+    """Multiplies once, then adds each kernel position's share into place. For input gradients: the stride must be 1."""
+    taps, w = _kernel_taps(conv, w.swapaxes(1, 2))
+    shares = _product("pgi,gio->pgo", x.reshape(-1, *x.shape[-2:]), w.reshape(*w.shape[:2], -1))
+    shares = shares.reshape(*x.shape[:-1], conv.out_features, len(taps))
+    y = _total(_scatter(conv, shares[..., t], tap) for t, tap in enumerate(taps))
+    return lax.optimization_barrier(y) if len(taps) > 1 else y
+
+
+def _scatter(conv: Convolution, share: jax.Array, tap: Tap) -> jax.Array:
+    padding = []
+    for axis, position in zip(conv.axes, tap, strict=True):
+        low = axis.low - position * axis.kernel_dilation
+        padding.append((low, axis.out - low - (axis.size - 1) * axis.input_dilation - 1, axis.input_dilation - 1))
+    return _pad(share, padding)
+
+
+def _as_layer(conv: Convolution, x: jax.Array, w: jax.Array) -> tuple[list[Axis], list[Tap], jax.Array, jax.Array]:
+    """A weight gradient in its layer's terms: the axes, the taps, the input and the gradient of the output."""
+    axes = [
+        dataclasses.replace(a, kernel=a.out, out=a.kernel, stride=a.kernel_dilation, kernel_dilation=a.stride)
+        for a in conv.axes
+    ]
+    grad = lax.rev(w, [3 + i for i, axis in enumerate(conv.axes) if axis.reversed])
+    taps = list(itertools.product(*(_live(axis, 0) for axis in conv.axes)))
+    return axes, taps, x.swapaxes(0, -1), jnp.moveaxis(grad, (0, 1), (-2, -1))
 
 
 def _place_outputs(conv: Convolution, y: jax.Array) -> jax.Array:
     """From [group, out, batch, tap] to the whole result, with zeros for the outputs that read only padding."""
     live = [_live(axis, 0) for axis in conv.axes]
     padding = [(span.start, axis.out - span.stop) for span, axis in zip(live, conv.axes, strict=True)]
-    return jnp.moveaxis(jnp.pad(y.reshape(*y.shape[:3], *map(len, live)), [(0, 0)] * 3 + padding), 2, -1)
-
-
-def _product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """A matrix product for each group; with one group a plain one, which back ends run better."""
-    if len(a) == 1:
-        return jnp.einsum(subscripts.replace("g", ""), a[0], b[0], precision="highest")[None]
-    return jnp.einsum(subscripts, a, b, precision="highest")
-
-
-def gather_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
-    """Stacks what each kernel position reads, and multiplies once. Leaves a layer's weights in their layout."""
-    taps, w = _kernel_taps(conv, w)
-    patches = jnp.stack(_windows(conv, x, taps, 2, of_outputs=False), 2)
-    w = w.reshape(*w.shape[:2], -1)
-    y = _product("goi,gip->gop", w, patches.reshape(conv.groups, w.shape[2], -1))
-    return y.reshape(*y.shape[:2], *patches.shape[3:])
-
-
-def scatter_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
-    """Multiplies once, then adds each kernel position's share into place. For input gradients: the stride must be 1."""
-    taps, w = _kernel_taps(conv, w.swapaxes(1, 2))
-    rows = x.reshape(*x.shape[:2], -1).swapaxes(1, 2)
-    shares = _product("gpi,gio->gpo", rows, w.reshape(*w.shape[:2], -1)).swapaxes(1, 2)
-    shares = shares.reshape(conv.groups, conv.out_features, len(taps), *x.shape[2:])
-    return functools.reduce(operator.add, (_scatter(conv, shares[:, :, i], tap, 2) for i, tap in enumerate(taps)))
-
-
-def _scatter(conv: Convolution, share: jax.Array, tap: tuple[int, ...], first: int) -> jax.Array:
-    padding = [(0, 0, 0)] * share.ndim
-    for i, (axis, position) in enumerate(zip(conv.axes, tap, strict=True), first):
-        low = axis.low - position * axis.kernel_dilation
-        padding[i] = low, axis.out - low - (axis.size - 1) * axis.input_dilation - 1, axis.input_dilation - 1
-    return lax.pad(share, jnp.zeros((), share.dtype), padding)
+    return jnp.moveaxis(jnp.pad(y.reshape(*y.shape[:3], *map(len, live)), [(0, 0)] * 3 + padding), (0, 1), (-2, -1))
 
 
 def weight_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
     """Stacks what each output position reads, and multiplies once. For weight gradients."""
-    taps, w = _output_taps(conv, w)
-    patches = jnp.stack(_windows(conv, x.swapaxes(1, -1), taps, 2, of_outputs=True), 2)
-    w = jnp.moveaxis(w, 2, -1).reshape(*w.shape[:2], -1)
-    y = _product("goi,gpi->gop", w, patches.reshape(conv.groups, -1, w.shape[2]))
+    axes, taps, x, grad = _as_layer(conv, x, w)
+    patches, grad = _patches(axes, x, taps), grad.reshape(-1, *grad.shape[-2:])
+    if len(patches) >= patches.shape[2] > conv.out_features:  # a long sum is faster with its wide operand on the left
+        y = lax.optimization_barrier(_product("pgi,pgo->gio", patches, grad)).swapaxes(1, 2)
+    else:
+        y = _product("pgo,pgi->goi", grad, patches)
     return _place_outputs(conv, y.reshape(*y.shape[:2], conv.batch, len(taps)))
 
 
-def _groups_last(x: jax.Array) -> jax.Array:
-    """From [group, feature, *space, batch] to [batch, *space, feature, group], which vectorizes over the groups."""
-    return x.transpose(x.ndim - 1, *range(2, x.ndim - 1), 1, 0)
-
-
-def depthwise_sum(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
-    """Multiplies and adds tap by tap. For groups with one input feature."""
-    taps, w = _kernel_taps(conv, w)
-    w = w.transpose(3, 2, 1, 0)
-    windows = _windows(conv, _groups_last(x), taps, 1, of_outputs=False)
-    terms = (window[..., i : i + 1, :] * w[t, i] for t, window in enumerate(windows) for i in range(conv.in_features))
-    y = functools.reduce(operator.add, terms)
-    return y.transpose(y.ndim - 1, y.ndim - 2, *range(1, y.ndim - 2), 0)
-
-
 def depthwise_weight_sum(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
-    """Gathers what each output position reads, multiplies and sums. For the weight gradient of `depthwise_sum`."""
-    taps, w = _output_taps(conv, w)
-    # One gather compiles much faster than a slice and a sum for each tap. Row 0 stands for padding.
-    rows = np.arange(1, 1 + math.prod(x.shape[2:-1]), dtype=np.int32).reshape(x.shape[2:-1])
-    rows = np.pad(rows, [(0, 1)] * rows.ndim)
-    reads = [axis.reads() for axis in conv.axes]
-    table = np.stack([rows[np.ix_(*(read[i] for read, i in zip(reads, tap, strict=True)))].ravel() for tap in taps])
-    x = x.reshape(*x.shape[:2], -1, conv.batch).transpose(2, 1, 3, 0)
-    patches = jnp.take(jnp.pad(x, [(1, 0), (0, 0), (0, 0), (0, 0)]), table, 0, mode="clip")
-    w = w.reshape(*w.shape[:3], -1).transpose(3, 2, 1, 0)
-    y = (patches[..., None, :] * w[:, :, None]).sum((1, 2))  # over the kernel's positions and the input features
-    return _place_outputs(conv, y.transpose(3, 2, 1, 0))
+    """Multiplies what each output position reads, and sums. For the weight gradient of `depthwise_sum`."""
+    axes, taps, x, grad = _as_layer(conv, x, w)
+    patches = _gather(axes, x, taps)
+    grad = lax.optimization_barrier(grad).reshape(*patches.shape[:2], 1, conv.groups, conv.out_features, 1)
+    # Fused with its product, the sum would not be vectorized.
+    products = lax.optimization_barrier(patches.reshape(*patches.shape[:3], conv.groups, 1, conv.batch) * grad)
+    sums = products.reshape(math.prod(products.shape[:2]), -1).sum(0)
+    return _place_outputs(conv, jnp.moveaxis(sums.reshape(products.shape[2:]), 0, -1))

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,17 +37,9 @@ def adapt_for_iree(bytecode: bytes, backend: str) -> bytes:
         return portable.oldest_form(mlir.serialize(module))
 
 
-def _is_just(region: Any, name: str) -> bool:
-    """Whether a region returns one op of this name on its arguments, in their order."""
-    block = region.blocks[0]
-    first, *rest = (op.operation for op in block.operations)
-    is_one_op = len(rest) == 1 and list(rest[0].operands) == list(first.results)
-    return is_one_op and first.name == name and list(first.operands) == list(block.arguments)
-
-
 def _is_max_pool_gradient(op: mlir.Op) -> bool:
     """The one use that JAX and torch_xla have for `select_and_scatter`, which IREE rejects."""
-    if not (_is_just(op.regions[0], "stablehlo.compare") and _is_just(op.regions[1], "stablehlo.add")):
+    if not (mlir.is_just(op.regions[0], "stablehlo.compare") and mlir.is_just(op.regions[1], "stablehlo.add")):
         return False
     direction = mlir.body(op).operations[0].attributes["comparison_direction"]
     return stablehlo.ComparisonDirectionAttr(direction).value == "GE"
@@ -101,7 +92,7 @@ def _is_long_float32_sum(reduce: mlir.Op) -> bool:
     shape, dtype = mlir.shape_and_dtype(reduce.operands[0].type)
     length = math.prod(shape[i] for i in mlir.ints(reduce.attributes["dimensions"]))
     return (
-        _is_just(reduce.regions[0], "stablehlo.add")
+        mlir.is_just(reduce.regions[0], "stablehlo.add")
         and len(reduce.results) == 1
         and dtype == "float32"
         and length >= _LONG_SUM

@@ -1,5 +1,6 @@
 """Running a module on XLA, or on any PJRT plugin that JAX sees."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from jaxlib.mlir.dialects import func
 from trainhlo.artifact import mlir
 from trainhlo.errors import CompileError
 from trainhlo.run.parallel import Placement
-from trainhlo.run.xla_cpu import tune_for_cpu
+from trainhlo.run.xla_cpu import compile_for_cpu, tune_for_cpu
 
 # As a JAX primitive the module gets jit's fast dispatch, donation, partitioning and compilation cache.
 _call_module = Primitive("trainhlo_module")
@@ -66,8 +67,10 @@ class XlaExecutable:
         if not isinstance(placement, Placement):
             single = _single_device_sharding(find_device(device))
             placement = Placement((single,) * len(arguments), (single,) * len(results))
-        if all(found.platform == "cpu" for sharding in placement.results[:1] for found in sharding.device_set):
+        platforms = {found.platform for sharding in placement.results[:1] for found in sharding.device_set}
+        if platforms == {"cpu"}:
             module = tune_for_cpu(module)
+        self._is_local = not isinstance(device, Placement)
         self._shardings, self._shapes = placement.arguments, [shape for shape, _ in arguments]
 
         def train_step(*arrays: jax.Array) -> list[jax.Array]:
@@ -82,13 +85,18 @@ class XlaExecutable:
             keep_unused=True,
         )
         with jax.enable_x64(True):
-            self.compiled = jitted.lower(*(jax.ShapeDtypeStruct(*argument) for argument in arguments)).compile()
+            lowered = jitted.lower(*(jax.ShapeDtypeStruct(*argument) for argument in arguments))
+            self.compiled = compile_for_cpu(lowered) if platforms == {"cpu"} else lowered.compile()
 
     def __call__(self, *arrays: Any) -> list[jax.Array]:
         # Without x64, JAX narrows NumPy's int64 and float64 on the way in.
         with jax.enable_x64(True):
             if len(set(map(id, arrays))) < len(arrays):
                 arrays = _without_repeats(arrays)
+            if self._is_local:
+                # JAX checks where the arrays are before it runs, and far faster than Python can.
+                with contextlib.suppress(ValueError):
+                    return self.compiled(*arrays)
             placed = [
                 array if getattr(array, "sharding", None) is sharding else _place(array, sharding, shape)
                 for array, sharding, shape in zip(arrays, self._shardings, self._shapes, strict=True)

@@ -1,31 +1,78 @@
 """Ways round what XLA runs slowly on a CPU. They apply at compile time; the saved module stays as it is."""
 
 import math
+from typing import Any
+
+import jax
 
 from trainhlo.artifact import mlir
 from trainhlo.artifact.convolution import Convolution
-from trainhlo.run import convolutions
+from trainhlo.artifact.inlining import inline_calls
+from trainhlo.run import convolutions, fusion, malloc
+from trainhlo.run.channels_last import move_channels_last
+from trainhlo.run.one_hot import look_up_one_hot_sums
+from trainhlo.run.views import shorten_views
 
 _MAX_TAPS = 64  # each tap is an op or two to compile
+# Without it, each weight is copied before its update, in case the backward pass still reads it.
+COMPILER_OPTIONS = {"xla_cpu_copy_insertion_use_region_analysis": True}
 
 
 def tune_for_cpu(bytecode: bytes) -> bytes:
     with mlir.opened(bytecode) as module:
-        return mlir.serialize(module) if convolutions.rewrite_convolutions(module, faster_form) else bytecode
+        main = mlir.functions(module)["main"]
+        mlir.inline_composites(module)
+        inline_calls(module)
+        look_up_one_hot_sums(module)
+        inline_calls(module)
+        move_channels_last(main)
+        convolutions.rewrite_convolutions(module, faster_form)
+        inline_calls(module)
+        shorten_views(main)
+        mlir.erase_unused(main)  # they would count as users below
+        mlir.run_passes(module, "cse")
+        fusion.compute_once(main)
+        return mlir.serialize(module)
+
+
+def compile_for_cpu(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    options: dict[str, Any] = dict(COMPILER_OPTIONS)
+    in_blocks = _largest_tensor_bytes(lowered.compiler_ir()) <= malloc.BLOCK_BYTES  # XLA warns of each larger one
+    if in_blocks:
+        options["xla_multiheap_size_constraint_per_heap"] = malloc.BLOCK_BYTES
+    try:
+        compiled = lowered.compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        if "No such compile option" not in str(error):
+            raise
+        compiled = lowered.compile()  # the options only buy speed, and a later XLA may drop them
+    if in_blocks:
+        malloc.keep_scratch(getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0))
+    return compiled
+
+
+def _largest_tensor_bytes(module: mlir.Module) -> int:
+    types = {value.type for op in mlir.walk(module) for value in (*op.results, *mlir.block_arguments(op))}
+    # XLA computes 16-bit floats in 32 bits.
+    sizes = (
+        math.prod(shape) * (8 if dtype.endswith("64") else 16 if dtype == "complex128" else 4)
+        for shape, dtype in map(mlir.shape_and_dtype, types)
+    )
+    return max(sizes, default=0)
 
 
 def faster_form(conv: Convolution) -> convolutions.Form | None:
     outputs, kernel = (math.prod(getattr(axis, size) for axis in conv.axes) for size in ("out", "kernel"))
-    # A weight gradient sums over the layer's batch, so the batch and feature dimensions have changed places.
-    is_weight_gradient = outputs <= _MAX_TAPS and (conv.lhs_order[0] > conv.lhs_order[1] or kernel > _MAX_TAPS)
-    if not is_weight_gradient and kernel > _MAX_TAPS:
+    is_weight_gradient = outputs <= _MAX_TAPS and (conv.is_weight_gradient or kernel > _MAX_TAPS)
+    taps, channels = (outputs, conv.batch) if is_weight_gradient else (kernel, conv.in_features)
+    if taps > _MAX_TAPS:
         return None
-    if conv.groups > 1 and (conv.batch if is_weight_gradient else conv.in_features) == 1:
+    if conv.groups > 1 and channels == 1:
         return convolutions.depthwise_weight_sum if is_weight_gradient else convolutions.depthwise_sum
-    is_small = any(axis.size <= 4 or axis.kernel > axis.size for axis in conv.axes)
-    if not (is_small or conv.groups > 1):
+    is_mostly_zeros = any(axis.size <= 4 or axis.kernel > axis.size or axis.input_dilation > 1 for axis in conv.axes)
+    if not (is_mostly_zeros or taps == 1 or channels <= 4 or conv.groups > 1):
         return None
     if is_weight_gradient:
         return convolutions.weight_product
-    is_input_gradient = all(axis.reversed and axis.stride == 1 for axis in conv.axes)
+    is_input_gradient = all((axis.reversed or axis.kernel == 1) and axis.stride == 1 for axis in conv.axes)
     return convolutions.scatter_product if is_input_gradient else convolutions.gather_product

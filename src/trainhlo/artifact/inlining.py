@@ -1,4 +1,4 @@
-"""Inlines the helper functions that JAX emits. MLIR's own inliner leaves `func.call` alone in jaxlib's build."""
+"""Inlines a module's calls. MLIR's own inliner leaves `func.call` alone in jaxlib's build."""
 
 from __future__ import annotations
 
@@ -10,14 +10,13 @@ from trainhlo.artifact import mlir
 
 
 def inline_calls(module: Any) -> None:
-    """Leaves `@main` alone in the module. An inlined op has the location of its call."""
+    """Leaves no call in `@main`, and no function that only calls used. An inlined op has the location of its call."""
     functions = mlir.functions(module)
     main = functions.pop("main")
     while calls := [op for op in mlir.walk(main) if op.name == "func.call"]:
         for call in calls:
             _inline(call, mlir.body(functions[mlir.callee(call) or ""]))
-    for function in functions.values():
-        function.erase()
+    mlir.run_passes(module, "symbol-dce")
 
 
 def _inline(call: Any, body: Any) -> None:
