@@ -13,7 +13,8 @@ from trainhlo.artifact.arrays import to_numpy
 from trainhlo.artifact.reference import Reference
 from trainhlo.artifact.signature import Signature
 from trainhlo.artifact.step import ExportedStep
-from trainhlo.capture.program import capture
+from trainhlo.capture.attention import FlashAttention
+from trainhlo.capture.program import Program, capture
 from trainhlo.capture.reference import record
 from trainhlo.capture.step import Step
 from trainhlo.errors import ArgumentError, ArtifactError, ExportError
@@ -45,7 +46,9 @@ def export(
             raise ExportError(f"lowerings= has {op!r}: map ops such as torch.ops.aten.erf.default to JAX functions")
     try:
         step = Step.of(step_fn, args, kwargs, state, carry)
-        program = capture(step, composites, seed)
+        has_composites = not str(stablehlo_version).startswith("0.")  # the oldest versions lack the op
+        is_open = composites is None and has_composites
+        program = _capture_with_flash_attention(step, seed) if is_open else capture(step, composites, seed)
         signature = Signature.from_example(
             program.state,
             step.args,
@@ -65,6 +68,17 @@ def export(
         return ExportedStep(module, signature, arrays, recorded, stablehlo_version=stablehlo_version)
     except (ArgumentError, ArtifactError) as error:
         raise ExportError(str(error)) from error
+
+
+def _capture_with_flash_attention(step: Step, seed: int) -> Program:
+    flash = FlashAttention()
+    try:
+        return capture(step, flash, seed)
+    except Exception:
+        if not flash.was_marked:
+            raise
+    # Nobody asked for the composite, so it must not cost an export: it has no second derivative, for one.
+    return capture(step, None, seed)
 
 
 def _compact(tensor: torch.Tensor) -> Any:

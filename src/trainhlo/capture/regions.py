@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from trainhlo.capture import graph as g
 from trainhlo.capture import private
+from trainhlo.capture.attention import FlashAttention
 from trainhlo.capture.calls import Calls
 from trainhlo.capture.origin import refusal
 from trainhlo.capture.reach import Reach
@@ -26,7 +27,10 @@ from trainhlo.errors import ExportError
 
 
 class Regions:
-    def __init__(self, tracer: Tracer, calls: Calls, reach: Reach, composites: Mapping[Any, Any] | None) -> None:
+    def __init__(self, tracer: Tracer, calls: Calls, reach: Reach, composites: Any) -> None:
+        if isinstance(composites, FlashAttention):
+            calls.wrappers[composites.function] = functools.partial(self._run_attention, composites)
+            composites = None
         if composites is not None and not isinstance(composites, Mapping):
             raise ExportError('composites= takes a dict, as in {nn.GELU: "my.gelu"}')
         self.tracer = tracer
@@ -67,6 +71,11 @@ class Regions:
     def _run_function(self, key: Any, function: Any, run: Any, args: Any, kwargs: Any) -> Any:
         self._matched.add(key)
         return self._run(self._specs[key], run, args, _in_declared_order(function, kwargs))
+
+    def _run_attention(self, flash: FlashAttention, run: Any, args: Any, kwargs: Any) -> Any:
+        if not flash.marks(args, kwargs):
+            return run(*args, **kwargs)
+        return self._run(flash.spec, run, args, _in_declared_order(flash.function, kwargs))
 
     def _run_module(self, key: Any, module: Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._matched.add(key)

@@ -28,10 +28,9 @@ def with_kernels(bytecode: bytes, kernels: Mapping[str, Callable[..., Any]]) -> 
         splicer = Splicer(module)
         for name, op in composites:
             if name in kernels:
-                stored = mlir.composite_attributes(op)
-                attributes = _to_python(stored)
+                attributes = python_attributes(op)
                 call = functools.partial(_call_checked, name, kernels[name], attributes, specs_of(op.results))
-                splicer.replace(op, call, (name, stored))
+                splicer.replace(op, call, (name, mlir.composite_attributes(op)))
         mlir.run_passes(module, "symbol-dce")
         return portable.oldest_form(mlir.serialize(module))
 
@@ -49,6 +48,10 @@ def _call_checked(
     if got != wanted:
         raise CompileError(f"the kernel for {name} returns ({got}) for ({call}), but the composite returns ({wanted})")
     return results
+
+
+def python_attributes(composite: mlir.Op) -> dict[str, Any]:
+    return _to_python(mlir.composite_attributes(composite))
 
 
 def _to_python(attribute: Any) -> Any:

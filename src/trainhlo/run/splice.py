@@ -40,14 +40,18 @@ class Splicer:
             mlir.replace(op, func.CallOp(result_types, ir.FlatSymbolRefAttr.get(self._traced[key]), operands).results)
 
     def _trace(self, fn: Callable[..., Any], operands: list[Any], results: list[Any]) -> str:
-        # Only where it is needed: with x64 on, a NumPy constant turns a float32 kernel into a float64 one.
-        with jax.enable_x64(any(spec.dtype.name in NARROWER for spec in operands + results)):
-            traced = _lower(fn, operands)
-        portable.legalize(traced)
-        portable.strip(traced)
-        return jax_mlir.merge_mlir_modules(
-            self._module, f"spliced_{len(self._traced)}", traced, dst_symtab=self._symbols
-        )
+        name, traced = f"spliced_{len(self._traced)}", as_module(fn, operands, results)
+        return jax_mlir.merge_mlir_modules(self._module, name, traced, dst_symtab=self._symbols)
+
+
+def as_module(fn: Callable[..., Any], operands: list[Any], results: list[Any]) -> mlir.Module:
+    """A JAX function as the `@main` of a module in the current context."""
+    # Only where it is needed: with x64 on, a NumPy constant turns a float32 kernel into a float64 one.
+    with jax.enable_x64(any(spec.dtype.name in NARROWER for spec in operands + results)):
+        module = _lower(fn, operands)
+    portable.legalize(module)
+    portable.strip(module)
+    return module
 
 
 def _lower(fn: Callable[..., Any], operands: list[Any]) -> mlir.Module:

@@ -14,8 +14,10 @@ from jaxlib.mlir.dialects import func
 
 from trainhlo.artifact import mlir
 from trainhlo.errors import CompileError
+from trainhlo.run import attention
 from trainhlo.run.parallel import Placement
 from trainhlo.run.xla_cpu import compile_for_cpu, tune_for_cpu
+from trainhlo.run.xla_gpu import round_products_at_once
 
 # As a JAX primitive the module gets jit's fast dispatch, donation, partitioning and compilation cache.
 _call_module = Primitive("trainhlo_module")
@@ -70,6 +72,8 @@ class XlaExecutable:
         platforms = {found.platform for sharding in placement.results[:1] for found in sharding.device_set}
         if platforms == {"cpu"}:
             module = tune_for_cpu(module)
+        elif platforms == {"gpu"}:
+            module = round_products_at_once(module)
         self._is_local = not isinstance(device, Placement)
         self._shardings, self._shapes = placement.arguments, [shape for shape, _ in arguments]
 
@@ -109,7 +113,18 @@ def compile_for_xla(module: bytes, device: Any = None) -> XlaExecutable:
 
 
 # Verifying a step and then training it compiles the same bytes twice. An executable holds no state.
-_compile_once = functools.lru_cache(maxsize=1)(XlaExecutable)
+@functools.lru_cache(maxsize=1)
+def _compile_once(module: bytes, device: Any) -> XlaExecutable:
+    # The partitioner cannot split a spliced kernel, so each of several devices would attend over the whole batch.
+    if isinstance(device, jax.Device) and _has_cudnn(device):
+        with jax.default_device(device):
+            compile_module = functools.partial(XlaExecutable, device=device)
+            module = attention.with_flash_attention(module, compile_module, attention.cudnn)
+    return XlaExecutable(module, device)
+
+
+def _has_cudnn(device: Any) -> bool:
+    return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
 
 
 def _place(array: Any, sharding: Any, shape: tuple[int, ...]) -> Any:
