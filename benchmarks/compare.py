@@ -7,11 +7,13 @@ Each mode has its own process and starts with cold caches. The processes take tu
 """
 
 import argparse
+import contextlib
 import importlib.util
 import math
 import multiprocessing
 import os
 import resource
+import signal
 import statistics
 import sys
 import tempfile
@@ -23,9 +25,11 @@ from typing import Any
 import numpy as np
 import torch
 from modes import MODES
-from work import WORK
+from work import WORK, count_flops
 
 LOSSES_COMPARED = 3
+# Dense bfloat16 TFLOP/s, by a part of the card's name.
+CARDS = {"H100 80GB HBM3": 989, "H100 PCIe": 756, "H200 NVL": 835, "H200": 989, "A100": 312}
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Result:
     losses: list[float]
     seconds: list[float] = field(default_factory=list)
     peak_bytes: int = 0
+    first_step_again: float | None = None  # in a second process, with the first one's caches
 
     @property
     def median(self) -> float:
@@ -55,8 +60,9 @@ def peak_bytes(mode: str, device: str) -> int:
 
 
 def serve(pipe: Any, name: str, mode: str, device: str, cache: str) -> None:
-    os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, XLA_PYTHON_CLIENT_PREALLOCATE="false", PJRT_DEVICE="CPU")
-    os.environ.update(JAX_PLATFORMS=device, JAX_ENABLE_COMPILATION_CACHE="false")
+    os.setpgrp()  # so that a timeout ends its compilers too
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, JAX_COMPILATION_CACHE_DIR=cache)
+    os.environ.update(JAX_PLATFORMS=device, XLA_PYTHON_CLIENT_PREALLOCATE="false", PJRT_DEVICE="CPU")
     torch.manual_seed(0)
     work = WORK[device][name]()
     began = time.perf_counter()
@@ -76,32 +82,49 @@ def serve(pipe: Any, name: str, mode: str, device: str, cache: str) -> None:
     pipe.send(peak_bytes(mode, device))
 
 
-def measure(name: str, modes: list[str], args: argparse.Namespace, cache: str) -> dict[str, Result]:
-    context, results, pipes, processes = multiprocessing.get_context("spawn"), {}, {}, []
-    for mode in modes:
-        pipe, far_end = context.Pipe()
-        process = context.Process(target=serve, args=(far_end, name, mode, args.device, f"{cache}/{name}-{mode}"))
-        process.start()
+class Worker:
+    """One mode in a process of its own. `result` is None if it took no step."""
+
+    def __init__(self, name: str, mode: str, args: argparse.Namespace, cache: str) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pipe, far_end = context.Pipe()
+        self.process = context.Process(target=serve, args=(far_end, name, mode, args.device, f"{cache}/{name}-{mode}"))
+        self.process.start()
         far_end.close()
-        processes.append(process)
-        try:
-            if not pipe.poll(args.timeout):
-                raise EOFError
-            results[mode], pipes[mode] = pipe.recv(), pipe
-        except EOFError:
-            process.kill()
-            print(f"{name}, {mode}: failed, or took no step in {args.timeout} s", file=sys.stderr)
+        self.result: Result | None = None
+        with contextlib.suppress(EOFError):
+            self.result = self.pipe.recv() if self.pipe.poll(args.timeout) else None
+        if self.result is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid or 0, signal.SIGKILL)
+            print(f"{name}, {mode}: failed, or took over {args.timeout} s for its first steps", file=sys.stderr)
+
+    def time_steps(self, seconds: float) -> float:
+        self.pipe.send(seconds)
+        return self.pipe.recv()
+
+    def finish(self) -> int:
+        """Returns the peak memory."""
+        self.pipe.send(None)
+        peak = self.pipe.recv()
+        self.process.join()
+        return peak
+
+
+def measure(name: str, modes: list[str], args: argparse.Namespace, cache: str) -> dict[str, Result]:
+    workers = {mode: Worker(name, mode, args, cache) for mode in modes}
+    results = {mode: worker.result for mode, worker in workers.items() if worker.result}
     for index in range(args.rounds + 1):
-        for mode, pipe in pipes.items():
-            pipe.send(args.seconds)
-            seconds = pipe.recv()
+        for mode, result in results.items():
+            seconds = workers[mode].time_steps(args.seconds)
             if index:  # the first round only sizes the others
-                results[mode].seconds.append(seconds)
-    for mode, pipe in pipes.items():
-        pipe.send(None)
-        results[mode].peak_bytes = pipe.recv()
-    for process in processes:
-        process.join()
+                result.seconds.append(seconds)
+    for mode, result in results.items():
+        result.peak_bytes = workers[mode].finish()
+    for mode in results.keys() & set(args.again):
+        if (second := Worker(name, mode, args, cache)).result:
+            results[mode].first_step_again = second.result.first_step
+            second.finish()
     return results
 
 
@@ -110,14 +133,18 @@ def speedups(results: dict[str, Result]) -> dict[str, float]:
     return {mode: best / result.median for mode, result in results.items()}
 
 
-def print_rows(name: str, results: dict[str, Result], tolerance: float) -> bool:
+def print_rows(name: str, results: dict[str, Result], tolerance: float, flops: int, peak: float | None) -> bool:
     """Returns whether every mode's losses are eager's."""
     agree = {mode: np.allclose(each.losses, results["eager"].losses, rtol=tolerance) for mode, each in results.items()}
     for mode, speedup in speedups(results).items():
         each = results[mode]
         spread = f"{min(each.seconds) * 1e3:.4g} to {max(each.seconds) * 1e3:.4g}"
+        rate = flops / each.median / 1e9
+        share = f" ({rate / peak / 1e3:.0%} of peak)" if peak else ""
+        again = "" if each.first_step_again is None else f" ({each.first_step_again:.1f})"
         print(
-            f"| {name} | {mode} | {each.median * 1e3:.4g} ({spread}) | {speedup:.2f} | {each.first_step:.1f} "
+            f"| {name} | {mode} | {each.median * 1e3:.4g} ({spread}) | {speedup:.2f} | {rate:,.0f}{share} "
+            f"| {each.first_step:.1f}{again} "
             f"| {each.peak_bytes / 2**30:.2f} | {'agree' if agree[mode] else f'DIFFER: {each.losses}'} |",
             flush=True,
         )
@@ -147,6 +174,10 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.7, help="of each mode's turn")
     parser.add_argument("--timeout", type=int, default=600, help="for a mode's first steps")
+    parser.add_argument(
+        "--again", nargs="*", choices=MODES, default=["trainhlo-xla"], help="modes to start again, with warm caches"
+    )
+    parser.add_argument("--peak", type=float, metavar="TFLOPS", help="of the device; known for some cards")
     parser.add_argument("--chart", type=Path, default=Path("benchmark.png"))
     args = parser.parse_args()
     if unknown := set(args.names) - WORK[args.device].keys():
@@ -155,7 +186,12 @@ def main() -> int:
     installed = [mode for mode, (_, package) in MODES.items() if importlib.util.find_spec(package)]
     modes = list(dict.fromkeys(["eager", *(args.modes or [mode for mode in installed if mode not in elsewhere])]))
 
-    print("| Work | Mode | Step, ms | Speed | First step, s | Peak, GiB | Losses |\n|---|---|---|---|---|---|---|")
+    if args.device == "cuda":
+        print(card := torch.cuda.get_device_name())
+        args.peak = args.peak or next((peak for part, peak in CARDS.items() if part in card), None)
+
+    print("| Work | Mode | Step, ms | Speed | GFLOP/s | First step (again), s | Peak, GiB | Losses |")
+    print("|---" * 8 + "|")
     ratios, is_sound = {}, True
     with tempfile.TemporaryDirectory() as cache:
         for name in args.names or WORK[args.device]:
@@ -165,7 +201,8 @@ def main() -> int:
             if "eager" not in results:
                 return 1
             # float32 training is chaotic: ResNet-50's third loss moves by percents with rounding alone.
-            is_sound &= print_rows(name, results, 0.03 if has_images or args.device == "cuda" else 1e-3)
+            tolerance = 0.03 if has_images or args.device == "cuda" else 1e-3
+            is_sound &= print_rows(name, results, tolerance, count_flops(WORK[args.device][name]()), args.peak)
             is_sound &= len(results) == len(wanted)
             ratios[name] = speedups(results)
     for mode in (mode for mode in modes if all(mode in row for row in ratios.values())):

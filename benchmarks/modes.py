@@ -35,17 +35,22 @@ def lazy_tensors(work: Work, device: str) -> Step:
     return step
 
 
+def export_step(work: Work, autocast: bool) -> Any:
+    import trainhlo
+
+    objects: dict[str, Any] = {"model": work.model, "optimizer": work.make_optimizer(work.model.parameters())}
+    return trainhlo.export(make_step(**objects, autocast=autocast), work.batch, state=objects, reference=False)
+
+
 def exported(work: Work, device: str, runtime: str) -> Step:
     import trainhlo
 
     # Autocast follows the tensors' device, so a GPU step is exported from the GPU.
-    model, batch = work.model.to(device), tuple(tensor.to(device) for tensor in work.batch)
-    optimizer = work.make_optimizer(model.parameters())
-    step_fn, objects = make_step(model, optimizer, autocast=device == "cuda"), {"model": model, "optimizer": optimizer}
+    data, target = (tensor.to(device) for tensor in work.batch)
     with tempfile.TemporaryDirectory() as folder:
-        trainhlo.export(step_fn, batch, state=objects, reference=False).save(folder)
+        export_step(Work(work.model.to(device), (data, target), work.make_optimizer), device == "cuda").save(folder)
         loaded = trainhlo.load(folder)
-    model.cpu()
+    work.model.cpu()
     program, state = loaded.compile(runtime), loaded.initial_state
     arrays = [tensor.numpy() for tensor in work.batch]
     if device == "cuda":  # as for PyTorch, the batch is on the device already

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 
@@ -123,3 +125,11 @@ def make_step(model: Any, optimizer: torch.optim.Optimizer, autocast: bool) -> C
         return loss.detach()
 
     return step_fn
+
+
+def count_flops(work: Work) -> int:
+    """Of one step's matrix products and convolutions, with padding and masked attention. Counted on one row."""
+    data = work.batch[0]
+    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        work.model.eval()(data[:1])
+    return 3 * len(data) * counter.get_total_flops()  # the backward has two products for each of the forward's
