@@ -5,25 +5,19 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
-import os
 import sys
-import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim import Optimizer
 
-from trainhlo.capture import numbers, private
-from trainhlo.capture.origin import owner
+from trainhlo.capture import numbers, outside, private
 from trainhlo.capture.reach import Reach
 from trainhlo.capture.tracer import Tracer
-
-_CLOCKS = [f"{clock}{unit}" for clock in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")]
 
 
 def prepare(optimizer: Optimizer) -> None:
@@ -44,16 +38,6 @@ def start_momentum_at_zero(optimizer: Optimizer) -> None:
             for parameter in group["params"]:
                 if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:
                     optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-
-
-def _guard(tracer: Tracer, original: Any, cause: str, applies: Callable[..., bool] = lambda *_, **__: True) -> Any:
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        is_users_call = owner(sys._getframe(1).f_code.co_filename) == "user"
-        if is_users_call and tracer.is_on_stack() and applies(*args, **kwargs):
-            tracer.refuse(cause, "Do that in your loop, and pass what the step needs of it as a tensor argument.")
-        return original(*args, **kwargs)
-
-    return guarded
 
 
 @contextlib.contextmanager
@@ -89,20 +73,11 @@ def plain_kernels() -> Iterator[None]:
 @contextlib.contextmanager
 def tracing(tracer: Tracer, reach: Reach, optimizers: Iterable[Optimizer]) -> Iterator[None]:
     lasting = {id(found.value) for found in reach.found}
-    fresh_entropy = "the step draws random numbers outside PyTorch"
-    stand_ins: list[tuple[Any, str, Any]] = [
-        *((math, name, function) for name, function in numbers.MATH.items()),
-        *((time, name, _guard(tracer, getattr(time, name), "the step reads the clock")) for name in _CLOCKS),
-        (os, "urandom", _guard(tracer, os.urandom, fresh_entropy)),
-        (
-            np.random,
-            "default_rng",
-            _guard(tracer, np.random.default_rng, fresh_entropy, lambda seed=None: seed is None),
-        ),
-    ]
+    stand_ins = [(math, name, function) for name, function in numbers.MATH.items()] + outside.stand_ins(tracer)
     by_original = {id(getattr(module, name)): function for module, name, function in stand_ins}
     advances = "the step advances an iterator, which the program would not do"
-    builtins = numbers.BUILTINS | {"next": _guard(tracer, next, advances, lambda source, *_: id(source) in lasting)}
+    guarded_next = outside.guard(tracer, next, advances, lambda source, *_: id(source) in lasting)
+    builtins = numbers.BUILTINS | {"next": guarded_next}
     methods = (each for optimizer in optimizers for cls in type(optimizer).__mro__ for each in vars(cls).values())
     homes = (inspect.unwrap(method).__globals__ for method in methods if inspect.isfunction(method))
     namespaces = reach.namespaces | {id(home): home for home in homes}

@@ -1,14 +1,18 @@
 """Steps that a tracer is tempted to freeze. The refusal must name the line marked `# here`."""
 
 import copy
+import datetime
 import inspect
 import io
 import itertools
 import queue
 import random
+import secrets
 import threading
 import time
+import uuid
 from dataclasses import dataclass
+from datetime import date
 
 import numpy as np
 import pytest
@@ -204,6 +208,44 @@ def fresh_entropy(model, optimizer):
 def clock(model, optimizer):
     start = time.monotonic()
     return lambda x, y: descend(model, optimizer, x, y, 1.0 if time.monotonic() < start + 600 else 0.1)  # here
+
+
+def reading(source):
+    def make_step(model, optimizer):
+        return lambda x, y: descend(model, optimizer, x, y, 1.0 if source() is not None else 0.1)
+
+    return make_step
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (lambda: datetime.datetime.now(), "clock"),
+        (lambda: date.today(), "clock"),
+        (lambda: time.localtime(), "clock"),
+        (lambda: time.strftime("%H"), "clock"),
+        (lambda: secrets.randbelow(10), "outside PyTorch"),
+        (lambda: uuid.uuid4(), "outside PyTorch"),
+        (lambda: random.SystemRandom().choice([1, 2]), "outside PyTorch"),
+        (lambda: random.Random().random(), "outside PyTorch"),
+        (lambda: np.random.RandomState().rand(), "outside PyTorch"),
+        (lambda: np.random.Generator(np.random.PCG64()).random(), "outside PyTorch"),
+    ],
+)
+def test_other_ways_to_the_clock_and_to_entropy(source, message):
+    with pytest.raises(trainhlo.ExportError, match=rf"(?s):{source.__code__.co_firstlineno}: .*{message}"):
+        around(reading(source)).export()
+
+
+def test_fixed_dates_and_seeded_generators_export():
+    start = date(2020, 1, 1)
+
+    def fixed():
+        assert isinstance(start, date) and date(2020, 1, 3) - start == datetime.timedelta(2)
+        assert np.random.Generator(np.random.PCG64(1)).random() == np.random.default_rng(1).random()
+        return time.gmtime(0), random.Random(0).random(), np.random.RandomState(0).rand()
+
+    trainhlo.verify(around(reading(fixed)).export())
 
 
 @refused("seeds PyTorch's generator")
