@@ -14,6 +14,8 @@ from work import WORK, Work, count_flops
 
 import trainhlo
 
+ROUNDS = {"all-reduce": 2, "all-gather": 1}
+HOST = 8  # devices
 COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
 
 
@@ -27,9 +29,9 @@ def result_bytes(text: str) -> Counter[str]:
 
 def bytes_sent(totals: Counter[str], devices: int) -> float:
     """By each device, in a ring."""
-    others = (devices - 1) / devices
-    factors = {"all-reduce": 2 * others, "reduce-scatter": devices - 1, "collective-permute": 1}
-    return sum(size * factors.get(kind, others) for kind, size in totals.items())
+    if unknown := totals.keys() - ROUNDS.keys():
+        raise SystemExit(f"the partitioner wrote {min(unknown)}, which this estimate does not model")
+    return sum(ROUNDS[kind] * size for kind, size in totals.items()) * (devices - 1) / devices
 
 
 def main() -> None:
@@ -44,18 +46,19 @@ def main() -> None:
     one = WORK["cuda"]["gpt2"]()
     computing = count_flops(one) / args.tflops / 1e12
     print(f"Each device computes for {computing * 1e3:.1f} ms.")
-    print(f"| Devices | State | Collectives, MB | Sent, MB | Sending, ms | Efficiency |\n{'|---' * 6}|")
+    print(f"| Devices | State | Collectives, MB | Sending, ms | Efficiency |\n{'|---' * 5}|")
     for count in args.devices:
         batch = one.batch[0].repeat(count, 1), one.batch[1].repeat(count)
         exported = export_step(Work(one.model.train(), batch, one.make_optimizer), autocast=True)
         for label, shard_state in (("whole", False), ("sharded", True)):
             step = exported.compile(device=trainhlo.DataParallel(jax.devices()[:count], shard_state=shard_state))
             totals = result_bytes(step.executable.compiled.as_text())  # type: ignore[attr-defined]
-            sent = bytes_sent(totals, count)
-            sending = sent / (args.inside if count <= 8 else args.between) / 1e9
+            # First within each host; then each device exchanges its eighth with the other hosts.
+            inside, between = bytes_sent(totals, min(count, HOST)), bytes_sent(totals, math.ceil(count / HOST)) / HOST
+            sending = (inside / args.inside + between / args.between) / 1e9
             found = ", ".join(f"{kind} {size / 1e6:,.0f}" for kind, size in totals.most_common())
             efficiency = computing / (computing + sending)
-            print(f"| {count} | {label} | {found} | {sent / 1e6:,.0f} | {sending * 1e3:.1f} | {efficiency:.0%} |")
+            print(f"| {count} | {label} | {found} | {sending * 1e3:.1f} | {efficiency:.0%} |")
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ class Result:
     losses: list[float]
     seconds: list[float] = field(default_factory=list)
     peak_bytes: int = 0
-    first_step_again: float | None = None  # in a second process, with the first one's caches
+    first_step_again: float | None = None  # in a later process, with an earlier one's caches
 
     @property
     def median(self) -> float:
@@ -59,9 +59,10 @@ def peak_bytes(mode: str, device: str) -> int:
     return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
 
 
-def serve(pipe: Any, name: str, mode: str, device: str, cache: str) -> None:
+def serve(pipe: Any, name: str, mode: str, device: str, cache: str, is_again: bool) -> None:
     os.setpgrp()  # so that a timeout ends its compilers too
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, JAX_COMPILATION_CACHE_DIR=cache)
+    os.environ.update(JAX_ENABLE_COMPILATION_CACHE=str(is_again))  # off by default, as it is for users
     os.environ.update(JAX_PLATFORMS=device, XLA_PYTHON_CLIENT_PREALLOCATE="false", PJRT_DEVICE="CPU")
     torch.manual_seed(0)
     work = WORK[device][name]()
@@ -85,10 +86,11 @@ def serve(pipe: Any, name: str, mode: str, device: str, cache: str) -> None:
 class Worker:
     """One mode in a process of its own. `result` is None if it took no step."""
 
-    def __init__(self, name: str, mode: str, args: argparse.Namespace, cache: str) -> None:
+    def __init__(self, name: str, mode: str, args: argparse.Namespace, cache: str, is_again: bool = False) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, far_end = context.Pipe()
-        self.process = context.Process(target=serve, args=(far_end, name, mode, args.device, f"{cache}/{name}-{mode}"))
+        arguments = far_end, name, mode, args.device, f"{cache}/{name}-{mode}", is_again
+        self.process = context.Process(target=serve, args=arguments)
         self.process.start()
         far_end.close()
         self.result: Result | None = None
@@ -122,9 +124,10 @@ def measure(name: str, modes: list[str], args: argparse.Namespace, cache: str) -
     for mode, result in results.items():
         result.peak_bytes = workers[mode].finish()
     for mode in results.keys() & set(args.again):
-        if (second := Worker(name, mode, args, cache)).result:
-            results[mode].first_step_again = second.result.first_step
-            second.finish()
+        for _ in ("fill the cache", "read it"):
+            if (worker := Worker(name, mode, args, cache, is_again=True)).result:
+                results[mode].first_step_again = worker.result.first_step
+                worker.finish()
     return results
 
 

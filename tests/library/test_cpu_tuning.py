@@ -203,12 +203,20 @@ print(statistics.median(faults) * resource.getpagesize() / executable.compiled.m
 """
 
 
+def count_faults(**settings):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")} | settings
+    command = [sys.executable, "-W", "error::UserWarning", "-c", COUNT_FAULTS]
+    return float(subprocess.check_output(command, env=environment, cwd=os.path.dirname(__file__)))
+
+
+def test_a_step_with_much_scratch_memory_is_cached(tmp_path):
+    count_faults(JAX_COMPILATION_CACHE_DIR=str(tmp_path), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
+    assert list(tmp_path.glob("jit_train_step-*"))
+
+
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's malloc is tuned")
 def test_scratch_memory_is_not_mapped_anew_at_each_step():
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
-    folder = os.path.dirname(__file__)
-    share = subprocess.check_output([sys.executable, "-c", COUNT_FAULTS], env=environment, cwd=folder)
-    assert float(share) < 0.1
+    assert count_faults() < 0.1  # as a share of its pages
 
 
 @pytest.mark.parametrize("name", ["TRAINHLO_TUNE_MALLOC", "MALLOC_TOP_PAD_"])

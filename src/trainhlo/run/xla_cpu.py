@@ -37,7 +37,8 @@ def tune_for_cpu(bytecode: bytes) -> bytes:
 
 def compile_for_cpu(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     options: dict[str, Any] = dict(COMPILER_OPTIONS)
-    in_blocks = _largest_tensor_bytes(lowered.compiler_ir()) <= malloc.BLOCK_BYTES  # XLA warns of each larger one
+    # XLA cannot save an executable whose scratch memory is in blocks, and warns of each tensor that outgrows one.
+    in_blocks = not _is_caching() and _largest_tensor_bytes(lowered.compiler_ir()) <= malloc.BLOCK_BYTES
     if in_blocks:
         options["xla_multiheap_size_constraint_per_heap"] = malloc.BLOCK_BYTES
     try:
@@ -49,6 +50,11 @@ def compile_for_cpu(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     if in_blocks:
         malloc.keep_scratch(getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0))
     return compiled
+
+
+def _is_caching() -> bool:
+    settings = jax.config.values
+    return bool(settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"])
 
 
 def _largest_tensor_bytes(module: mlir.Module) -> int:

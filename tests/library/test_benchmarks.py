@@ -1,0 +1,27 @@
+"""The benchmarks run and report. No test looks at a time."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+def rows(script, *arguments, folder):
+    output = subprocess.check_output([sys.executable, BENCHMARKS / script, *arguments], cwd=folder, text=True)
+    return [
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in output.splitlines() if line.startswith("| mlp")
+    ]
+
+
+def test_compare_gives_a_table_and_a_chart(tmp_path):
+    table = rows("compare.py", "mlp", "--modes", "trainhlo-xla", "--rounds=1", "--seconds=0.01", folder=tmp_path)
+    assert [(row[1], row[-1]) for row in table] == [("eager", "agree"), ("trainhlo-xla", "agree")]
+    assert re.fullmatch(r"[\d.]+ \([\d.]+\)", table[1][5])  # the first step, and that of a second process
+    assert (tmp_path / "benchmark.png").stat().st_size
+
+
+def test_breakdown_finds_the_kernels_in_the_profile(tmp_path):
+    ((_, products, convolutions, *_),) = rows("breakdown.py", "mlp", folder=tmp_path)
+    assert products != "0%" and convolutions == "0%"
