@@ -82,6 +82,11 @@ def test_each_form_computes_a_layer_and_its_gradients(layer):
     check_forms(*LAYERS[layer], FORMS, np.random.default_rng(0))
 
 
+def test_a_table_of_positions_that_is_built_on_the_device(monkeypatch):
+    monkeypatch.setattr(convolutions, "_LARGEST_CONSTANT", 0)
+    check_forms(*LAYERS["grouped_strided"], [convolutions.gather_product], np.random.default_rng(0))
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(100))
 def test_random_layers(seed):

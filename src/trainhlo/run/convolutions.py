@@ -11,6 +11,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,8 @@ from trainhlo.run.splice import Splicer
 # Takes x [batch, *space, group, in] and w [group, out, in, *kernel]; returns [batch, *space, group, out].
 Form = Callable[[Convolution, jax.Array, jax.Array], jax.Array]
 Tap = tuple[int, ...]
+
+_LARGEST_CONSTANT = 1 << 20  # a larger table of positions is built at each step, as it would slow the compiler
 
 
 def rewrite_convolutions(module: mlir.Module, choose: Callable[[Convolution], Form | None]) -> None:
@@ -115,8 +118,9 @@ def _gather(axes: Sequence[Axis], x: jax.Array, taps: list[Tap]) -> jax.Array:
     batch, *space, groups, features = x.shape
     if len(taps) == 1:
         return _read(axes, x, taps[0]).reshape(batch, -1, 1, groups * features)
-    rows = np.arange(math.prod(space), dtype=np.int32).reshape(space)
-    table = np.stack([rows[_window(axes, tap)].ravel() for tap in taps], -1)
+    arrays: Any = np if math.prod(space) * len(taps) <= _LARGEST_CONSTANT else jnp
+    rows = arrays.arange(math.prod(space), dtype=np.int32).reshape(space)
+    table = arrays.stack([rows[_window(axes, tap)].ravel() for tap in taps], -1)
     return x.reshape(batch, rows.size, -1).at[:, table].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

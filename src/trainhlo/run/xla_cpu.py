@@ -76,7 +76,10 @@ def faster_form(conv: Convolution) -> convolutions.Form | None:
     if conv.groups > 1 and channels == 1:
         return convolutions.depthwise_weight_sum if is_weight_gradient else convolutions.depthwise_sum
     is_mostly_zeros = any(axis.size <= 4 or axis.kernel > axis.size or axis.input_dilation > 1 for axis in conv.axes)
-    if not (is_mostly_zeros or taps == 1 or channels <= 4 or conv.groups > 1):
+    # A first layer has too few channels for XLA's kernel. Its patches are many times its input, so only if they fit.
+    patch_bytes = 4 * conv.batch * conv.in_features * outputs * kernel
+    is_thin = channels <= 4 and patch_bytes <= malloc.BLOCK_BYTES
+    if not (is_mostly_zeros or is_thin or taps == 1 or conv.groups > 1):
         return None
     if is_weight_gradient:
         return convolutions.weight_product
