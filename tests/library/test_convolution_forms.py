@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 from trainhlo.artifact import mlir
+from trainhlo.artifact.convolution import Convolution
 from trainhlo.run import convolutions
 from trainhlo.run.interpreter import Interpreter
 from trainhlo.run.xla import XlaExecutable
@@ -18,6 +19,7 @@ FORMS = [
     convolutions.weight_product,
     convolutions.depthwise_sum,
     convolutions.depthwise_weight_sum,
+    convolutions.group_by_group,
 ]
 # Input shape, weight shape, and the arguments of `conv_general_dilated`.
 LAYERS = {
@@ -45,9 +47,9 @@ def portable(fn, *arrays) -> bytes:
         return mlir.serialize(module)
 
 
-def count_convolutions(bytecode: bytes) -> int:
+def convolutions_in(bytecode: bytes) -> list[Convolution]:
     with mlir.opened(bytecode) as module:
-        return sum(op.name == "stablehlo.convolution" for op in mlir.walk(module))
+        return [Convolution.of(op) for op in mlir.walk(module) if op.name == "stablehlo.convolution"]
 
 
 def with_gradients(options):
@@ -72,7 +74,7 @@ def check_forms(x_shape, w_shape, options, forms, rng):
         with mlir.opened(bytecode) as module:
             convolutions.rewrite_convolutions(module, choose)
             rewritten = mlir.serialize(module)
-        assert count_convolutions(rewritten) == 0
+        assert [conv.groups for conv in convolutions_in(rewritten)] == [1] * 3 * (form is convolutions.group_by_group)
         for got, wanted in zip(XlaExecutable(rewritten)(x, w), expected, strict=True):
             np.testing.assert_array_equal(got, wanted, err_msg=f"{form.__name__} {x_shape} {w_shape} {options}")
 
@@ -122,4 +124,14 @@ def test_the_cpu_runner_avoids_the_slow_forms():
     depthwise = np.ones((4, 8, 16, 16), np.float32), np.ones((8, 1, 3, 3), np.float32)
     for arrays, groups in ((last_stage, 1), (depthwise, 8)):
         bytecode = portable(with_gradients(options | {"feature_group_count": groups}), *arrays)
-        assert (count_convolutions(bytecode), count_convolutions(tune_for_cpu(bytecode))) == (3, 0)
+        assert (len(convolutions_in(bytecode)), convolutions_in(tune_for_cpu(bytecode))) == (3, [])
+
+
+def test_a_long_grouped_kernel_gets_its_gradient_group_by_group():
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-4, 5, shape).astype(np.float32) for shape in ((2, 8, 150), (8, 2, 70)))
+    run = with_gradients({"window_strides": (1,), "padding": [(3, 3)], "feature_group_count": 4})
+    bytecode = portable(run, x, w)
+    assert max(conv.batch_groups for conv in convolutions_in(bytecode)) == 4
+    assert max(conv.batch_groups for conv in convolutions_in(tune_for_cpu(bytecode))) == 1
+    np.testing.assert_equal(*(list(map(np.asarray, fn(x, w))) for fn in (XlaExecutable(bytecode), jax.jit(run))))

@@ -6,6 +6,7 @@ with a stride. Here a moved result is transposed back for its users; a user that
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from jaxlib.mlir import ir
@@ -120,7 +121,8 @@ def _adapt_per_axis(op: mlir.Op, axis: int) -> int | None:
         if name in attributes:
             _set(op, name, [mlir.ints(attributes[name])[i] for i in order])
     if "padding" in attributes:
-        attributes["padding"] = ir.DenseElementsAttr.get(np.array(attributes["padding"])[order])
+        padding: Any = np.array(attributes["padding"])[order]
+        attributes["padding"] = ir.DenseElementsAttr.get(padding)
     return axis
 
 

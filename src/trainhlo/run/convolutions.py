@@ -176,6 +176,20 @@ def _scatter(conv: Convolution, share: jax.Array, tap: Tap) -> jax.Array:
     return _pad(share, padding)
 
 
+def group_by_group(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+    """A loop of plain convolutions. It has no op for each tap, so it suits large kernels."""
+    rank = len(conv.axes)
+    channels_last = (0, rank + 1, *range(1, rank + 1))
+    numbers = lax.ConvDimensionNumbers(channels_last, tuple(range(rank + 2)), channels_last)
+    strides, dilations = [axis.stride for axis in conv.axes], [axis.kernel_dilation for axis in conv.axes]
+
+    def convolve(group: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return lax.conv_general_dilated(*group, strides, "VALID", None, dilations, numbers, precision="highest")
+
+    w = lax.rev(w, [3 + i for i, axis in enumerate(conv.axes) if axis.reversed])
+    return jnp.moveaxis(lax.map(convolve, (jnp.moveaxis(_padded(conv.axes, x, []), -2, 0), w)), 0, -2)
+
+
 def _as_layer(conv: Convolution, x: jax.Array, w: jax.Array) -> tuple[list[Axis], list[Tap], jax.Array, jax.Array]:
     """A weight gradient in its layer's terms: the axes, the taps, the input and the gradient of the output."""
     axes = [

@@ -72,14 +72,15 @@ def faster_form(conv: Convolution) -> convolutions.Form | None:
     is_weight_gradient = outputs <= _MAX_TAPS and (conv.is_weight_gradient or kernel > _MAX_TAPS)
     taps, channels = (outputs, conv.batch) if is_weight_gradient else (kernel, conv.in_features)
     if taps > _MAX_TAPS:
-        return None
+        # XLA computes batch groups by pairing each group with every other, and drops all but the diagonal.
+        return convolutions.group_by_group if conv.batch_groups > 1 else None
     if conv.groups > 1 and channels == 1:
         return convolutions.depthwise_weight_sum if is_weight_gradient else convolutions.depthwise_sum
     is_mostly_zeros = any(axis.size <= 4 or axis.kernel > axis.size or axis.input_dilation > 1 for axis in conv.axes)
-    # A first layer has too few channels for XLA's kernel. Its patches are many times its input, so only if they fit.
-    patch_bytes = 4 * conv.batch * conv.in_features * outputs * kernel
-    is_thin = channels <= 4 and patch_bytes <= malloc.BLOCK_BYTES
-    if not (is_mostly_zeros or is_thin or taps == 1 or conv.groups > 1):
+    # XLA's kernel is slow on very few or very many channels, and on volumes. But patches are many times their input.
+    patches_fit = 4 * conv.batch * conv.in_features * outputs * kernel <= malloc.BLOCK_BYTES
+    patches_pay = patches_fit and (not 4 < channels < 256 or len(conv.axes) > 2)
+    if not (is_mostly_zeros or patches_pay or taps == 1 or conv.groups > 1):
         return None
     if is_weight_gradient:
         return convolutions.weight_product
