@@ -32,6 +32,11 @@ for count, shard_state in (2, False), (4, False), (2, True), (4, True):
     share = held / sum(array.nbytes for array in state.values())
     print(json.dumps([count, shard_state, share, "all-reduce" in step.executable.compiled.as_text()]))
 trainhlo.verify(exported, device=trainhlo.DataParallel(shard_state=True))
+state = exported.initial_state
+for device in jax.devices()[1:]:  # each step finds its state on another device
+    state, _ = exported.compile(device=device)(state, *batch)
+    assert all(array.devices() == {device} for array in state.values())
+trainhlo.save_state(state, "moved")
 try:
     exported.compile(device=trainhlo.DataParallel(jax.devices()[:3]))
 except trainhlo.ArgumentError as error:
@@ -82,6 +87,7 @@ def test_two_and_four_devices(artifact, assert_as_on_one_device, tmp_path):
     for count, shard_state, share, reduces in map(json.loads, runs):
         assert_as_on_one_device(tmp_path / f"{count}-{shard_state}", 3)
         assert share == pytest.approx(1 / count if shard_state else 1, abs=0.01) and reduces
+    assert_as_on_one_device(tmp_path / "moved", 3)
     assert "a batch of 8 does not divide among 3 devices" in refusal
 
 
