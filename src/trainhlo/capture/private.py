@@ -1,4 +1,4 @@
-"""Every private PyTorch API that capture needs. tests/library/test_private_torch.py notices when one moves."""
+"""Every private PyTorch API that capture needs. tests/library/export/test_private_torch.py notices when one moves."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import (
@@ -125,12 +126,12 @@ def tracing_overrides() -> list[tuple[Any, str, Any]]:
     """(owner, attribute, value) to set while tracing."""
     from torch.optim import asgd, radam
 
-    def any_device(*_: Any, **__: Any) -> list[str]:
-        return ["cpu", "cuda", "mps", "xpu"]
-
+    # An optimizer then skips its check that the parameters are on a GPU and the step counts beside them.
+    as_if_compiled = mock.patch.object(torch.compiler, "is_compiling", lambda: True)
     return [
         # Argument checks read the data, and do nothing but raise.
         (torch.distributions.Distribution, "_validate_args", False),
         # Only the capturable form of these two does not branch on the step count.
-        *((module, "_get_capturable_supported_devices", any_device) for module in (asgd, radam)),
+        (asgd, "_single_tensor_asgd", as_if_compiled(asgd._single_tensor_asgd)),
+        (radam, "_single_tensor_radam", as_if_compiled(radam._single_tensor_radam)),
     ]

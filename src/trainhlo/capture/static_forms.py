@@ -47,7 +47,11 @@ def _with_mask(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 # What these ops return, in place of a fake kernel that is missing, reads the data or refuses float32.
+# On a GPU, ctc_loss asks these whether to use the vendor's kernel. torch 2.9 has only the first.
+_CTC_CHOICES = [getattr(aten, name) for name in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss") if hasattr(aten, name)]
+
 FAKE_KERNELS: dict[Any, Callable[..., Any]] = {
+    **{op: lambda *_: False for packet in _CTC_CHOICES for op in (packet.default, packet.Tensor)},
     aten._ctc_loss.Tensor: _ctc_results,
     aten._ctc_loss_backward.default: _like_input,
     aten._ctc_loss_backward.Tensor: _like_input,
@@ -89,7 +93,7 @@ def _ctc_loss(
     log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
     """Given lists of lengths, PyTorch writes them straight into a tensor's memory."""
-    lengths = torch.as_tensor(input_lengths), torch.as_tensor(target_lengths)
+    lengths = (torch.as_tensor(each).to(log_probs.device) for each in (input_lengths, target_lengths))
     return torch.ctc_loss(log_probs, targets, *lengths, *args, **kwargs)
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.optim.radam import radam
 
 from trainhlo.capture import private
 
@@ -63,6 +64,19 @@ def test_unwrapping_hooks_and_module_stores():
     layer.weight.register_hook(abs)
     assert list(private.gradient_hooks(layer.weight)["hooks"].values()) == [abs]
     assert [len(store) for store in private.module_stores(layer)] == [2, 3, 0]
+
+
+def test_radam_is_traced_with_its_parameters_on_a_gpu_and_its_step_counts_on_the_host(monkeypatch):
+    for holder, name, value in private.tracing_overrides():
+        monkeypatch.setattr(holder, name, value)
+    mode = private.FakeTensorMode()
+    tensors = [[private.fake_contiguous(mode, (2,), torch.float32, "meta")] for _ in range(4)]
+    count = private.fake_contiguous(mode, (), torch.float32, "cpu")
+    settings = {"beta1": 0.9, "beta2": 0.99, "lr": 0.1, "weight_decay": 0, "eps": 1e-8}
+    with mode:
+        radam(*tensors, [count], foreach=False, capturable=True, **settings)
+    assert tensors[0][0]._version == 1
+    assert not torch.compiler.is_compiling()
 
 
 def test_switches_exist():

@@ -78,3 +78,11 @@ def test_the_fused_cells_of_a_gpu_match_the_plain_cells(fused, plain, gates, bia
     _, results = trainhlo.export(Call(fused, args).run, inputs, reference=False).compile()({}, *inputs)
     for got, want in zip(results, Call(plain, args).run(*inputs), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
+
+
+def test_ctc_loss_on_a_gpu_is_told_not_to_use_cudnn():
+    def step_fn(x):
+        return x * 0 if torch._use_cudnn_ctc_loss(x, x.long(), x.long(), x.long(), 0) else x + 1
+
+    _, result = trainhlo.export(step_fn, (torch.ones(2),), reference=False).compile()({}, torch.ones(2))
+    assert result.tolist() == [2, 2]
