@@ -177,6 +177,23 @@ def test_a_donated_weight_is_updated_without_a_copy():
     assert not re.search(r"f32\[128,256\]\S* copy\(", executable.compiled.as_text())
 
 
+def test_a_table_of_sines_is_computed_once_for_all_rows():
+    def rotate(x, angles):
+        return x * jnp.sin(angles) + x[::-1] * jnp.cos(angles)
+
+    arrays = np.ones((32, 16, 8), np.float32), np.ones((16, 8), np.float32)
+    bytecode = portable(rotate, *arrays)
+    with mlir.opened(xla_cpu.tune_for_cpu(bytecode)) as module:
+        kept = [mlir.producer(op.operands[0]) for op in mlir.walk(module) if op.name.endswith("barrier")]
+    assert kept == ["stablehlo.sine", "stablehlo.cosine"]
+    executable = XlaExecutable(bytecode)
+    np.testing.assert_allclose(executable(*arrays)[0], rotate(*arrays), rtol=1e-6)
+    if jax.__version_info__ >= (0, 12):  # JAX 0.10's XLA fuses through these barriers
+        kernels = re.findall(r"(?ms)^%\S+ \(.*?^\}", executable.compiled.as_text())
+        with_sines = [kernel for kernel in kernels if "sine(" in kernel]
+        assert with_sines and not any("f32[32,16,8]" in kernel for kernel in with_sines)
+
+
 def test_an_xla_without_our_options_still_compiles(monkeypatch):
     monkeypatch.setitem(xla_cpu.COMPILER_OPTIONS, "xla_option_of_the_past", True)
     assert XlaExecutable(portable(jnp.negative, np.float32(1)))(np.array(3, np.float32)) == [-3]

@@ -21,13 +21,16 @@ _READS_MEMORY = (
     "func.return",
 )
 _READS_WINDOWS = ("stablehlo.slice", "stablehlo.pad")
+# XLA takes these for cheap, and would compute a rotary embedding's table again for each row and head.
+_COSTLY = ("stablehlo.sine", "stablehlo.cosine")
 _LARGE = 4096  # below this, a kernel of its own costs more than computing twice
 
 
 def compute_once(main: mlir.Op) -> None:
     for op in mlir.operations(main):
         is_fusible = op.name in mlir.ELEMENTWISE or op.name == "stablehlo.pad"
-        if is_fusible and math.prod(op.result.type.shape) >= _LARGE and _is_better_kept(op.result):
+        is_large = is_fusible and math.prod(op.result.type.shape) >= _LARGE
+        if op.name in _COSTLY or (is_large and _is_better_kept(op.result)):
             with ir.InsertionPoint.after(op), op.location:
                 barrier = stablehlo.OptimizationBarrierOp([op.result])
             op.result.replace_all_uses_except(barrier.results[0], barrier.operation)
