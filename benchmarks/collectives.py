@@ -40,6 +40,8 @@ def main() -> None:
     parser.add_argument("--tflops", type=float, default=300, help="that one device sustains")
     parser.add_argument("--inside", type=float, default=450, help="GB/s that a device sends within a host of 8")
     parser.add_argument("--between", type=float, default=50, help="GB/s that it sends to other hosts")
+    # Beyond 64 the partitioner needs over 12 GB, and writes an all-to-all.
+    parser.add_argument("--shard-up-to", type=int, default=64, help="the most devices to shard the state over")
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", max(args.devices))
@@ -51,6 +53,8 @@ def main() -> None:
         batch = one.batch[0].repeat(count, 1), one.batch[1].repeat(count)
         exported = export_step(Work(one.model.train(), batch, one.make_optimizer), autocast=True)
         for label, shard_state in (("whole", False), ("sharded", True)):
+            if shard_state and count > args.shard_up_to:
+                continue
             step = exported.compile(device=trainhlo.DataParallel(jax.devices()[:count], shard_state=shard_state))
             totals = result_bytes(step.executable.compiled.as_text())  # type: ignore[attr-defined]
             # First within each host; then each device exchanges its eighth with the other hosts.
