@@ -93,8 +93,8 @@ def _ctc_loss(
     log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
     """Given lists of lengths, PyTorch writes them straight into a tensor's memory."""
-    lengths = (torch.as_tensor(each).to(log_probs.device) for each in (input_lengths, target_lengths))
-    return torch.ctc_loss(log_probs, targets, *lengths, *args, **kwargs)
+    frames, labels = (torch.as_tensor(each).to(log_probs.device) for each in (input_lengths, target_lengths))
+    return torch.ctc_loss(log_probs, targets, frames, labels, *args, **kwargs)
 
 
 def _index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
