@@ -10,6 +10,8 @@ from trainhlo.artifact import mlir
 from trainhlo.artifact.convolution import Convolution
 from trainhlo.run import convolutions
 from trainhlo.run.interpreter import Interpreter
+from trainhlo.run.iree import IreeExecutable
+from trainhlo.run.iree_workarounds import adapt_for_iree
 from trainhlo.run.xla import XlaExecutable
 from trainhlo.run.xla_cpu import tune_for_cpu
 
@@ -89,11 +91,8 @@ def test_a_table_of_positions_that_is_built_on_the_device(monkeypatch):
     check_forms(*LAYERS["grouped_strided"], [convolutions.gather_product], np.random.default_rng(0))
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("seed", range(100))
-def test_random_layers(seed):
-    rng = np.random.default_rng(seed)
-    rank, groups = rng.integers(1, 3), int(rng.integers(1, 4))
+def random_layer(rng, groups, most_channels=2, most_size=4):
+    rank = rng.integers(1, 3)
 
     def each(low, high):
         return tuple(rng.integers(low, high + 1, rank).tolist())
@@ -105,9 +104,30 @@ def test_random_layers(seed):
         for low, k, d in zip(lows, kernel, dilation, strict=True)
     ]
     options = {"window_strides": each(1, 2), "padding": padding, "lhs_dilation": each(1, 2), "rhs_dilation": dilation}
-    inputs, outputs = rng.integers(1, 3, 2).tolist()
-    shapes = (2, groups * inputs, *each(1, 4)), (groups * outputs, inputs, *kernel)
-    check_forms(*shapes, options | {"feature_group_count": groups}, [FORMS[seed % len(FORMS)]], rng)
+    inputs, outputs = rng.integers(1, most_channels + 1, 2).tolist()
+    shapes = (2, groups * inputs, *each(1, most_size)), (groups * outputs, inputs, *kernel)
+    return *shapes, options | {"feature_group_count": groups}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(100))
+def test_random_layers(seed):
+    rng = np.random.default_rng(seed)
+    check_forms(*random_layer(rng, int(rng.integers(1, 4))), [FORMS[seed % len(FORMS)]], rng)
+
+
+@pytest.mark.parametrize(
+    "seed", [seed if seed < 4 else pytest.param(seed, marks=pytest.mark.sweep) for seed in range(100)]
+)
+def test_iree_runs_dense_layers_as_products(seed):
+    rng = np.random.default_rng(seed)
+    *shapes, options = random_layer(rng, groups=1, most_channels=20, most_size=12)
+    x, w = (rng.integers(-4, 5, shape).astype(np.float32) for shape in shapes)
+    run = with_gradients(options)
+    bytecode = portable(run, x, w)
+    assert not convolutions_in(adapt_for_iree(bytecode, "llvm-cpu"))
+    assert len(convolutions_in(adapt_for_iree(bytecode, "cuda"))) == 3
+    np.testing.assert_equal(*(list(map(np.asarray, each(x, w))) for each in (IreeExecutable(bytecode), jax.jit(run))))
 
 
 @pytest.mark.parametrize("layer", LAYERS)

@@ -188,10 +188,9 @@ def test_a_table_of_sines_is_computed_once_for_all_rows():
     assert kept == ["stablehlo.sine", "stablehlo.cosine"]
     executable = XlaExecutable(bytecode)
     np.testing.assert_allclose(executable(*arrays)[0], rotate(*arrays), rtol=1e-6)
-    if jax.__version_info__ >= (0, 12):  # JAX 0.10's XLA fuses through these barriers
-        kernels = re.findall(r"(?ms)^%\S+ \(.*?^\}", executable.compiled.as_text())
-        with_sines = [kernel for kernel in kernels if "sine(" in kernel]
-        assert with_sines and not any("f32[32,16,8]" in kernel for kernel in with_sines)
+    kernels = re.findall(r"(?ms)^%\S+ \(.*?^\}", executable.compiled.as_text().partition("\nENTRY")[0])
+    with_sines = [kernel for kernel in kernels if "sine(" in kernel]
+    assert with_sines and not any("f32[32,16,8]" in kernel for kernel in with_sines)
 
 
 def test_an_xla_without_our_options_still_compiles(monkeypatch):

@@ -11,7 +11,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,33 @@ from trainhlo.run.splice import Splicer
 Form = Callable[[Convolution, jax.Array, jax.Array], jax.Array]
 Tap = tuple[int, ...]
 
+MAX_TAPS = 64  # each tap is an op or two to compile
 _LARGEST_CONSTANT = 1 << 20  # a larger table of positions is built at each step, as it would slow the compiler
+
+
+class Taps(NamedTuple):
+    """What decides whether a form pays."""
+
+    is_weight_gradient: bool
+    positions: int
+    channels: int  # that each position reads, in one group
+    patch_bytes: int  # of all that the positions of one group read
+
+
+def taps_of(conv: Convolution) -> Taps:
+    outputs, kernel = (math.prod(getattr(axis, size) for axis in conv.axes) for size in ("out", "kernel"))
+    patch_bytes = 4 * conv.batch * conv.in_features * outputs * kernel
+    if outputs <= MAX_TAPS and (conv.is_weight_gradient or kernel > MAX_TAPS):
+        return Taps(True, outputs, conv.batch, patch_bytes)
+    return Taps(False, kernel, conv.in_features, patch_bytes)
+
+
+def product_form(conv: Convolution) -> Form:
+    """The form with one matrix product that suits `conv` best."""
+    if taps_of(conv).is_weight_gradient:
+        return weight_product
+    is_input_gradient = all((axis.reversed or axis.kernel == 1) and axis.stride == 1 for axis in conv.axes)
+    return scatter_product if is_input_gradient else gather_product
 
 
 def rewrite_convolutions(module: mlir.Module, choose: Callable[[Convolution], Form | None]) -> None:

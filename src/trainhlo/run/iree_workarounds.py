@@ -1,4 +1,4 @@
-"""Ways round what IREE rejects or gets wrong. They apply at compile time; the saved module stays as it is."""
+"""Ways round what IREE rejects, gets wrong or runs slowly. They apply to a copy of the module, at compile time."""
 
 import functools
 import itertools
@@ -12,18 +12,23 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from trainhlo.artifact import mlir, portable
+from trainhlo.artifact.convolution import Convolution
+from trainhlo.run import convolutions
 from trainhlo.run.splice import Splicer
 
 Ints = tuple[int, ...]
 
 _MAX_PARTS = 8
 _LONG_SUM = 64
+_MAX_PATCH_BYTES = 128 << 20  # a layer's patches stay in memory until its backward
 
 
 def adapt_for_iree(bytecode: bytes, backend: str) -> bytes:
     with mlir.opened(bytecode) as module:
         mlir.drop_aliasing(mlir.functions(module)["main"])
         mlir.inline_composites(module)
+        if backend == "llvm-cpu":
+            convolutions.rewrite_convolutions(module, _faster_form)
         splicer = Splicer(module)
         for op in mlir.walk(module):
             if op.name == "stablehlo.select_and_scatter" and _is_max_pool_gradient(op):
@@ -35,6 +40,15 @@ def adapt_for_iree(bytecode: bytes, backend: str) -> bytes:
                 _sum_in_float64(op)
         # IREE has a StableHLO of its own, which may be older than jaxlib's.
         return portable.oldest_form(mlir.serialize(module))
+
+
+def _faster_form(conv: Convolution) -> convolutions.Form | None:
+    """On a CPU, IREE's matrix products are ten times as fast as its dense convolutions."""
+    taps = convolutions.taps_of(conv)
+    patches_fit = taps.positions == 1 or (
+        taps.positions <= convolutions.MAX_TAPS and taps.patch_bytes <= _MAX_PATCH_BYTES
+    )
+    return convolutions.product_form(conv) if conv.groups == 1 and "float" in conv.dtype and patches_fit else None
 
 
 def _is_max_pool_gradient(op: mlir.Op) -> bool:

@@ -13,9 +13,10 @@ from trainhlo.run.channels_last import move_channels_last
 from trainhlo.run.one_hot import look_up_one_hot_sums
 from trainhlo.run.views import shorten_views
 
-_MAX_TAPS = 64  # each tap is an op or two to compile
 # Without it, each weight is copied before its update, in case the backward pass still reads it.
-COMPILER_OPTIONS = {"xla_cpu_copy_insertion_use_region_analysis": True}
+COMPILER_OPTIONS: dict[str, Any] = {"xla_cpu_copy_insertion_use_region_analysis": True}
+if jax.__version_info__ < (0, 12):  # its XLA would remove the barriers before it fuses
+    COMPILER_OPTIONS["xla_disable_hlo_passes"] = "cse_barrier_expander"
 
 
 def tune_for_cpu(bytecode: bytes) -> bytes:
@@ -36,7 +37,7 @@ def tune_for_cpu(bytecode: bytes) -> bytes:
 
 
 def compile_for_cpu(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    options: dict[str, Any] = dict(COMPILER_OPTIONS)
+    options = dict(COMPILER_OPTIONS)
     # XLA cannot save an executable whose scratch memory is in blocks, and warns of each tensor that outgrows one.
     in_blocks = not _is_caching() and _largest_tensor_bytes(lowered.compiler_ir()) <= malloc.BLOCK_BYTES
     if in_blocks:
@@ -68,21 +69,13 @@ def _largest_tensor_bytes(module: mlir.Module) -> int:
 
 
 def faster_form(conv: Convolution) -> convolutions.Form | None:
-    outputs, kernel = (math.prod(getattr(axis, size) for axis in conv.axes) for size in ("out", "kernel"))
-    is_weight_gradient = outputs <= _MAX_TAPS and (conv.is_weight_gradient or kernel > _MAX_TAPS)
-    taps, channels = (outputs, conv.batch) if is_weight_gradient else (kernel, conv.in_features)
-    if taps > _MAX_TAPS:
+    is_weight_gradient, taps, channels, patch_bytes = convolutions.taps_of(conv)
+    if taps > convolutions.MAX_TAPS:
         # XLA computes batch groups by pairing each group with every other, and drops all but the diagonal.
         return convolutions.group_by_group if conv.batch_groups > 1 else None
     if conv.groups > 1 and channels == 1:
         return convolutions.depthwise_weight_sum if is_weight_gradient else convolutions.depthwise_sum
     is_mostly_zeros = any(axis.size <= 4 or axis.kernel > axis.size or axis.input_dilation > 1 for axis in conv.axes)
     # XLA's kernel is slow on very few or very many channels, and on volumes. But patches are many times their input.
-    patches_fit = 4 * conv.batch * conv.in_features * outputs * kernel <= malloc.BLOCK_BYTES
-    patches_pay = patches_fit and (not 4 < channels < 256 or len(conv.axes) > 2)
-    if not (is_mostly_zeros or patches_pay or taps == 1 or conv.groups > 1):
-        return None
-    if is_weight_gradient:
-        return convolutions.weight_product
-    is_input_gradient = all((axis.reversed or axis.kernel == 1) and axis.stride == 1 for axis in conv.axes)
-    return convolutions.scatter_product if is_input_gradient else convolutions.gather_product
+    patches_pay = patch_bytes <= malloc.BLOCK_BYTES and (not 4 < channels < 256 or len(conv.axes) > 2)
+    return convolutions.product_form(conv) if is_mostly_zeros or patches_pay or taps == 1 or conv.groups > 1 else None
