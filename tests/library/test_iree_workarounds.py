@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 import toy_steps
 
 import trainhlo
@@ -31,4 +32,18 @@ def test_the_gradient_of_max_pooling_goes_to_the_first_of_equal_values():
     x = np.random.default_rng(0).integers(-3, 0, (2, 6, 3)).astype(np.float32)
     exported = toy_steps.from_jax(lambda state, x: (state, jax.grad(lambda x: (pool(x) ** 2).sum())(x)), {}, x)
     assert "stablehlo.select_and_scatter" in exported.op_counts()
+    assert trainhlo.verify(exported, "iree").comparisons
+
+
+def test_half_precision_convolutions_compile_as_products():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, 2, 1), torch.nn.Conv2d(8, 8, 1)).bfloat16()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step_fn(x):
+        optimizer.zero_grad()
+        model(x).float().square().mean().backward()
+        optimizer.step()
+
+    exported = trainhlo.export(step_fn, (torch.randn(2, 3, 16, 16).bfloat16(),))
     assert trainhlo.verify(exported, "iree").comparisons

@@ -55,8 +55,10 @@ def product_form(conv: Convolution) -> Form:
     return scatter_product if is_input_gradient else gather_product
 
 
-def rewrite_convolutions(module: mlir.Module, choose: Callable[[Convolution], Form | None]) -> None:
-    """Replaces each convolution for which `choose` gives a form."""
+def rewrite_convolutions(
+    module: mlir.Module, choose: Callable[[Convolution], Form | None], *, fenced: bool = False
+) -> None:
+    """Replaces each convolution for which `choose` gives a form. If `fenced`, no op moves into or out of the form."""
     splicer = Splicer(module)
     for op in mlir.walk(module):
         if op.name != "stablehlo.convolution" or any(0 in value.type.shape for value in (*op.operands, op.result)):
@@ -64,7 +66,9 @@ def rewrite_convolutions(module: mlir.Module, choose: Callable[[Convolution], Fo
         lhs = op.operands[0]
         conv, rhs = _absorb_reversal(Convolution.of(op), op.operands[1])
         if form := choose(conv):
-            splicer.replace(op, functools.partial(apply, form, conv), (form, conv), [lhs, rhs])
+            splicer.replace(
+                op, functools.partial(_apply_fenced if fenced else apply, form, conv), (form, conv), [lhs, rhs]
+            )
 
 
 def _absorb_reversal(conv: Convolution, rhs: mlir.Value) -> tuple[Convolution, mlir.Value]:
@@ -93,6 +97,10 @@ def apply(form: Form, conv: Convolution, lhs: jax.Array, rhs: jax.Array) -> jax.
     y = form(conv, x, w.reshape(conv.groups, conv.out_features, *w.shape[1:]))
     batch, feature, *space = conv.out_order
     return y.reshape(*y.shape[:-2], -1).transpose(np.argsort([batch, *space, feature])).astype(conv.dtype)
+
+
+def _apply_fenced(form: Form, conv: Convolution, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    return lax.optimization_barrier(apply(form, conv, lax.optimization_barrier(lhs), lax.optimization_barrier(rhs)))
 
 
 def _live(axis: Axis, dimension: int) -> range:

@@ -28,7 +28,8 @@ def adapt_for_iree(bytecode: bytes, backend: str) -> bytes:
         mlir.drop_aliasing(mlir.functions(module)["main"])
         mlir.inline_composites(module)
         if backend == "llvm-cpu":
-            convolutions.rewrite_convolutions(module, _faster_form)
+            # Unfenced, 16-bit conversions meet the forms' transposes, and IREE fails on mixed-up types.
+            convolutions.rewrite_convolutions(module, _faster_form, fenced=True)
         splicer = Splicer(module)
         for op in mlir.walk(module):
             if op.name == "stablehlo.select_and_scatter" and _is_max_pool_gradient(op):
