@@ -44,7 +44,7 @@ def adapt_for_iree(bytecode: bytes, backend: str) -> bytes:
 
 
 def _faster_form(conv: Convolution) -> convolutions.Form | None:
-    """On a CPU, IREE's matrix products are ten times as fast as its dense convolutions."""
+    """On a CPU, IREE's matrix products are several times as fast as its dense convolutions."""
     taps = convolutions.taps_of(conv)
     patches_fit = taps.positions == 1 or (
         taps.positions <= convolutions.MAX_TAPS and taps.patch_bytes <= _MAX_PATCH_BYTES
