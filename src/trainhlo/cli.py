@@ -18,7 +18,7 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _inspect(args: argparse.Namespace) -> int:
-    from trainhlo import inspection, supported
+    from trainhlo.diagnose import inspection, supported
 
     if args.mlir and args.supported:
         raise trainhlo.ArgumentError("--mlir prints the module alone: leave out --supported")

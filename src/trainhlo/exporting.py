@@ -12,12 +12,12 @@ import torch
 from trainhlo.artifact.arrays import to_numpy
 from trainhlo.artifact.reference import Reference
 from trainhlo.artifact.signature import Signature
-from trainhlo.artifact.step import ExportedStep
-from trainhlo.capture.attention import FlashAttention
-from trainhlo.capture.program import Program, capture
-from trainhlo.capture.reference import record
-from trainhlo.capture.step import Step
+from trainhlo.capture.composites.attention import FlashAttention
+from trainhlo.capture.driver import Program, capture
+from trainhlo.eager.record_reference import record
+from trainhlo.eager.step_function import Step
 from trainhlo.errors import ArgumentError, ArtifactError, ExportError
+from trainhlo.exported import ExportedStep
 from trainhlo.lower.module import lower
 
 

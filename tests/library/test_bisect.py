@@ -9,13 +9,13 @@ import pytest
 import torch
 import torchvision
 import toy_steps
-from jaxlib.mlir import ir
+from jaxlib.mlir import ir as mlir
 from jaxlib.mlir.dialects import stablehlo
 
 import trainhlo
-from trainhlo.artifact import mlir
 from trainhlo.cli import main
-from trainhlo.run.xla import XlaExecutable
+from trainhlo.hlo import ir
+from trainhlo.run.xla.executable import XlaExecutable
 
 compile_once = functools.cache(XlaExecutable)  # the searches share most of their ops
 
@@ -24,10 +24,10 @@ def replacing(name, wrong, applies=lambda op: True):
     """XLA, except that it computes `wrong(op)` for the ops of this name."""
 
     def edit(module):
-        for op in mlir.walk(module):
+        for op in ir.walk(module):
             if op.name == f"stablehlo.{name}" and applies(op):
-                with ir.InsertionPoint(op):
-                    mlir.replace(op, [wrong(op)])
+                with mlir.InsertionPoint(op):
+                    ir.replace(op, [wrong(op)])
 
     return lambda bytecode: compile_once(toy_steps.edited(bytecode, edit))
 
@@ -40,8 +40,8 @@ def rejecting(*names):
     """XLA, except that it rejects a module with all of these ops."""
 
     def factory(bytecode):
-        with mlir.opened(bytecode) as module:
-            if {f"stablehlo.{name}" for name in names} <= {op.name for op in mlir.walk(module)}:
+        with ir.opened(bytecode) as module:
+            if {f"stablehlo.{name}" for name in names} <= {op.name for op in ir.walk(module)}:
                 raise NotImplementedError(" with ".join(names))
         return XlaExecutable(bytecode)
 
@@ -76,7 +76,7 @@ def chain():
         (rejecting("while"), ["while"], "NotImplementedError"),
         (rejecting("exponential", "sqrt"), ["exponential", "sqrt"], "exponential with sqrt"),
         (
-            replacing("sqrt", first_operand, lambda op: mlir.producer(op.operands[0]) == "stablehlo.exponential"),
+            replacing("sqrt", first_operand, lambda op: ir.producer(op.operands[0]) == "stablehlo.exponential"),
             ["exponential", "sqrt"],
             "w is off by",
         ),
@@ -92,8 +92,8 @@ def test_the_fault_is_found_and_its_reproducer_shows_it(chain, runtime, ops, pro
 
 def test_no_op_is_blamed_for_what_is_not_its_fault(chain):
     def no_aliasing(bytecode):
-        with mlir.opened(bytecode) as module:
-            assert not mlir.donated_arguments(mlir.functions(module)["main"])
+        with ir.opened(bytecode) as module:
+            assert not ir.donated_arguments(ir.functions(module)["main"])
         return XlaExecutable(bytecode)
 
     assert trainhlo.bisect(chain, "xla") is None

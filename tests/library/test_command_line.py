@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import toy_steps
-from jaxlib.mlir import ir
+from jaxlib.mlir import ir as mlir
 
 import trainhlo
-from trainhlo.artifact import mlir
 from trainhlo.cli import main
+from trainhlo.hlo import ir
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -42,10 +42,10 @@ def layers(tmp_path_factory):
         return state, squash(squash(maps.reshape(2, 80) @ state["matrix"])).astype(jnp.bfloat16)
 
     def name_layers(module):
-        composites = [op for op in mlir.walk(module) if op.name == "stablehlo.composite"]
+        composites = [op for op in ir.walk(module) if op.name == "stablehlo.composite"]
         for op, layer in zip(composites, ['model.é "0"', "model.head"], strict=True):
             metadata = {"nn_module_stack": {"model": "Net", layer: "Squash"}, "phase": "forward"}
-            op.location = ir.Location.name(json.dumps(metadata) + "aten__tanh")
+            op.location = mlir.Location.name(json.dumps(metadata) + "aten__tanh")
 
     state = {"kernel": np.ones((5, 3, 3, 3), np.float32), "matrix": np.ones((80, 7), np.float32)}
     plain = toy_steps.from_jax(fn, state, np.ones((2, 3, 4, 4), np.float32))

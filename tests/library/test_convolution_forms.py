@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from jax import lax
 
-from trainhlo.artifact import mlir
-from trainhlo.artifact.convolution import Convolution
-from trainhlo.run import convolutions
-from trainhlo.run.interpreter import Interpreter
-from trainhlo.run.iree import IreeExecutable
-from trainhlo.run.iree_workarounds import adapt_for_iree
-from trainhlo.run.xla import XlaExecutable
-from trainhlo.run.xla_cpu import tune_for_cpu
+from trainhlo.hlo import ir
+from trainhlo.hlo.conv_attributes import Convolution
+from trainhlo.passes import convolutions
+from trainhlo.passes.legalize import adapt_for_iree
+from trainhlo.run.iree.executable import IreeExecutable
+from trainhlo.run.reference import Interpreter
+from trainhlo.run.xla.cpu import tune_for_cpu
+from trainhlo.run.xla.executable import XlaExecutable
 
 FORMS = [
     convolutions.gather_product,
@@ -45,13 +45,13 @@ LAYERS = {
 
 
 def portable(fn, *arrays) -> bytes:
-    with mlir.opened(jax.jit(fn).lower(*arrays).as_text()) as module:
-        return mlir.serialize(module)
+    with ir.opened(jax.jit(fn).lower(*arrays).as_text()) as module:
+        return ir.serialize(module)
 
 
 def convolutions_in(bytecode: bytes) -> list[Convolution]:
-    with mlir.opened(bytecode) as module:
-        return [Convolution.of(op) for op in mlir.walk(module) if op.name == "stablehlo.convolution"]
+    with ir.opened(bytecode) as module:
+        return [Convolution.of(op) for op in ir.walk(module) if op.name == "stablehlo.convolution"]
 
 
 def with_gradients(options):
@@ -73,9 +73,9 @@ def check_forms(x_shape, w_shape, options, forms, rng):
             strided = any(axis.stride > 1 for axis in conv.axes)
             return convolutions.gather_product if strided and form is convolutions.scatter_product else form
 
-        with mlir.opened(bytecode) as module:
+        with ir.opened(bytecode) as module:
             convolutions.rewrite_convolutions(module, choose)
-            rewritten = mlir.serialize(module)
+            rewritten = ir.serialize(module)
         assert [conv.groups for conv in convolutions_in(rewritten)] == [1] * 3 * (form is convolutions.group_by_group)
         for got, wanted in zip(XlaExecutable(rewritten)(x, w), expected, strict=True):
             np.testing.assert_array_equal(got, wanted, err_msg=f"{form.__name__} {x_shape} {w_shape} {options}")

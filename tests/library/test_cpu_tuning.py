@@ -13,11 +13,11 @@ import pytest
 from jax import lax
 from test_convolution_forms import portable
 
-from trainhlo.artifact import mlir
-from trainhlo.run import malloc, xla_cpu
-from trainhlo.run.channels_last import move_channels_last
-from trainhlo.run.views import shorten_views
-from trainhlo.run.xla import XlaExecutable
+from trainhlo.hlo import ir
+from trainhlo.passes.channels_last import move_channels_last
+from trainhlo.passes.views import shorten_views
+from trainhlo.run.xla import cpu, malloc
+from trainhlo.run.xla.executable import XlaExecutable
 
 
 def integers(rng, *shape):
@@ -26,18 +26,18 @@ def integers(rng, *shape):
 
 
 def transposes(bytecode):
-    with mlir.opened(bytecode) as module:
-        mlir.erase_unused(mlir.functions(module)["main"])
-        mlir.run_passes(module, "cse")
-        return sum(op.name == "stablehlo.transpose" for op in mlir.walk(module))
+    with ir.opened(bytecode) as module:
+        ir.erase_unused(ir.functions(module)["main"])
+        ir.run_passes(module, "cse")
+        return sum(op.name == "stablehlo.transpose" for op in ir.walk(module))
 
 
 def rewritten(bytecode, *passes):
-    with mlir.opened(bytecode) as module:
+    with ir.opened(bytecode) as module:
         for each in passes:
-            each(mlir.functions(module)["main"])
+            each(ir.functions(module)["main"])
         assert module.operation.verify()
-        return mlir.serialize(module)
+        return ir.serialize(module)
 
 
 def max_pool(x, window):
@@ -162,8 +162,8 @@ def test_only_one_hot_sums_become_lookups():
 
     bytecode = portable(run, x, labels)
     np.testing.assert_equal(jax.device_get(XlaExecutable(bytecode)(x, labels)), jax.device_get(jax.jit(run)(x, labels)))
-    with mlir.opened(xla_cpu.tune_for_cpu(bytecode)) as module:
-        assert sum(op.name == "stablehlo.gather" for op in mlir.walk(module)) == 1
+    with ir.opened(cpu.tune_for_cpu(bytecode)) as module:
+        assert sum(op.name == "stablehlo.gather" for op in ir.walk(module)) == 1
 
 
 def test_a_donated_weight_is_updated_without_a_copy():
@@ -172,8 +172,8 @@ def test_a_donated_weight_is_updated_without_a_copy():
         return weight - 0.1 * momentum, momentum, grad @ weight
 
     arrays = [np.ones(shape, np.float32) for shape in ((128, 256), (128, 256), (64, 256), (64, 128))]
-    with mlir.opened(jax.jit(step, donate_argnums=(0, 1)).lower(*arrays).as_text()) as module:
-        executable = XlaExecutable(mlir.serialize(module))
+    with ir.opened(jax.jit(step, donate_argnums=(0, 1)).lower(*arrays).as_text()) as module:
+        executable = XlaExecutable(ir.serialize(module))
     assert not re.search(r"f32\[128,256\]\S* copy\(", executable.compiled.as_text())
 
 
@@ -183,8 +183,8 @@ def test_a_table_of_sines_is_computed_once_for_all_rows():
 
     arrays = np.ones((32, 16, 8), np.float32), np.ones((16, 8), np.float32)
     bytecode = portable(rotate, *arrays)
-    with mlir.opened(xla_cpu.tune_for_cpu(bytecode)) as module:
-        kept = [mlir.producer(op.operands[0]) for op in mlir.walk(module) if op.name.endswith("barrier")]
+    with ir.opened(cpu.tune_for_cpu(bytecode)) as module:
+        kept = [ir.producer(op.operands[0]) for op in ir.walk(module) if op.name.endswith("barrier")]
     assert kept == ["stablehlo.sine", "stablehlo.cosine"]
     executable = XlaExecutable(bytecode)
     np.testing.assert_allclose(executable(*arrays)[0], rotate(*arrays), rtol=1e-6)
@@ -194,14 +194,14 @@ def test_a_table_of_sines_is_computed_once_for_all_rows():
 
 
 def test_an_xla_without_our_options_still_compiles(monkeypatch):
-    monkeypatch.setitem(xla_cpu.COMPILER_OPTIONS, "xla_option_of_the_past", True)
+    monkeypatch.setitem(cpu.COMPILER_OPTIONS, "xla_option_of_the_past", True)
     assert XlaExecutable(portable(jnp.negative, np.float32(1)))(np.array(3, np.float32)) == [-3]
 
 
 COUNT_FAULTS = """
 import resource, statistics, jax, numpy as np
 from test_convolution_forms import portable
-from trainhlo.run.xla import XlaExecutable
+from trainhlo.run.xla.executable import XlaExecutable
 
 def step(x, w):
     layers = [x]

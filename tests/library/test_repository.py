@@ -10,13 +10,11 @@ import pytest
 ROOT = Path(__file__).parents[2]
 LIBRARY = ROOT / "src" / "trainhlo"
 NEVER = ("torch_xla", "torchax", "torchvision")
-WITHOUT_TORCH = (*NEVER, "torch", "trainhlo.capture", "trainhlo.lower", "trainhlo.exporting")
+WITHOUT_TORCH = (*NEVER, "torch", *(f"trainhlo.{part}" for part in ("aten", "eager", "capture", "lower", "exporting")))
 FORBIDDEN = {
-    "capture": (*NEVER, "jax", "jaxlib", "trainhlo.lower", "trainhlo.run", "trainhlo.exporting"),
+    **dict.fromkeys(("aten", "eager", "capture"), (*NEVER, "jax", "jaxlib", "trainhlo.lower", "trainhlo.run")),
     "lower": (*NEVER, "trainhlo.run", "trainhlo.exporting"),
     "exporting": NEVER,
-    "composites": (*NEVER, "jax", "trainhlo.capture"),
-    "schedules": (*NEVER, "jax"),
 }
 
 

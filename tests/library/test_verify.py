@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import toy_steps
-from jaxlib.mlir import ir
+from jaxlib.mlir import ir as mlir
 from jaxlib.mlir.dialects import stablehlo
 
 import trainhlo
-from trainhlo.artifact import mlir
-from trainhlo.run.xla import XlaExecutable
-from trainhlo.verification import compare, distance
+from trainhlo.diagnose.verification import compare, distance
+from trainhlo.hlo import ir
+from trainhlo.run.xla.executable import XlaExecutable
 
 
 @pytest.fixture(scope="module")
@@ -24,17 +24,17 @@ def exported():
 
 
 def returned(module):
-    return list(mlir.body(mlir.functions(module)["main"]).operations)[-1].operands
+    return list(ir.body(ir.functions(module)["main"]).operations)[-1].operands
 
 
 def argument(module, index):
-    return mlir.body(mlir.functions(module)["main"]).arguments[index]
+    return ir.body(ir.functions(module)["main"]).arguments[index]
 
 
 def wrong_op(module):
     update = returned(module)[1].owner.operation
-    with ir.InsertionPoint(update):
-        mlir.replace(update, [stablehlo.add(*update.operands)])
+    with mlir.InsertionPoint(update):
+        ir.replace(update, [stablehlo.add(*update.operands)])
 
 
 def swapped_argument(module):

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import trainhlo
-from trainhlo.artifact import mlir, tree
+from trainhlo.artifact import tree
+from trainhlo.hlo import ir
 
 
 def from_jax(fn, state: dict, *args, tolerance: float = 1e-5, **signature_options) -> trainhlo.ExportedStep:
@@ -70,9 +71,9 @@ def regression() -> trainhlo.ExportedStep:
 
 def edited(bytecode: bytes, edit) -> bytes:
     """The module after `edit(module)`."""
-    with mlir.opened(bytecode) as module:
+    with ir.opened(bytecode) as module:
         edit(module)
-        return mlir.serialize(module)
+        return ir.serialize(module)
 
 
 def python(*arguments, cwd, env: dict | None = None) -> str:

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainhlo.artifact import files, manifest, mlir, portable
+from trainhlo.artifact import files, manifest
 from trainhlo.artifact.reference import Case, Reference, checked_arrays
 from trainhlo.artifact.signature import Signature
 from trainhlo.errors import ArgumentError, ArtifactError
+from trainhlo.hlo import ir, portable
 
 SIGNATURE, MODULE, STATE, REFERENCE = "signature.json", "module.mlirbc", "state.safetensors", "reference.safetensors"
 _OURS = (SIGNATURE, MODULE, STATE, REFERENCE)
@@ -86,7 +87,7 @@ def _write_files(contents: Contents, folder: Path) -> None:
     listing = {
         path.name: {"bytes": path.stat().st_size, "sha256": files.sha256(path)} for path in sorted(folder.iterdir())
     }
-    (folder / SIGNATURE).write_bytes(manifest.encode(contents.signature, mlir.version_of(contents.module), listing))
+    (folder / SIGNATURE).write_bytes(manifest.encode(contents.signature, ir.version_of(contents.module), listing))
     for path in (*folder.iterdir(), folder):
         files.flush(path)
 
@@ -142,14 +143,14 @@ def _check_intact(path: Path, size: int, digest: str) -> None:
 
 def _read_module(path: Path, signature: Signature) -> bytes:
     bytecode = path.read_bytes()
-    version = mlir.version_of(bytecode)
+    version = ir.version_of(bytecode)
     if not version:
         raise ArtifactError("it is not StableHLO portable bytecode")
     try:
         portable.check_version(version)
     except ArgumentError as error:
         raise ArtifactError(f"{error}: upgrade jaxlib, or export for an older version") from None
-    with mlir.opened(bytecode) as module:
+    with ir.opened(bytecode) as module:
         portable.check_module(module, signature)
     return bytecode
 

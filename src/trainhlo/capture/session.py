@@ -13,19 +13,21 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from trainhlo.artifact import tree
-from trainhlo.capture import overrides, private, state
-from trainhlo.capture.calls import Calls
-from trainhlo.capture.graph import Meta, Node
-from trainhlo.capture.memory import Storage
-from trainhlo.capture.origin import Line, Untraceable, owner, refusal
-from trainhlo.capture.reach import Reach
-from trainhlo.capture.regions import Regions
-from trainhlo.capture.sharing import Sharing
-from trainhlo.capture.step import Step
-from trainhlo.capture.tracer import Tracer
-from trainhlo.capture.twins import identity, unusable
-from trainhlo.capture.updates import Update
-from trainhlo.capture.variables import Variable, Variables
+from trainhlo.aten import torch_private
+from trainhlo.aten.functionalize.storage import Storage
+from trainhlo.aten.graph import Meta, Node
+from trainhlo.aten.source import Line, Untraceable, owner, refusal
+from trainhlo.capture.composites.regions import Regions
+from trainhlo.capture.composites.updates import Update
+from trainhlo.capture.guards.aliasing import Sharing
+from trainhlo.capture.state_inputs import Variable, Variables
+from trainhlo.capture.trace import patches
+from trainhlo.capture.trace.dispatch_mode import Tracer
+from trainhlo.capture.trace.function_mode import Calls
+from trainhlo.capture.trace.real_tensors import identity, unusable
+from trainhlo.eager import naming
+from trainhlo.eager.heap_walk import Reach
+from trainhlo.eager.step_function import Step
 from trainhlo.errors import ExportError
 
 
@@ -40,20 +42,20 @@ class Trace:
 class Session:
     def __init__(self, step: Step, reach: Reach, composites: Any) -> None:
         self.step, self.reach = step, reach
-        real = [found for found in reach.tensors() if not isinstance(found.value, private.FakeTensor)]
+        real = [found for found in reach.tensors() if not isinstance(found.value, torch_private.FakeTensor)]
         gradients = {identity(f.value.grad) for f in real if f.value.is_leaf and f.value.grad is not None}
         paths = {identity(found.value): found.path for found in reversed(real)}
         self.tracer = Tracer(paths, gradients, reach.array_memory())
         self.graph = self.tracer.graph
         self.calls = Calls(self.tracer)
         self.regions = Regions(self.tracer, self.calls, reach, composites)
-        self.optimizers = state.optimizers(step.objects)
+        self.optimizers = naming.optimizers(step.objects)
         self.inputs = [
             self.graph.input(("input", i), Meta.of(leaf))
             for i, leaf in enumerate(tree.leaves((step.args, step.kwargs)))
         ]
         for optimizer in self.optimizers.values():
-            overrides.prepare(optimizer)
+            patches.prepare(optimizer)
         with self._explained():
             self.variables = Variables(step, self.tracer)
         self.sharing = Sharing(step, reach, self.tracer, self.variables)
@@ -90,7 +92,7 @@ class Session:
         tracer = self.tracer
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._explained())
-            stack.enter_context(overrides.tracing(tracer, self.reach, self.optimizers.values()))
+            stack.enter_context(patches.tracing(tracer, self.reach, self.optimizers.values()))
             stack.enter_context(self.regions.watching())
             stack.callback(register_optimizer_step_pre_hook(self._before_update).remove)
             stack.callback(register_optimizer_step_post_hook(self._after_update).remove)
@@ -130,7 +132,7 @@ class Session:
         if isinstance(optimizer, torch.optim.LBFGS):
             self.tracer.refuse("LBFGS decides on the host how long to iterate", "Use another optimizer.")
         self.tracer.running_optimizers.append(key)
-        overrides.start_momentum_at_zero(optimizer)
+        patches.start_momentum_at_zero(optimizer)
         self.regions.before_update(optimizer)
 
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
@@ -146,4 +148,4 @@ class Session:
     def forget_gradients(self) -> None:
         """Takes fakes off the tensors that the walk did not reach."""
         for tensor, gradient in self.tracer.leaves_seen.values():
-            tensor.grad = None if isinstance(gradient, private.FakeTensor) else gradient
+            tensor.grad = None if isinstance(gradient, torch_private.FakeTensor) else gradient

@@ -13,14 +13,14 @@ import torch
 from jax import lax
 
 import trainhlo.lower.ops  # noqa: F401  (fills the table)
-from trainhlo import threefry
-from trainhlo.capture import graph as g
-from trainhlo.capture.arrays import numpy_dtype, to_numpy
-from trainhlo.capture.draws import is_random
-from trainhlo.capture.recorder import Recorder
-from trainhlo.capture.schemas import with_lists
+from trainhlo.aten import graph as g
+from trainhlo.aten import threefry
+from trainhlo.aten.convert import numpy_dtype, to_numpy
+from trainhlo.aten.draws import is_random
+from trainhlo.aten.functionalize.recorder import Recorder
+from trainhlo.aten.schemas import with_lists
 from trainhlo.lower.decompositions import find_decomposition
-from trainhlo.lower.registry import LOWERINGS, Unsupported
+from trainhlo.lower.ops.registry import LOWERINGS, Unsupported
 
 SCOPE = "trainhlo_node_"
 REGION = "trainhlo_region_"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
-from trainhlo.capture import graph as g
+from trainhlo.aten import graph as g
 
 
 def module_stack(node: g.Node, module_names: Mapping[int, str]) -> dict[str, str]:

@@ -11,14 +11,14 @@ from typing import Any
 
 import jax
 import torch
-from jaxlib.mlir import ir
+from jaxlib.mlir import ir as mlir
 
-from trainhlo.artifact import mlir
-from trainhlo.artifact.inlining import inline_calls
-from trainhlo.capture import graph as g
-from trainhlo.capture.origin import own_line
-from trainhlo.capture.program import Program
+from trainhlo.aten import graph as g
+from trainhlo.aten.source import own_line
+from trainhlo.capture.driver import Program
 from trainhlo.errors import ExportError
+from trainhlo.hlo import ir
+from trainhlo.hlo.inline import inline_calls
 from trainhlo.lower import metadata
 from trainhlo.lower.interpreter import REGION, SCOPE, Interpreter, spec_of
 
@@ -44,7 +44,7 @@ def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_me
         with module.context:
             inline_calls(module)
             _locate(module, names)
-    with modules[0].context, ir.Location.unknown():
+    with modules[0].context, mlir.Location.unknown():
         _link_composites(modules[0], interpreter.regions, [_bytecode(body) for body in modules[1:]])
         return _bytecode(modules[0])
 
@@ -79,50 +79,50 @@ def _matmul_precision() -> str:
 def _link_composites(module: Any, regions: list[g.Region], bodies: list[bytes]) -> None:
     symbols = [f"{region.name}.impl_{number}" for number, region in enumerate(regions)]
     for symbol, body in zip(symbols, bodies, strict=True):
-        source = mlir.parse(body)
-        with ir.InsertionPoint(module.body):
-            function = mlir.functions(source)["main"].clone().operation
-        function.attributes["sym_name"] = ir.StringAttr.get(symbol)
-        function.attributes["sym_visibility"] = ir.StringAttr.get("private")
-    for op in mlir.walk(module) if regions else []:
+        source = ir.parse(body)
+        with mlir.InsertionPoint(module.body):
+            function = ir.functions(source)["main"].clone().operation
+        function.attributes["sym_name"] = mlir.StringAttr.get(symbol)
+        function.attributes["sym_visibility"] = mlir.StringAttr.get("private")
+    for op in ir.walk(module) if regions else []:
         target = op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else ""
         if target.startswith(REGION):
             number = int(target.removeprefix(REGION))
             region = regions[number]
             given = {key: _attribute(value) for key, value in json.loads(region.attributes).items()}
             attributes = {
-                "name": ir.StringAttr.get(region.name),
-                "decomposition": ir.FlatSymbolRefAttr.get(symbols[number]),
-                "composite_attributes": ir.DictAttr.get(given),
-                "version": ir.IntegerAttr.get(ir.IntegerType.get_signless(32), region.version),
+                "name": mlir.StringAttr.get(region.name),
+                "decomposition": mlir.FlatSymbolRefAttr.get(symbols[number]),
+                "composite_attributes": mlir.DictAttr.get(given),
+                "version": mlir.IntegerAttr.get(mlir.IntegerType.get_signless(32), region.version),
             }
             types = [result.type for result in op.results]
-            with ir.InsertionPoint(op), op.location:
-                composite = ir.Operation.create("stablehlo.composite", types, list(op.operands), attributes)
-            mlir.replace(op, composite.results)
+            with mlir.InsertionPoint(op), op.location:
+                composite = mlir.Operation.create("stablehlo.composite", types, list(op.operands), attributes)
+            ir.replace(op, composite.results)
 
 
 def _attribute(value: Any) -> Any:
     if isinstance(value, list):
-        return ir.ArrayAttr.get([_attribute(item) for item in value])
+        return mlir.ArrayAttr.get([_attribute(item) for item in value])
     if isinstance(value, bool):
-        return ir.BoolAttr.get(value)
+        return mlir.BoolAttr.get(value)
     if isinstance(value, int):
-        return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
-    return ir.FloatAttr.get_f64(value) if isinstance(value, float) else ir.StringAttr.get(value)
+        return mlir.IntegerAttr.get(mlir.IntegerType.get_signless(64), value)
+    return mlir.FloatAttr.get_f64(value) if isinstance(value, float) else mlir.StringAttr.get(value)
 
 
 def _locate(module: Any, names: dict[int, str]) -> None:
     """Leaves no location but those in `names`, by node."""
     if not names:
-        mlir.run_passes(module, "strip-debuginfo")
+        ir.run_passes(module, "strip-debuginfo")
         return
     # Users before operands: a constant that JAX hoisted out of its scope takes the place of the op that follows it.
     latest = next(iter(names.values()))
-    for op in reversed(mlir.walk(module)):
-        numbers = re.findall(rf"{SCOPE}(\d+)", mlir.location_name(op.location))
+    for op in reversed(ir.walk(module)):
+        numbers = re.findall(rf"{SCOPE}(\d+)", ir.location_name(op.location))
         latest = names[int(numbers[-1])] if numbers else latest
-        op.location = ir.Location.name(latest)
+        op.location = mlir.Location.name(latest)
 
 
 def _unsupported(failures: list[tuple[g.Node, str]], module_names: Mapping[int, str]) -> ExportError:

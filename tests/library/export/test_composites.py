@@ -11,25 +11,25 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import trainhlo
-from trainhlo.artifact import mlir
+from trainhlo.hlo import ir
 
 
 def calls(exported, function="main"):
     """Each composite in a function, as (name, operand shapes, result shapes, decomposition, attributes)."""
 
     def shapes(values):
-        return [mlir.shape_and_dtype(value.type)[0] for value in values]
+        return [ir.shape_and_dtype(value.type)[0] for value in values]
 
-    with mlir.opened(exported.module) as module:
+    with ir.opened(exported.module) as module:
         return [
             (
                 op.attributes["name"].value,
                 shapes(op.operands),
                 shapes(op.results),
-                mlir.callee(op),
-                str(mlir.composite_attributes(op)),
+                ir.callee(op),
+                str(ir.composite_attributes(op)),
             )
-            for op in mlir.walk(mlir.functions(module)[function])
+            for op in ir.walk(ir.functions(module)[function])
             if op.name == "stablehlo.composite"
         ]
 
@@ -39,8 +39,8 @@ def names(exported, function="main"):
 
 
 def ops_in_main(exported):
-    with mlir.opened(exported.module) as module:
-        return {op.name.removeprefix("stablehlo.") for op in mlir.walk(mlir.functions(module)["main"])}
+    with ir.opened(exported.module) as module:
+        return {op.name.removeprefix("stablehlo.") for op in ir.walk(ir.functions(module)["main"])}
 
 
 def with_composites(make, composites, **tolerances):

@@ -14,9 +14,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import trainhlo
-from trainhlo.artifact import mlir
-from trainhlo.run import attention, xla
-from trainhlo.run.xla_gpu import round_products_at_once
+from trainhlo.hlo import ir
+from trainhlo.passes import attention
+from trainhlo.passes.precision import round_products_at_once
+from trainhlo.run.xla import executable
 
 PADDED = torch.arange(6) < torch.tensor([6, 3]).view(2, 1, 1, 1)
 SUITED = {
@@ -52,12 +53,12 @@ def export(options, *how, **export_options):
 
 
 def composites(bytecode):
-    with mlir.opened(bytecode) as module:
-        return [op.attributes["name"].value for op in mlir.walk(module) if op.name == "stablehlo.composite"]
+    with ir.opened(bytecode) as module:
+        return [op.attributes["name"].value for op in ir.walk(module) if op.name == "stablehlo.composite"]
 
 
 def swapped(exported, kernel=jax.nn.dot_product_attention):
-    return attention.with_flash_attention(exported.module, xla.XlaExecutable, kernel)
+    return attention.with_flash_attention(exported.module, executable.XlaExecutable, kernel)
 
 
 @pytest.mark.parametrize("form", SUITED)
@@ -66,7 +67,7 @@ def test_the_kernel_trains_as_eager_does(form):
     assert composites(exported.module) == [attention.FORWARD, attention.BACKWARD]
     module = swapped(exported)
     assert composites(module) == []
-    trainhlo.verify(exported, runtime=lambda _: xla.XlaExecutable(module))
+    trainhlo.verify(exported, runtime=lambda _: executable.XlaExecutable(module))
 
 
 @pytest.mark.parametrize("form", UNSUITED)
@@ -84,7 +85,7 @@ def test_attention_is_marked_only_in_half_precision_and_when_composites_are_left
 def test_checkpointed_attention_is_swapped():
     exported = export({}, True, functools.partial(checkpoint, use_reentrant=False))
     assert attention.BACKWARD in composites(exported.module)
-    trainhlo.verify(exported, runtime=lambda _: xla.XlaExecutable(swapped(exported)))
+    trainhlo.verify(exported, runtime=lambda _: executable.XlaExecutable(swapped(exported)))
 
 
 def test_a_second_derivative_through_attention_still_exports():
@@ -119,15 +120,15 @@ def test_a_kernel_that_fails_its_trial_is_not_used(kernel, kept, reason):
 
 
 def test_the_runner_swaps_on_a_device_with_cudnn(monkeypatch):
-    monkeypatch.setattr(xla, "_has_cudnn", lambda _: True)
+    monkeypatch.setattr(executable, "_has_cudnn", lambda _: True)
     monkeypatch.setattr(attention, "cudnn", forgets_causality)
     with pytest.warns(UserWarning, match="results differ"):
         trainhlo.verify(export(SUITED["causal"] | {"scale": 0.3}))
 
 
 def result_types(bytecode, name):
-    with mlir.opened(bytecode) as module:
-        return [mlir.shape_and_dtype(op.result.type)[1] for op in mlir.walk(module) if op.name == f"stablehlo.{name}"]
+    with ir.opened(bytecode) as module:
+        return [ir.shape_and_dtype(op.result.type)[1] for op in ir.walk(module) if op.name == f"stablehlo.{name}"]
 
 
 def test_half_precision_convolutions_get_half_precision_results():
@@ -147,7 +148,7 @@ def test_half_precision_convolutions_get_half_precision_results():
     module = round_products_at_once(exported.module)
     assert result_types(module, "convolution") == ["bfloat16"] * 5
     assert result_types(module, "dot_general") == ["float32", "bfloat16", "bfloat16"]  # the first has a bias to add
-    trainhlo.verify(exported, runtime=lambda _: xla.XlaExecutable(module))
+    trainhlo.verify(exported, runtime=lambda _: executable.XlaExecutable(module))
 
 
 def test_a_float32_result_that_is_used_stays():
@@ -155,6 +156,6 @@ def test_a_float32_result_that_is_used_stays():
         wide = jnp.dot(a, a, preferred_element_type=np.float32)
         return wide.astype(a.dtype), wide.sum()
 
-    with mlir.opened(jax.jit(product).lower(jnp.ones((4, 4), jnp.bfloat16)).as_text()) as module:
-        bytecode = mlir.serialize(module)
+    with ir.opened(jax.jit(product).lower(jnp.ones((4, 4), jnp.bfloat16)).as_text()) as module:
+        bytecode = ir.serialize(module)
     assert result_types(round_products_at_once(bytecode), "dot_general") == ["float32"]

@@ -7,7 +7,7 @@ from harness import supervised
 from torch import nn
 
 import trainhlo
-from trainhlo.artifact import mlir
+from trainhlo.hlo import ir
 
 ODD_NAME = 'a "b"/c\\é}'
 
@@ -23,8 +23,8 @@ class Net(nn.Module):
 
 
 def locations(exported):
-    with mlir.opened(exported.module) as module:
-        found = [mlir.location_name(op.location) for op in mlir.walk(module) if op.name not in mlir.STRUCTURE]
+    with ir.opened(exported.module) as module:
+        found = [ir.location_name(op.location) for op in ir.walk(module) if op.name not in ir.STRUCTURE]
     decoded = [json.JSONDecoder().raw_decode(name) for name in found]
     return [(name[end:], fields) for name, (fields, end) in zip(found, decoded, strict=True)]
 

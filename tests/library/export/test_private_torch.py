@@ -5,26 +5,26 @@ import torch
 import torch.nn.functional as F
 from torch.optim.radam import radam
 
-from trainhlo.capture import private
+from trainhlo.aten import torch_private
 
 aten = torch.ops.aten
 
 
 def test_fakes_keep_geometry_and_views_share_storage():
-    mode, real = private.FakeTensorMode(), torch.zeros(4, 6)[1:].t()
-    fake = private.fake_strided(mode, real)
+    mode, real = torch_private.FakeTensorMode(), torch.zeros(4, 6)[1:].t()
+    fake = torch_private.fake_strided(mode, real)
     assert (fake.shape, fake.stride(), fake.storage_offset()) == (real.shape, real.stride(), 6)
-    assert private.fake_device(fake) == real.device
-    other = private.fake_contiguous(mode, (2,), torch.bool, "cpu")
-    assert private.storage_id(fake[0]) == private.storage_id(fake) != private.storage_id(other)
-    with pytest.raises(private.DynamicOutputShapeException):
+    assert torch_private.fake_device(fake) == real.device
+    other = torch_private.fake_contiguous(mode, (2,), torch.bool, "cpu")
+    assert torch_private.storage_id(fake[0]) == torch_private.storage_id(fake) != torch_private.storage_id(other)
+    with pytest.raises(torch_private.DynamicOutputShapeException):
         other.nonzero()
 
 
 def test_modes_can_be_paused_and_python_functions_entered():
     seen = []
 
-    class Ops(private.PlainDispatchMode):
+    class Ops(torch_private.PlainDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             seen.append(op)
             return op(*args, **(kwargs or {}))
@@ -36,42 +36,42 @@ def test_modes_can_be_paused_and_python_functions_entered():
 
     x = torch.ones(2)
     with Ops(), Functions():
-        with private.without_function_modes(), private.without_dispatch_modes():
+        with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
             x.sin()
-        private.past_torch_function(F.relu)(x)
+        torch_private.past_torch_function(F.relu)(x)
     assert seen == [torch.relu, aten.relu.default]
 
 
 def test_schemas_and_composite_kernels():
-    assert [argument.name for argument in private.schema(aten.mm.default).arguments] == ["self", "mat2"]
-    assert private.composite_kernel(aten.square.default)(torch.tensor(3.0)) == 9
-    assert private.composite_kernel(aten.mm.default) is None
+    assert [argument.name for argument in torch_private.schema(aten.mm.default).arguments] == ["self", "mat2"]
+    assert torch_private.composite_kernel(aten.square.default)(torch.tensor(3.0)) == 9
+    assert torch_private.composite_kernel(aten.mm.default) is None
 
 
 def test_a_backward_node_has_its_forwards_number():
     x, seen = torch.ones((), requires_grad=True), []
     y = x.sin()
-    number = private.newest_autograd_node()
-    y.grad_fn.register_prehook(lambda _: seen.append(private.running_autograd_node()))
+    number = torch_private.newest_autograd_node()
+    y.grad_fn.register_prehook(lambda _: seen.append(torch_private.running_autograd_node()))
     y.backward()
-    assert seen == [number] and private.running_autograd_node() is None
+    assert seen == [number] and torch_private.running_autograd_node() is None
 
 
 def test_unwrapping_hooks_and_module_stores():
     x, layer, seen = torch.ones(()), torch.nn.BatchNorm1d(1), []
-    torch.func.grad(lambda wrapped: seen.append(private.unwrapped(wrapped)) or wrapped)(x)
+    torch.func.grad(lambda wrapped: seen.append(torch_private.unwrapped(wrapped)) or wrapped)(x)
     assert seen[0] is x
     layer.weight.register_hook(abs)
-    assert list(private.gradient_hooks(layer.weight)["hooks"].values()) == [abs]
-    assert [len(store) for store in private.module_stores(layer)] == [2, 3, 0]
+    assert list(torch_private.gradient_hooks(layer.weight)["hooks"].values()) == [abs]
+    assert [len(store) for store in torch_private.module_stores(layer)] == [2, 3, 0]
 
 
 def test_radam_is_traced_with_its_parameters_on_a_gpu_and_its_step_counts_on_the_host(monkeypatch):
-    for holder, name, value in private.tracing_overrides():
+    for holder, name, value in torch_private.tracing_overrides():
         monkeypatch.setattr(holder, name, value)
-    mode = private.FakeTensorMode()
-    tensors = [[private.fake_contiguous(mode, (2,), torch.float32, "meta")] for _ in range(4)]
-    count = private.fake_contiguous(mode, (), torch.float32, "cpu")
+    mode = torch_private.FakeTensorMode()
+    tensors = [[torch_private.fake_contiguous(mode, (2,), torch.float32, "meta")] for _ in range(4)]
+    count = torch_private.fake_contiguous(mode, (), torch.float32, "cpu")
     settings = {"beta1": 0.9, "beta2": 0.99, "lr": 0.1, "weight_decay": 0, "eps": 1e-8}
     with mode:
         radam(*tensors, [count], foreach=False, capturable=True, **settings)
@@ -80,10 +80,10 @@ def test_radam_is_traced_with_its_parameters_on_a_gpu_and_its_step_counts_on_the
 
 
 def test_switches_exist():
-    assert all(hasattr(holder, name) for holder, name, _ in private.tracing_overrides())
+    assert all(hasattr(holder, name) for holder, name, _ in torch_private.tracing_overrides())
     was_enabled = torch.backends.mkldnn.enabled
-    private.enable_backend(torch.backends.mkldnn, not was_enabled)
+    torch_private.enable_backend(torch.backends.mkldnn, not was_enabled)
     try:
         assert torch.backends.mkldnn.enabled != was_enabled
     finally:
-        private.enable_backend(torch.backends.mkldnn, was_enabled)
+        torch_private.enable_backend(torch.backends.mkldnn, was_enabled)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import trainhlo
-from trainhlo.threefry import threefry
+from trainhlo.aten.threefry import threefry
 
 COUNT = 20_000
 WEIGHTS = torch.tensor([1.0, 0.0, 2.0, 5.0])

@@ -9,7 +9,7 @@ import torch
 from against_eager import Call, mismatches
 from coverage_page import left_out, read_results
 
-from trainhlo.lower.registry import LOWERINGS
+from trainhlo.lower.ops.registry import LOWERINGS
 
 
 def sweep(folder, *options):

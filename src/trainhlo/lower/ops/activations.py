@@ -19,7 +19,7 @@ from trainhlo.lower.ops.arrays import (
     with_axis,
     zeros,
 )
-from trainhlo.lower.registry import lowering
+from trainhlo.lower.ops.registry import lowering
 
 pointwise(aten.tanh)(lax.tanh)
 pointwise(aten.tanh_backward)(lambda grad, y: grad * (1 - y * y))

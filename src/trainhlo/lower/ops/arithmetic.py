@@ -26,7 +26,7 @@ from trainhlo.lower.ops.arrays import (
     promote,
     where,
 )
-from trainhlo.lower.registry import Unsupported, lowering
+from trainhlo.lower.ops.registry import Unsupported, lowering
 
 _DIRECT: dict[Any, Callable[..., Array]] = {
     aten.acos: lax.acos,

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from jax import lax
 
-from trainhlo.lower.registry import Unsupported, lowering
+from trainhlo.lower.ops.registry import Unsupported, lowering
 
 aten = torch.ops.aten
 prims = torch.ops.prims

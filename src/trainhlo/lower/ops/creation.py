@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from trainhlo.lower.ops.arrays import Array, Out, aten, cast, expand, is_complex, is_float, positions, prims, zeros
-from trainhlo.lower.registry import lowering
+from trainhlo.lower.ops.registry import lowering
 
 
 @lowering(aten._to_copy, prims.convert_element_type)

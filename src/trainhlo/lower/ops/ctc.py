@@ -9,7 +9,7 @@ from jax import lax
 
 from trainhlo.lower.ops.arrays import Array, Out, aten, cast, expand, pad_last, positions, stack, where, widen, zeros
 from trainhlo.lower.ops.lookup import checked, take, take_along
-from trainhlo.lower.registry import lowering
+from trainhlo.lower.ops.registry import lowering
 
 # Stands for log(0), and keeps the derivative of a sum of impossible paths finite.
 _IMPOSSIBLE = -1e30

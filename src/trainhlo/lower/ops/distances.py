@@ -9,7 +9,7 @@ from trainhlo.lower.ops.arithmetic import power
 from trainhlo.lower.ops.arrays import Array, Out, aten, cast, where, widen, zeros
 from trainhlo.lower.ops.lookup import put, take
 from trainhlo.lower.ops.reductions import vector_norm
-from trainhlo.lower.registry import lowering
+from trainhlo.lower.ops.registry import lowering
 
 
 def _norms(differences: Array, p: float) -> Array:

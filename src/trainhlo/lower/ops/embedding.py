@@ -7,7 +7,7 @@ from trainhlo.lower.ops.arrays import Array, Out, aten, cast, compute_dtype, low
 from trainhlo.lower.ops.indexing import segment_ids
 from trainhlo.lower.ops.lookup import checked, poison_unless, put, put_along, take, take_checked
 from trainhlo.lower.ops.reductions import vector_norm
-from trainhlo.lower.registry import Unsupported, lowering
+from trainhlo.lower.ops.registry import Unsupported, lowering
 
 SUM, MEAN, MAX = range(3)
 

@@ -12,8 +12,8 @@ from jax import lax
 from trainhlo.lower.ops.arithmetic import round_to_even
 from trainhlo.lower.ops.arrays import Array, Out, aten, cast, move_axis, positions, total, where, widen
 from trainhlo.lower.ops.lookup import flat_index, take
+from trainhlo.lower.ops.registry import lowering
 from trainhlo.lower.ops.resizing import cubic_far, cubic_near
-from trainhlo.lower.registry import lowering
 
 BILINEAR, NEAREST, BICUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)

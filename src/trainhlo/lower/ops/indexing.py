@@ -40,7 +40,7 @@ from trainhlo.lower.ops.lookup import (
     take_along,
     take_checked,
 )
-from trainhlo.lower.registry import Unsupported, lowering
+from trainhlo.lower.ops.registry import Unsupported, lowering
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from jax import lax
 from trainhlo.lower.ops.activations import log_sigmoid
 from trainhlo.lower.ops.arrays import Array, Out, aten, cast, keep_sum, positions, promote, where, widen
 from trainhlo.lower.ops.lookup import checked, take, take_along
-from trainhlo.lower.registry import lowering
+from trainhlo.lower.ops.registry import lowering
 
 NONE, MEAN, SUM = range(3)
 

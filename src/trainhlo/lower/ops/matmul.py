@@ -20,7 +20,7 @@ from trainhlo.lower.ops.arrays import (
     promote,
     where,
 )
-from trainhlo.lower.registry import Unsupported, lowering
+from trainhlo.lower.ops.registry import Unsupported, lowering
 
 
 @lowering(aten.mm, aten.bmm, aten.mv, aten.dot, aten._int_mm)

@@ -4,7 +4,7 @@ import numpy as np
 from jax import lax
 
 from trainhlo.lower.ops.arrays import Array, Out, aten, cast, expand, keep_max, keep_sum, positions, where, widen
-from trainhlo.lower.registry import lowering
+from trainhlo.lower.ops.registry import lowering
 
 
 def _product(a: Array, b: Array) -> Array:

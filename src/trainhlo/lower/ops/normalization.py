@@ -6,7 +6,7 @@ from typing import Any
 from jax import lax
 
 from trainhlo.lower.ops.arrays import Array, Ints, Out, along, aten, cast, count, keep_sum, widen, zeros
-from trainhlo.lower.registry import lowering
+from trainhlo.lower.ops.registry import lowering
 
 Results = tuple[Array, ...]
 

@@ -9,7 +9,7 @@ from jax import lax
 from trainhlo.lower.ops.arrays import Array, Out, aten, cast, index_dtype, is_nan, keep_sum, positions, where, with_axis
 from trainhlo.lower.ops.lookup import take_along
 from trainhlo.lower.ops.reductions import amax, amin
-from trainhlo.lower.registry import lowering
+from trainhlo.lower.ops.registry import lowering
 
 Pair = tuple[Array, ...]
 

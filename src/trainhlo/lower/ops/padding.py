@@ -6,7 +6,7 @@ from functools import partial
 from jax import lax
 
 from trainhlo.lower.ops.arrays import Array, Ints, Out, aten, expand, pad_last, pull_back, widen
-from trainhlo.lower.registry import lowering
+from trainhlo.lower.ops.registry import lowering
 
 Border = Callable[[Array, int, int], Array]
 

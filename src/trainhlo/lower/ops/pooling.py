@@ -27,8 +27,8 @@ from trainhlo.lower.ops.arrays import (
     widen,
 )
 from trainhlo.lower.ops.lookup import checked, flat_index, poison_unless, put_along, take_along
+from trainhlo.lower.ops.registry import lowering
 from trainhlo.lower.ops.separable import Taps, read_windows, resample
-from trainhlo.lower.registry import lowering
 
 # Up to this many slices are written out one by one. Larger windows use a gather or a scatter.
 MAX_SLICES = 27

@@ -6,7 +6,7 @@ from jax import lax
 
 from trainhlo.lower.ops.arithmetic import clamp, round_to_even
 from trainhlo.lower.ops.arrays import Array, Out, along, aten, promote, where
-from trainhlo.lower.registry import Unsupported, lowering
+from trainhlo.lower.ops.registry import Unsupported, lowering
 
 
 @lowering(aten.fake_quantize_per_tensor_affine_cachemask)

@@ -3,7 +3,7 @@
 from jax import lax
 
 from trainhlo.lower.ops.arrays import Array, Out, aten, widen
-from trainhlo.lower.registry import lowering
+from trainhlo.lower.ops.registry import lowering
 
 
 def _parts(x: Array, count: int, bias: Array = None) -> list[Array]:

@@ -28,7 +28,7 @@ from trainhlo.lower.ops.arrays import (
     widen,
     with_axis,
 )
-from trainhlo.lower.registry import lowering
+from trainhlo.lower.ops.registry import lowering
 
 Dims = int | Ints | None
 Reducer = Callable[[Array, Ints], Array]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from trainhlo.lower.ops.arrays import Array, Ints, Out, aten, is_float, widen
+from trainhlo.lower.ops.registry import Unsupported, lowering
 from trainhlo.lower.ops.separable import Taps, resample
-from trainhlo.lower.registry import Unsupported, lowering
 
 # (input size, output size, input pixels per output pixel, align_corners) -> the map along that axis
 Method = Callable[[int, int, Any, bool], Taps]

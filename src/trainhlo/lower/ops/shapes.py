@@ -26,7 +26,7 @@ from trainhlo.lower.ops.arrays import (
     zeros,
 )
 from trainhlo.lower.ops.lookup import take
-from trainhlo.lower.registry import Unsupported, lowering
+from trainhlo.lower.ops.registry import Unsupported, lowering
 
 
 @lowering(

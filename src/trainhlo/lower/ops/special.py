@@ -11,7 +11,7 @@ from jaxlib.mlir.dialects import chlo
 from numpy.polynomial import Polynomial
 
 from trainhlo.lower.ops.arrays import Array, Out, aten, cast, pointwise, promote, total, where
-from trainhlo.lower.registry import lowering
+from trainhlo.lower.ops.registry import lowering
 
 
 def _from_chlo(name: str) -> Callable[[Array], Array]:

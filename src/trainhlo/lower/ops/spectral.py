@@ -19,7 +19,7 @@ from trainhlo.lower.ops.arrays import (
     where,
     widen,
 )
-from trainhlo.lower.registry import Unsupported, lowering
+from trainhlo.lower.ops.registry import Unsupported, lowering
 
 
 @lowering(aten.complex)

@@ -1,0 +1,154 @@
+"""PyTorch's random ops, written in terms of one uniform draw. Tracing and the eager reference both use them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from trainhlo.aten import schemas
+from trainhlo.aten.source import Untraceable
+
+Uniform = Callable[[Any], torch.Tensor]  # shape -> float32 in [0, 1)
+_SEED = 0x7261696E
+
+
+class Ordinals:
+    """Numbers a step's draws by the position of PyTorch's own generator.
+
+    Code that rewinds the generator, as activation checkpointing does, thereby gets the same draws again.
+    """
+
+    def __init__(self) -> None:
+        torch.default_generator.manual_seed(_SEED)
+        self._expected = torch.Generator().manual_seed(_SEED)
+        self._seen: dict[int, int] = {}
+
+    def next(self) -> int:
+        token = int(torch.randint(2**62, (), device="cpu"))
+        if token not in self._seen:
+            if token != int(torch.randint(2**62, (), generator=self._expected, device="cpu")):
+                raise Untraceable(
+                    "the step seeds PyTorch's generator", "Seed the program once, with trainhlo.export(..., seed=...)."
+                )
+            self._seen[token] = len(self._seen)
+        return self._seen[token]
+
+    def check_moved_on(self) -> None:
+        """A step that ends by rewinding the generator repeats its draws in eager, and would not in the program."""
+        if not torch.equal(torch.get_rng_state(), self._expected.get_state()) and self._seen:
+            raise Untraceable(
+                "the step draws random numbers and then resets PyTorch's generator",
+                "Remove the reset (fork_rng, set_rng_state or manual_seed), or pass fixed noise as an argument.",
+            )
+
+
+def _open_interval(uniform: Uniform, shape: Any) -> torch.Tensor:
+    return uniform(shape).clamp(min=2**-25)
+
+
+def _gaussian(uniform: Uniform, shape: Any) -> torch.Tensor:
+    return torch.erfinv(uniform(shape) * 2 - (1 - 2**-24)) * math.sqrt(2)
+
+
+def _unit(uniform: Uniform, shape: Any, dtype: torch.dtype) -> torch.Tensor:
+    if dtype.itemsize >= 4:
+        return uniform(shape)
+    levels = 2 / torch.finfo(dtype).eps  # rounding to a narrow type must not reach 1
+    return (uniform(shape) * levels).floor() / levels
+
+
+def _integers(uniform: Uniform, shape: Any, low: int, high: int) -> torch.Tensor:
+    bits = (uniform(shape) * 2**24).long()
+    if high - low > 2**8:  # more bits keep the remainder's bias negligible
+        bits = (bits * 2**24 + (uniform(shape) * 2**24).long()) * 2**15 + (uniform(shape) * 2**15).long()
+    return bits % (high - low) + low
+
+
+def _multinomial(uniform: Uniform, weights: torch.Tensor, count: int, replacement: bool) -> torch.Tensor:
+    if not replacement:
+        return (weights / -_open_interval(uniform, weights.shape).log()).topk(count).indices
+    edges = weights.float().cumsum(-1).unsqueeze(-2)
+    return (edges <= uniform((*weights.shape[:-1], count, 1)) * edges[..., -1:]).sum(-1)
+
+
+def _sample(name: str, uniform: Uniform, shape: Any, dtype: torch.dtype, given: dict[str, Any]) -> torch.Tensor | None:
+    match name:
+        case "rand":
+            return _unit(uniform, shape, dtype)
+        case "uniform":
+            return _unit(uniform, shape, dtype) * (given["to"] - given["from"]) + given["from"]
+        case "randn":
+            return _gaussian(uniform, shape)
+        case "normal":
+            return _gaussian(uniform, shape) * given["std"] + given["mean"]
+        case "log_normal":
+            return (_gaussian(uniform, shape) * given["std"] + given["mean"]).exp()
+        case "bernoulli":
+            return uniform(shape) < given.get("p", given["self"])
+        case "exponential":
+            return _open_interval(uniform, shape).log() / -given["lambd"]
+        case "geometric":
+            return (_open_interval(uniform, shape).log() / math.log1p(-given["p"])).ceil()
+        case "cauchy":
+            return ((_open_interval(uniform, shape) - 0.5) * math.pi).tan() * given["sigma"] + given["median"]
+        case "randint" if isinstance(given["high"], int):
+            return _integers(uniform, shape, given.get("low", 0), given["high"])
+        case "random" if given.get("to") is not None:
+            return _integers(uniform, shape, given.get("from", 0), given["to"])
+        case "randperm":
+            return _integers(uniform, (given["n"],), 0, 2**62).argsort(stable=True)
+        case "multinomial":
+            return _multinomial(uniform, given["self"], given["num_samples"], given["replacement"])
+    return None
+
+
+def is_random(op: Any) -> bool:
+    # Attention kernels carry the tag for their dropout, which the CPU's does not have.
+    return torch.Tag.nondeterministic_seeded in op.tags and not any(
+        kernel in op.name() for kernel in ("attention", "rnn", "lstm", "gru")
+    )
+
+
+def draw(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], source: Callable[[Any, Any], torch.Tensor]) -> Any:
+    """Does what the random op does, with `source(shape, device)` for its uniform numbers."""
+    given = schemas.bind(op, args, kwargs)
+    if given.get("generator") not in (None, torch.default_generator):
+        raise Untraceable(
+            "the step draws from a torch.Generator of its own, whose state the program cannot carry",
+            "Leave out generator=, and seed the program with trainhlo.export(..., seed=...).",
+        )
+    name = op.overloadpacket.__name__.removesuffix("_").removesuffix("_like").removesuffix("_functional")
+    tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
+    device = given.get("device") or (tensors[0].device if tensors else "cpu")
+
+    def uniform(shape: Any) -> torch.Tensor:
+        return source(tuple(shape), device)
+
+    if name == "native_dropout":
+        x, p = given["input"], 0.0 if given["train"] is False else given["p"]
+        keep = uniform(x.shape) < 1 - p
+        return x * keep * (1 / (1 - p) if p < 1 else 0.0), keep
+    if op in (torch.ops.aten.rrelu_with_noise.default, torch.ops.aten.rrelu_with_noise_.default):
+        x, low, high = given["self"], given["lower"], given["upper"]
+        slope = uniform(x.shape) * (high - low) + low if given["training"] else torch.full_like(x, (low + high) / 2)
+        noise = given["noise"].copy_(torch.where(x > 0, 1.0, slope))
+        return x * noise if op is torch.ops.aten.rrelu_with_noise.default else x.mul_(noise)
+
+    target = next((given[argument] for argument in schemas.written_arguments(op)), None)
+    if name in ("randint", "randperm") and not tensors:
+        fallback = torch.int64
+    else:
+        fallback = torch.int64 if name == "multinomial" else tensors[0].dtype if tensors else torch.get_default_dtype()
+    dtype = target.dtype if target is not None else given.get("dtype") or fallback
+    dtype = dtype if isinstance(dtype, torch.dtype) else fallback  # a schema's default is a bare number
+    shape = given["size"] if "size" in given else torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
+    value = None if dtype.is_complex else _sample(name, uniform, shape, dtype, given)
+    if value is None:
+        raise Untraceable(
+            f"the random op {op} has no counterpart in the program",
+            "Build the draw from torch.rand or torch.randn, or draw outside the step and pass it as an argument.",
+        )
+    return value.to(dtype) if target is None else target.copy_(value)

@@ -1,0 +1,41 @@
+"""Runs part of a graph in eager PyTorch, when tracing needs a value."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from trainhlo.aten import graph as g
+
+aten = torch.ops.aten
+
+
+def settled(node: g.Node) -> bool | None:
+    """The answer to `torch.rand([]) < 0`, which LayerDrop asks even when it is turned off."""
+    if node.target is aten.lt.Scalar and node.args[0].target == g.UNIFORM and node.args[1] <= 0:
+        return False
+    return None
+
+
+def evaluate(result: g.Node, known: Mapping[g.Node, torch.Tensor]) -> torch.Tensor:
+    """`known` has the value of every input that `result` needs."""
+    values: dict[g.Node, Any] = dict(known)
+    for node in g.ancestors([result], stop=known):
+        if node in known:
+            continue
+        args, kwargs = g.map_nested(values.__getitem__, g.Node, (node.args, node.kwargs))
+        if node.target == g.CONSTANT:
+            values[node] = args[0].tensor
+        elif node.target == g.PICK:
+            values[node] = args[0][args[1]]
+        elif node.target == g.MARK:
+            values[node] = args[0]
+        elif node.target == g.COMPOSITE:
+            body = args[0].body
+            values[node] = [evaluate(each, dict(zip(body.parameters, args[1], strict=True))) for each in body.results]
+        else:
+            value = (aten.reshape if node.target is aten.view.default else node.target)(*args, **kwargs)
+            values[node] = value.to(node.meta.dtype) if isinstance(node.meta, g.Meta) else value
+    return values[result]

@@ -1,0 +1,110 @@
+"""Which node each fake tensor holds right now. Writes go to a storage, so that every alias sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from trainhlo.aten import torch_private
+from trainhlo.aten.functionalize import views
+from trainhlo.aten.functionalize.views import Geometry, Step
+from trainhlo.aten.graph import Graph, Node
+from trainhlo.aten.source import Origin
+
+
+@dataclass(eq=False)
+class Storage:
+    handle: Any  # keeps the storage's id from being reused
+    root: Geometry
+    values: dict[Geometry, Node]  # the root's value, and those of views that were read since the last write
+    parents: dict[Geometry, tuple[Geometry, list[Step]]] = field(default_factory=dict)
+    # Set while the value is one that an earlier call left; it gives the node that a read sees.
+    on_read: Callable[[Storage], Node] | None = None
+    written_at: Origin | None = None
+
+    @property
+    def value(self) -> Node:
+        return self.values[self.root]
+
+    def reset(self, value: Node) -> None:
+        self.values, self.on_read, self.written_at = {self.root: value}, None, None
+
+
+class Memory:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.storages: dict[int, Storage] = {}
+
+    def knows(self, fake: torch.Tensor) -> bool:
+        return torch_private.storage_id(fake) in self.storages
+
+    def storage(self, fake: torch.Tensor) -> Storage:
+        return self.storages[torch_private.storage_id(fake)]
+
+    def allocate(self, fake: torch.Tensor, value: Node) -> torch.Tensor:
+        root = Geometry.of(fake)
+        self.storages[torch_private.storage_id(fake)] = Storage(fake.untyped_storage(), root, {root: value})
+        return fake
+
+    def link(self, view: torch.Tensor, parent: Geometry, steps: list[Step]) -> None:
+        storage, geometry = self.storage(view), Geometry.of(view)
+        if parent != storage.root:
+            self._parent(storage, parent)  # tied to the root first, so that the links cannot form a cycle
+        if geometry != storage.root:
+            storage.parents.setdefault(geometry, (parent, steps))
+
+    def read(self, fake: torch.Tensor) -> Node:
+        return self._read(self.storage(fake), Geometry.of(fake))
+
+    def write(self, fake: torch.Tensor, value: Node) -> None:
+        storage, geometry = self.storage(fake), Geometry.of(fake)
+        values = {geometry: value} | self._untouched_siblings(storage, geometry)
+        while geometry != storage.root:
+            view, (geometry, steps) = geometry, self._parent(storage, geometry)
+            if geometry.may_repeat():  # its other copies of an element would overwrite the new one
+                geometry, steps = storage.root, views.strided_steps(storage.root, view)
+            parents = [self._read(storage, geometry)]
+            for step in steps[:-1]:
+                parents.append(views.read(self.graph, parents[-1], step))
+            for parent, step in zip(reversed(parents), reversed(steps), strict=True):
+                value = views.write(self.graph, parent, step, value)
+            values[geometry] = value
+        storage.values, storage.on_read, storage.written_at = values, None, self.graph.origin
+
+    def _parent(self, storage: Storage, geometry: Geometry) -> tuple[Geometry, list[Step]]:
+        if geometry not in storage.parents:
+            storage.parents[geometry] = (storage.root, views.strided_steps(storage.root, geometry))
+        return storage.parents[geometry]
+
+    def _read(self, storage: Storage, geometry: Geometry) -> Node:
+        if storage.on_read is not None:
+            storage.values, storage.on_read = {storage.root: storage.on_read(storage)}, None
+        if geometry not in storage.values:
+            parent, steps = self._parent(storage, geometry)
+            value = self._read(storage, parent)
+            for step in steps:
+                value = views.read(self.graph, value, step)
+            storage.values[geometry] = value
+        return storage.values[geometry]
+
+    def _untouched_siblings(self, storage: Storage, written: Geometry) -> dict[Geometry, Node]:
+        """Other chunks of the same tensor keep their values: RNN cells write to one gate after another."""
+
+        def chunk(geometry: Geometry) -> tuple[Any, ...] | None:
+            parent, steps = storage.parents.get(geometry, (None, []))
+            if len(steps) != 1 or steps[0].op is not torch.ops.aten.slice.Tensor or parent is None:
+                return None
+            dim, start, end, _ = steps[0].args
+            return (parent, dim), *slice(start, end).indices(parent.shape[dim])[:2]
+
+        mine = chunk(written)
+        if mine is None or mine[0][0].may_repeat():
+            return {}
+        return {
+            geometry: self._read(storage, geometry)
+            for geometry in list(storage.parents)
+            if (other := chunk(geometry)) and other[0] == mine[0] and (other[2] <= mine[1] or mine[2] <= other[1])
+        }

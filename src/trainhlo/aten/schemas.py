@@ -1,0 +1,73 @@
+"""What an op's schema says: its arguments in one form, what it writes, and its pure counterpart."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from trainhlo.aten.torch_private import schema
+
+aten = torch.ops.aten
+
+# Where a tensor lives is no part of its value.
+PLACEMENT = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking"})
+
+
+@functools.cache
+def _parameters(op: Any) -> list[tuple[str, bool, Any]]:
+    return [(argument.name, argument.kwarg_only, argument.default_value) for argument in schema(op).arguments]
+
+
+def bind(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument by name, in the schema's order."""
+    return {
+        name: args[position] if position < len(args) else kwargs.get(name, default)
+        for position, (name, _, default) in enumerate(_parameters(op))
+    }
+
+
+def unbind(op: Any, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments as a lowering gets them."""
+    kept = [(name, by_keyword) for name, by_keyword, _ in _parameters(op) if name not in PLACEMENT]
+    args = tuple(named[name] for name, by_keyword in kept if not by_keyword)
+    return args, {name: named[name] for name, by_keyword in kept if by_keyword}
+
+
+@functools.cache
+def written_arguments(op: Any) -> tuple[str, ...]:
+    return tuple(arg.name for arg in schema(op).arguments if arg.alias_info and arg.alias_info.is_write)
+
+
+@functools.cache
+def returns_what_it_writes(op: Any) -> bool:
+    results = schema(op).returns
+    return bool(results) and all(result.alias_info and result.alias_info.is_write for result in results)
+
+
+@functools.cache
+def pure_counterpart(op: Any) -> Any:
+    """`add.Tensor` for `add_.Tensor` and for `add.out`; None if there is no such op."""
+    name = op.overloadpacket.__name__
+    if name.startswith("__i"):
+        name = "__" + name[3:]
+    elif not name.endswith("__"):
+        name = name.removesuffix("_")
+
+    def inputs(overload: Any) -> list[tuple[str, str]]:
+        arguments = schema(overload).arguments
+        return [(arg.name, str(arg.type)) for arg in arguments if not arg.is_out and arg.name not in PLACEMENT]
+
+    packet = getattr(getattr(torch.ops, op.namespace), name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    candidates = [overload for overload in overloads if not written_arguments(overload)]
+    exact = [overload for overload in candidates if inputs(overload) == inputs(op)]
+    # An out= factory takes its dtype from `out`.
+    typed = [overload for overload in candidates if inputs(overload) == [*inputs(op), ("dtype", "Optional[int]")]]
+    return next(iter(exact + typed), None)
+
+
+def with_lists(args: tuple[Any, ...]) -> list[Any]:
+    """Nodes keep lists as tuples, and PyTorch's Python kernels expect lists."""
+    return [list(arg) if isinstance(arg, tuple) else arg for arg in args]

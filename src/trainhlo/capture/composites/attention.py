@@ -1,0 +1,27 @@
+"""The composite that `export` makes unasked: attention that a GPU has a flash kernel for."""
+
+from typing import Any
+
+import torch
+
+from trainhlo.capture.composites.spec import standard_composites
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+class FlashAttention:
+    """Stands for `composites=` when that is left out."""
+
+    def __init__(self) -> None:
+        ((self.function, self.spec),) = standard_composites("attention").items()
+        self.was_marked = False
+
+    def marks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p"), args, strict=False)) | kwargs
+        query, mask, dropout = given["query"], given.get("attn_mask"), given.get("dropout_p", 0)
+        is_cast = torch.is_autocast_enabled(query.device.type) and query.dtype == torch.float32
+        dtype = torch.get_autocast_dtype(query.device.type) if is_cast else query.dtype
+        has_no_dropout = type(dropout) in (int, float) and dropout == 0
+        suits = dtype in _HALF and query.ndim == 4 and has_no_dropout and (mask is None or mask.dtype == torch.bool)
+        self.was_marked |= suits
+        return suits

@@ -1,0 +1,167 @@
+"""Finds the calls that `composites=` names."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from trainhlo.aten import graph as g
+from trainhlo.aten import torch_private
+from trainhlo.aten.source import refusal
+from trainhlo.capture.composites.attention import FlashAttention
+from trainhlo.capture.composites.region_call import Place, RegionCall, escape
+from trainhlo.capture.composites.spec import Composite, run_region
+from trainhlo.capture.composites.updates import Update
+from trainhlo.capture.trace.dispatch_mode import Tracer
+from trainhlo.capture.trace.function_mode import Calls
+from trainhlo.eager.heap_walk import Reach
+from trainhlo.errors import ExportError
+
+
+class Regions:
+    def __init__(self, tracer: Tracer, calls: Calls, reach: Reach, composites: Any) -> None:
+        if isinstance(composites, FlashAttention):
+            calls.wrappers[composites.function] = functools.partial(self._run_attention, composites)
+            composites = None
+        if composites is not None and not isinstance(composites, Mapping):
+            raise ExportError('composites= takes a dict, as in {nn.GELU: "my.gelu"}')
+        self.tracer = tracer
+        self._specs = {
+            key: spec if isinstance(spec, Composite) else Composite(spec) for key, spec in (composites or {}).items()
+        }
+        self._matched: set[Any] = set()
+        self._modules = [found.value for found in reach.found if isinstance(found.value, Module)]
+        self._updates: list[Update] = []
+        self._before: dict[torch.Tensor, list[g.Node]] = {}
+        for key in self._specs:
+            for each in _alternatives(key):
+                if not callable(each) and not isinstance(each, Optimizer):
+                    raise ExportError(
+                        f"composites= has the key {each!r}: use a module, an optimizer, a class or a torch function"
+                    )
+                if not isinstance(each, (type, Module, Optimizer)):
+                    calls.wrappers[each] = functools.partial(self._run_function, key, each)
+
+    def _key_for(self, subject: Any) -> Any:
+        """An instance comes before a class, and a subclass before its base."""
+        for wanted in (subject, *type(subject).__mro__):
+            for key in self._specs:
+                if any(each is wanted for each in _alternatives(key)):
+                    return key
+        return None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(run_region.reset, run_region.set(self._run))
+            for module in self._modules:
+                if (key := self._key_for(module)) is not None:
+                    forward = functools.partial(self._run_module, key, module, module.forward)
+                    stack.enter_context(mock.patch.object(module, "forward", functools.wraps(module.forward)(forward)))
+            yield
+
+    def _run_function(self, key: Any, function: Any, run: Any, args: Any, kwargs: Any) -> Any:
+        self._matched.add(key)
+        return self._run(self._specs[key], run, args, _in_declared_order(function, kwargs))
+
+    def _run_attention(self, flash: FlashAttention, run: Any, args: Any, kwargs: Any) -> Any:
+        if not flash.marks(args, kwargs):
+            return run(*args, **kwargs)
+        return self._run(flash.spec, run, args, _in_declared_order(flash.function, kwargs))
+
+    def _run_module(self, key: Any, module: Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._matched.add(key)
+        return self._run(self._specs[key], forward, args, kwargs, module)
+
+    def _run(self, spec: Composite, function: Any, args: Any, kwargs: Any, module: Module | None = None) -> Any:
+        attributes = spec.attributes_for(() if module is None else (module,), args, kwargs)
+        arguments = (args, _in_declared_order(function, kwargs))
+        call = RegionCall(self.tracer, spec, attributes)
+        return call.run(lambda given: function(*given[0], **given[1]), arguments, _places(module))
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self._key_for(optimizer) is None or len(self.tracer.running_optimizers) > 1:
+            return
+        if any(update.optimizer == id(optimizer) for update in self._updates):
+            self.tracer.refuse(
+                "an optimizer that steps twice in a call cannot be a composite", "Leave it out of composites=."
+            )
+        parameters = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+        self._before = {each: [self.tracer.node(each), self.tracer.node(each.grad)] for each in parameters}
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        key = self._key_for(optimizer)
+        if key is None or len(self.tracer.running_optimizers) > 1:
+            return
+        for group in optimizer.param_groups:
+            switches = {name: value for name, value in group.items() if type(value) is bool and name not in _FORMS}
+            attributes = switches | self._specs[key].attributes_for((optimizer,), (), {})
+            for parameter in (each for each in group["params"] if each in self._before):
+                self._matched.add(key)
+                slots = optimizer.state.get(parameter, {}).items()
+                results = {"parameter": self.tracer.node(parameter)} | {
+                    name: self.tracer.node(value) for name, value in slots if isinstance(value, torch.Tensor)
+                }
+                nodes = [*self._before[parameter], *results.values()]
+                self._updates.append(Update(self._specs[key], id(optimizer), attributes, list(results), nodes))
+
+    def take_updates(self) -> list[Update]:
+        updates, self._updates = self._updates, []
+        return updates
+
+    def check_all_matched(self) -> None:
+        for key, spec in self._specs.items():
+            if spec.required and key not in self._matched:
+                what = " or ".join(getattr(each, "__name__", type(each).__name__) for each in _alternatives(key))
+                raise ExportError(
+                    f"the composite {spec.name} matches nothing: the step never calls {what}. Remove the key, "
+                    "or, for a function of your own, mark it with @trainhlo.composite."
+                )
+
+    def check_sealed(self, live: list[g.Node]) -> None:
+        for node in live:
+            if node.target == g.MARK:
+                raise refusal(*escape(node.args[1][0].removesuffix("_backward")), node.origin.stack)
+        for region in {node.args[0] for node in live if node.target == g.COMPOSITE}:
+            self.check_sealed(g.ancestors(region.body.results))
+
+
+_FORMS = ("foreach", "fused", "capturable", "differentiable")
+
+
+def _alternatives(key: Any) -> tuple[Any, ...]:
+    return key if isinstance(key, tuple) else (key,)
+
+
+def _places(module: Module | None) -> list[Place]:
+    """A module's parameters, then its buffers, then its other tensors, each in the order of `modules()`."""
+    stores = (
+        [(*torch_private.module_stores(each)[:2], vars(each)) for each in module.modules()]
+        if module is not None
+        else []
+    )
+    return [
+        (store, name)
+        for of_one_kind in zip(*stores, strict=True)
+        for store in of_one_kind
+        for name, value in store.items()
+        if isinstance(value, torch.Tensor)
+    ]
+
+
+def _in_declared_order(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The order of a composite's operands must not depend on how a call orders its keywords."""
+    try:
+        names = list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        op = getattr(getattr(torch.ops.aten, function.__name__, None), "default", None)
+        names = [argument.name for argument in torch_private.schema(op).arguments] if op else []
+    return {name: kwargs[name] for name in names if name in kwargs} | kwargs

@@ -1,0 +1,1 @@
+"""Checks that refuse a step which a pure program could not follow."""

@@ -1,0 +1,82 @@
+"""Stand-ins that refuse a step which reads the clock or the system's entropy: a program would freeze the value."""
+
+from __future__ import annotations
+
+import datetime
+import os
+import random
+import secrets
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trainhlo.aten.source import owner
+from trainhlo.capture.trace.dispatch_mode import Tracer
+
+_CLOCK, _ENTROPY = "the step reads the clock", "the step draws random numbers outside PyTorch"
+_COUNTERS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
+# These read the clock unless they are given more arguments than this.
+_CALENDARS = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
+_NUMPY_GENERATORS = ("RandomState", "SeedSequence", "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_PASS_THROUGH = ("random", "secrets", "uuid", __name__)  # modules that draw for their caller
+
+
+def guard(tracer: Tracer, original: Any, cause: str, applies: Callable[..., bool] = lambda *_, **__: True) -> Any:
+    """`original`, but refused when the user's own code calls it."""
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1)
+        while caller.f_globals.get("__name__") in _PASS_THROUGH and caller.f_back:
+            caller = caller.f_back
+        if owner(caller.f_code.co_filename) == "user" and tracer.is_on_stack() and applies(*args, **kwargs):
+            tracer.refuse(cause, "Do that in your loop, and pass what the step needs of it as a tensor argument.")
+        return original(*args, **kwargs)
+
+    return guarded
+
+
+def stand_ins(tracer: Tracer) -> list[tuple[Any, str, Any]]:
+    """(holder, name, what replaces that attribute)."""
+
+    def guarded(holder: Any, name: str, *how: Any) -> tuple[Any, str, Any]:
+        return holder, name, guard(tracer, getattr(holder, name), *how)
+
+    def lacks_argument(position: int) -> Callable[..., bool]:
+        return lambda *args, **kwargs: all(each is None for each in (*args[position:], *kwargs.values()))
+
+    def without_now(cls: type) -> type:
+        names = (name for name in ("now", "utcnow", "today") if hasattr(cls, name))
+        return _passing_for(cls, cls, {name: staticmethod(guard(tracer, getattr(cls, name), _CLOCK)) for name in names})
+
+    def only_seeded(cls: type) -> type:
+        return _passing_for(cls, guard(tracer, cls, _ENTROPY, lacks_argument(0)), {})
+
+    counters = (name + unit for name in _COUNTERS for unit in ("", "_ns"))
+    return [
+        *(guarded(time, name, _CLOCK) for name in counters if hasattr(time, name)),
+        *(guarded(time, name, _CLOCK, lacks_argument(position)) for name, position in _CALENDARS.items()),
+        *((datetime, cls.__name__, without_now(cls)) for cls in (datetime.date, datetime.datetime)),
+        guarded(os, "urandom", _ENTROPY),
+        guarded(secrets, "randbits", _ENTROPY),
+        *(guarded(random.SystemRandom, name, _ENTROPY) for name in ("random", "getrandbits", "randbytes")),
+        guarded(random.Random, "seed", _ENTROPY, lambda _, a=None, version=2: a is None),
+        guarded(np.random, "default_rng", _ENTROPY, lacks_argument(0)),
+        *((np.random, name, only_seeded(getattr(np.random, name))) for name in _NUMPY_GENERATORS),
+    ]
+
+
+def _passing_for(cls: type, construct: Callable[..., Any], methods: dict[str, Any]) -> type:
+    """A built-in class cannot be patched, so a subclass stands in for it."""
+
+    class PassesFor(type):
+        def __instancecheck__(self, instance: Any) -> bool:
+            return isinstance(instance, cls) if self is stand_in else super().__instancecheck__(instance)
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return construct(*args, **kwargs) if self is stand_in else super().__call__(*args, **kwargs)
+
+    stand_in: type = PassesFor(cls.__name__, (cls,), methods)
+    return stand_in

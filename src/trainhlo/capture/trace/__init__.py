@@ -1,0 +1,1 @@
+"""Running one call of a step on fake tensors, and recording the ops that it dispatches."""

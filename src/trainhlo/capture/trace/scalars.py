@@ -1,0 +1,218 @@
+"""Python numbers whose value is only known when the program runs: hyper-parameters, and what `item()` returns."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+import numbers
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from trainhlo.aten.graph import Meta, Node
+
+if TYPE_CHECKING:
+    from trainhlo.capture.trace.dispatch_mode import Tracer
+
+aten = torch.ops.aten
+
+
+def _kind(number: Any) -> torch.dtype:
+    if type(number) is Number:
+        return number.dtype
+    return (
+        torch.bool
+        if isinstance(number, bool)
+        else torch.int64
+        if isinstance(number, numbers.Integral)
+        else torch.float32
+    )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real)
+
+
+def _apply(op: Any, python: Callable[..., Any], *operands: Any, gives: str = "same", **kwargs: Any) -> Any:
+    """`gives` is "same", "float" or "bool"."""
+    if not all(map(_is_number, operands)):
+        return NotImplemented
+    operands = tuple(each.item() if isinstance(each, np.generic) else each for each in operands)
+    tracer = next(each.tracer for each in operands if type(each) is Number)
+    kinds = {_kind(each) for each in operands}
+    is_float = gives == "float" or torch.float32 in kinds
+    dtype = torch.float64 if torch.float64 in kinds else torch.float32 if is_float else torch.int64
+    graph = tracer.located_graph()
+    nodes = tuple(
+        graph.cast(each.node, dtype) if type(each) is Number else graph.full(each, Meta((), dtype)) for each in operands
+    )
+    known = [each.known if type(each) is Number else each for each in operands]
+    node = graph.add(op, nodes, Meta((), torch.bool if gives == "bool" else dtype), kwargs)
+    return Number(tracer, node, None if None in known else python(*known))
+
+
+def _binary(op: Any, python: Callable[..., Any], **options: Any) -> tuple[Any, Any]:
+    return (
+        lambda self, other: _apply(op, python, self, other, **options),
+        lambda self, other: _apply(op, python, other, self, **options),
+    )
+
+
+def _comparison(op: Any, python: Callable[..., Any]) -> Any:
+    def compare(self: Number, other: Any) -> Any:
+        # `weight_decay != 0` only asks whether a feature is on, and holds for every other value that it may get.
+        asks_if_on = python in (operator.eq, operator.ne, operator.gt, operator.le)
+        if asks_if_on and type(other) in (int, float) and other == 0 and self.tracer.assume_on(self):
+            return python(self.known, 0)
+        return _apply(op, python, self, other, gives="bool")
+
+    return compare
+
+
+class Number:
+    """Passes for a float, an int or a bool. Arithmetic is recorded; asking for its value pins it, or is refused."""
+
+    shape = ()
+    __array_ufunc__ = None
+
+    def __init__(self, tracer: Tracer, node: Node, known: float | None = None) -> None:
+        self.tracer, self.dtype = tracer, node.meta.dtype
+        self.known = known  # its exact value at export, if it follows from hyper-parameters alone
+        self._node, self._call = node, tracer.call_number
+
+    @classmethod
+    def of_tensor(cls, tracer: Tracer, node: Node) -> Number:
+        dtype = node.meta.dtype
+        if dtype not in (torch.bool, torch.float64):
+            dtype = torch.float32 if dtype.is_floating_point else torch.int64
+        graph = tracer.located_graph()
+        return cls(tracer, graph.cast(graph.reshape(node, ()), dtype))
+
+    @property
+    def node(self) -> Node:
+        return self._node if self._call == self.tracer.call_number else self.tracer.left_over(self._node, self)
+
+    @property
+    def raw_node(self) -> Node:
+        return self._node
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return bool if self.dtype is torch.bool else float if self.dtype.is_floating_point else int
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        # Having this lets a Number through torch's argument parser, to `Calls`.
+        return NotImplemented
+
+    def value(self) -> Any:
+        return self._plain(self.tracer.value(self.node))
+
+    def _plain(self, found: torch.Tensor) -> Any:
+        with self.tracer.paused():
+            return found.item() if self.known is None else self.known
+
+    __add__, __radd__ = _binary(aten.add.Tensor, operator.add, alpha=1)
+    __sub__, __rsub__ = _binary(aten.sub.Tensor, operator.sub, alpha=1)
+    __mul__, __rmul__ = _binary(aten.mul.Tensor, operator.mul)
+    __truediv__, __rtruediv__ = _binary(aten.div.Tensor, operator.truediv, gives="float")
+    __floordiv__, __rfloordiv__ = _binary(aten.div.Tensor_mode, operator.floordiv, rounding_mode="floor")
+    __mod__, __rmod__ = _binary(aten.remainder.Tensor, operator.mod)
+    __rpow__ = _binary(aten.pow.Tensor_Tensor, operator.pow, gives="float")[1]
+    __eq__ = _comparison(aten.eq.Tensor, operator.eq)
+    __ne__ = _comparison(aten.ne.Tensor, operator.ne)
+    __lt__ = _comparison(aten.lt.Tensor, operator.lt)
+    __le__ = _comparison(aten.le.Tensor, operator.le)
+    __gt__ = _comparison(aten.gt.Tensor, operator.gt)
+    __ge__ = _comparison(aten.ge.Tensor, operator.ge)
+
+    def __pow__(self, exponent: Any) -> Any:
+        if type(exponent) is float and exponent == 0.5:
+            return _apply(aten.sqrt.default, math.sqrt, self, gives="float")
+        stays_whole = type(exponent) is int and exponent >= 0
+        return _apply(aten.pow.Tensor_Tensor, operator.pow, self, exponent, gives="same" if stays_whole else "float")
+
+    def __neg__(self) -> Any:
+        return _apply(aten.neg.default, operator.neg, self)
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __abs__(self) -> Any:
+        return _apply(aten.abs.default, abs, self)
+
+    def __bool__(self) -> bool:
+        return self.tracer.assume_on(self) or bool(self.value())
+
+    def __float__(self) -> float:
+        return float(self.value())
+
+    def __int__(self) -> int:
+        return int(self.value())
+
+    def __index__(self) -> int:
+        return operator.index(self.value())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.value(), digits)
+
+    def __hash__(self) -> int:
+        return hash(self.value())
+
+    def __copy__(self) -> Number:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Number:
+        return self
+
+    def __format__(self, spec: str) -> str:
+        if not self.tracer.is_tracing:
+            return "<a number that the program computes>"
+        return format(self._plain(self.tracer.printed(self.node)) if self.known is None else self.known, spec)
+
+    def __repr__(self) -> str:
+        return format(self)
+
+
+def _when_recorded(
+    original: Any, recorded: Callable[..., Any], kinds: tuple[type, ...] = (Number,)
+) -> Callable[..., Any]:
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs and any(issubclass(type(arg), kinds) for arg in args):
+            result = recorded(*args)
+            if result is not NotImplemented:
+                return result
+        return original(*args, **kwargs)
+
+    return replacement
+
+
+def _extreme(op: Any, python: Any) -> Callable[..., Any]:
+    def of_two(best: Any, other: Any) -> Any:
+        tensors = [each for each in (best, other) if isinstance(each, torch.Tensor)]
+        if tensors and all(each.numel() == 1 and each.is_floating_point() for each in tensors):
+            return torch.where(other > best if python is builtins.max else other < best, other, best)
+        if not tensors and Number in (type(best), type(other)):
+            return _apply(op, python, best, other)
+        return python(best, other)
+
+    return _when_recorded(
+        python, lambda *args: functools.reduce(of_two, args) if args[1:] else NotImplemented, (Number, torch.Tensor)
+    )
+
+
+def _elementary(name: str) -> Callable[..., Any]:
+    original, op = getattr(math, name), getattr(aten, name).default
+    return _when_recorded(original, lambda x, *more: NotImplemented if more else _apply(op, original, x, gives="float"))
+
+
+# C functions cannot be overloaded, so these stand in for them while a step is traced.
+MATH = {
+    name: _elementary(name) for name in ("sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "cos", "sin", "tanh")
+}
+MATH["pow"] = _when_recorded(math.pow, lambda base, exponent: (base * 1.0) ** exponent)
+BUILTINS = {"min": _extreme(aten.minimum.default, builtins.min), "max": _extreme(aten.maximum.default, builtins.max)}

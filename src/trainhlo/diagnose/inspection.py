@@ -1,0 +1,144 @@
+"""What a step asks of a runtime: its signature, its ops, its composites and its work."""
+
+import dataclasses
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jaxlib.mlir.dialects import stablehlo
+
+from trainhlo.artifact.arrays import type_text
+from trainhlo.exported import ExportedStep
+from trainhlo.hlo import ir
+from trainhlo.hlo.conv_attributes import Convolution
+from trainhlo.hlo.location import Origin
+
+_STATE_SHOWN = 12
+
+
+def executed_ops(
+    module: ir.Module, has_kernel: Callable[[str], bool] = lambda name: False
+) -> Iterator[tuple[ir.Op, Origin]]:
+    """The ops that `@main` reaches, a function's once for each call. Leaves out the composites that have a kernel."""
+    bodies = {name: ir.walk(function) for name, function in ir.functions(module).items()}
+
+    def visit(name: str, caller: Origin) -> Iterator[tuple[ir.Op, Origin]]:
+        for op in bodies[name]:
+            if op.name in ir.STRUCTURE or (
+                op.name == "stablehlo.composite" and has_kernel(op.attributes["name"].value)
+            ):
+                continue
+            # Layers share functions, so only the call knows which layer this is.
+            origin = caller or Origin.of(op)
+            if op.name != "func.call":
+                yield op, origin
+            if callee := ir.callee(op):
+                yield from visit(callee, origin)
+
+    return visit("main", Origin())
+
+
+def summarize(exported: ExportedStep) -> dict[str, Any]:
+    """The facts that `trainhlo inspect --json` prints."""
+    ops: dict[str, Counter[str]] = defaultdict(Counter)
+    composites: Counter[tuple[Any, ...]] = Counter()
+    flops = 0
+    with ir.opened(exported.module) as module:
+        for op, _ in executed_ops(module):
+            ops[op.name][_dtype_label(op)] += 1
+            flops += _flops(op)
+            if op.name == "stablehlo.composite":
+                attributes = str(ir.composite_attributes(op))
+                composites[op.attributes["name"].value, attributes, _types(op.operands), _types(op.results)] += 1
+    signature = exported.signature
+    return {
+        "stablehlo_version": exported.stablehlo_version,
+        **{role: list(map(dataclasses.asdict, getattr(signature, role))) for role in ("inputs", "outputs", "state")},
+        "state_bytes": sum(spec.nbytes for spec in signature.state),
+        "reference_cases": len(exported.reference.cases) if exported.reference else 0,
+        "flops": flops,
+        "composites": [
+            dict(zip(("name", "attributes", "operands", "results", "count"), (*form, count), strict=True))
+            for form, count in sorted(composites.items())
+        ],
+        "ops": {name: dict(dtypes.most_common()) for name, dtypes in sorted(ops.items())},
+    }
+
+
+def _types(values: Any) -> tuple[str, ...]:
+    described = (ir.shape_and_dtype(value.type) for value in values)
+    return tuple(type_text(dtype, shape) for shape, dtype in described)
+
+
+def _dtype_label(op: ir.Op) -> str:
+    """The type that an op computes in. A change of type is another kernel, so it shows both."""
+    operand, result = ([ir.shape_and_dtype(x.type)[1] for x in list(xs)[:1]] for xs in (op.operands, op.results))
+    if op.name in ("stablehlo.compare", "stablehlo.is_finite"):
+        return operand[0]
+    if op.name.endswith(("convert", "dot_general", "convolution")) and operand != result:
+        return f"{operand[0]}->{result[0]}"
+    return (result or operand or ["none"])[0]
+
+
+def _flops(op: ir.Op) -> int:
+    if op.name == "stablehlo.convolution":
+        return Convolution.of(op).flops
+    if op.name == "stablehlo.dot_general":
+        contracted = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"]).lhs_contracting_dimensions
+    elif op.name == "stablehlo.dot":
+        contracted = [-1]
+    else:
+        return 0
+    return 2 * math.prod(op.result.type.shape) * math.prod(op.operands[0].type.shape[i] for i in contracted)
+
+
+def format_summary(summary: dict[str, Any]) -> str:
+    def tensors(specs: list[dict[str, Any]]) -> list[str]:
+        return table([(spec["name"], type_text(spec["dtype"], spec["shape"])) for spec in specs])
+
+    state, ops = summary["state"], summary["ops"]
+    loops = " (a loop's body counts once)" if "stablehlo.while" in ops else ""
+    lines = [
+        f"StableHLO {summary['stablehlo_version']}, {summary['reference_cases']} reference cases",
+        f"Work: {_scaled(summary['flops'], 'FLOP')} a step in matrix products and convolutions{loops}",
+        "Inputs:",
+        *tensors(summary["inputs"]),
+        "Outputs:",
+        *tensors(summary["outputs"]),
+        f"State: {len(state)} tensors, {_scaled(summary['state_bytes'], 'B')}",
+        *tensors(state[:_STATE_SHOWN]),
+    ]
+    if len(state) > _STATE_SHOWN:
+        lines.append(f"  and {len(state) - _STATE_SHOWN} more, which --json lists")
+    lines.append("Composites:" if summary["composites"] else "Composites: none")
+    lines += table(
+        [
+            (
+                form["name"],
+                form["count"],
+                f"({', '.join(form['operands'])}) -> ({', '.join(form['results'])}) {form['attributes']}",
+            )
+            for form in summary["composites"]
+        ]
+    )
+    lines.append(f"Ops: {len(ops)} kinds")
+    lines += table(
+        [
+            (name, sum(dtypes.values()), ", ".join(f"{dtype} {count}" for dtype, count in dtypes.items()))
+            for name, dtypes in ops.items()
+        ]
+    )
+    return "\n".join(lines)
+
+
+def table(rows: list[tuple[Any, ...]]) -> list[str]:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    return [
+        "  " + "  ".join(f"{cell:{width}}" for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
+    ]
+
+
+def _scaled(amount: int, unit: str) -> str:
+    power = min((len(str(amount)) - 1) // 3, 5)
+    return f"{amount / 1000**power:.3g} {' kMGTP'[power].strip()}{unit}"

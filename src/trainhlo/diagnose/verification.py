@@ -1,0 +1,147 @@
+"""Judging a runtime: one step from the same state as eager PyTorch, tensor by tensor."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trainhlo.artifact.arrays import is_exact, to_numpy
+from trainhlo.artifact.reference import Case
+from trainhlo.artifact.signature import Signature
+from trainhlo.errors import ArgumentError, CompileError, VerificationError
+from trainhlo.exported import ExportedStep
+from trainhlo.run.compiled import Executable, check_results
+from trainhlo.run.protocol import Runtime, runtime_name
+
+_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One tensor of one reference case."""
+
+    case: int
+    name: str
+    error: float  # the L2 norm of the difference
+    tolerance: float
+
+    @property
+    def share(self) -> float:
+        """The part of the tolerance that is used; above 1 is a mismatch."""
+        if self.error == 0:
+            return 0.0
+        return self.error / self.tolerance if self.tolerance else math.inf
+
+    def __str__(self) -> str:
+        if math.isinf(self.error):
+            return f"{self.name} has NaN or infinity in other places than PyTorch"
+        if not self.tolerance:
+            return f"{self.name} is off by {self.error:.3g}, and must be exact"
+        return f"{self.name} is off by {self.error:.3g}, {self.share:.3g} times its tolerance of {self.tolerance:.3g}"
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `verify` found. Print it for a summary."""
+
+    runtime: str
+    comparisons: tuple[Comparison, ...]
+
+    @property
+    def mismatches(self) -> list[Comparison]:
+        """The tensors that are out of tolerance, the worst first."""
+        return sorted((found for found in self.comparisons if found.share > 1), key=lambda found: -found.share)
+
+    def __str__(self) -> str:
+        mismatches = self.mismatches
+        lines = [f"{self.runtime} {'differs from' if mismatches else 'matches'} eager PyTorch"]
+        for case in sorted({found.case for found in self.comparisons}):
+            compared = [found for found in self.comparisons if found.case == case]
+            wrong = [found for found in mismatches if found.case == case]
+            if wrong:
+                lines.append(f"  case {case}: {len(wrong)} of {len(compared)} tensors differ")
+                lines += [f"    {found}" for found in wrong[:_SHOWN]]
+                lines += [f"    and {len(wrong) - _SHOWN} more"] if wrong[_SHOWN:] else []
+            else:
+                worst = max(compared, key=lambda found: found.share)
+                closest = (
+                    f"; {worst.name} uses the most of its tolerance, {worst.share:.1%}" if worst.share else " exactly"
+                )
+                lines.append(f"  case {case}: {len(compared)} tensors agree{closest}")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def distance(got: np.ndarray, expected: np.ndarray) -> float:
+    """The L2 norm of the difference; infinite unless NaNs and infinities are in the same places."""
+    if is_exact(expected.dtype.name):
+        differs = got != expected
+        # Large integers that differ can be equal as floats.
+        gap = np.linalg.norm(got[differs].astype(np.float64) - expected[differs].astype(np.float64))
+        return max(float(gap), float(np.any(differs)))
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    got, expected = got.astype(wide).ravel(), expected.astype(wide).ravel()
+    finite = np.isfinite(got) & np.isfinite(expected)
+    if not finite.all():
+        if not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
+            return math.inf
+        got, expected = got[finite], expected[finite]
+    with np.errstate(over="ignore"):
+        return float(np.linalg.norm(got - expected))
+
+
+def verify(
+    exported: ExportedStep,
+    runtime: Runtime = "xla",
+    device: Any = None,
+    kernels: Mapping[str, Callable[..., Any]] | None = None,
+) -> Report:
+    """Runs the reference cases on a runtime. Raises `VerificationError`, naming the tensors, unless all agree."""
+    report = compare(exported, runtime, device, kernels)
+    if report.mismatches:
+        raise VerificationError(str(report))
+    return report
+
+
+def compare(
+    exported: ExportedStep,
+    runtime: Runtime,
+    device: Any = None,
+    kernels: Mapping[str, Callable[..., Any]] | None = None,
+) -> Report:
+    if not isinstance(exported, ExportedStep):
+        raise ArgumentError(
+            f"expected an ExportedStep, not a {type(exported).__name__}: open a path with trainhlo.load"
+        )
+    if exported.reference is None:
+        raise VerificationError("the step has no reference to compare with: export it without reference=False")
+    executable = exported.compile(runtime, device, kernels).executable
+    comparisons = []
+    for index, case in enumerate(exported.reference.cases):
+        results = run_once(executable, case.arguments(exported.signature, exported.initial_state), runtime)
+        comparisons += compare_case(exported.signature, case, index, results)
+    return Report(runtime_name(runtime), tuple(comparisons))
+
+
+def run_once(executable: Executable, arguments: Sequence[np.ndarray], runtime: Runtime) -> Sequence[Any]:
+    try:
+        return executable(*(np.array(array, order="C") for array in arguments))
+    except Exception as error:
+        reason = f"{type(error).__name__}: {str(error)[:2000]}"
+        raise CompileError(f"the runtime {runtime_name(runtime)} fails to run the module: {reason}") from error
+
+
+def compare_case(signature: Signature, case: Case, index: int, results: Sequence[Any]) -> list[Comparison]:
+    check_results(results, signature.results)
+    return [
+        Comparison(
+            index,
+            spec.name,
+            distance(to_numpy(result), case.expected[spec.name]),
+            0.0 if is_exact(spec.dtype) else case.tolerance[spec.name],
+        )
+        for spec, result in zip(signature.results, results, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""Working with the user's live PyTorch objects: finding, naming, running and restoring them. Nothing is traced here."""

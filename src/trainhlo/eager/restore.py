@@ -1,0 +1,162 @@
+"""Puts a run's state back into PyTorch objects."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from trainhlo.aten.convert import to_torch
+from trainhlo.capture.trace.real_tensors import identity
+from trainhlo.eager import naming
+from trainhlo.eager.naming import Entry
+from trainhlo.errors import ArgumentError, ExportError
+
+Write = Callable[[], Any]
+
+
+def restore(state: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
+    """Copies `state` into the modules, optimizers and tensors in `objects`, in place. Checks everything first."""
+    if not isinstance(state, Mapping) or not isinstance(objects, Mapping):
+        raise ArgumentError('restore takes two dicts: restore(state, {"model": model, "optimizer": optimizer})')
+    try:
+        entries = naming.entries(objects)
+    except ExportError as error:
+        raise ArgumentError(str(error)) from None
+    owned: dict[str, dict[str, Any]] = {key: {} for key in objects}
+    for name, value in state.items():
+        if keys := [key for key in objects if name == key or name.startswith(f"{key}.")]:
+            owned[max(keys, key=len)][name] = value
+    writes: list[Write] = []
+    for key, values in owned.items():
+        if not values and not _needs_nothing(key, objects[key], entries, state):
+            known = ", ".join(dict.fromkeys(name.partition(".")[0] for name in state))
+            raise ArgumentError(f"the state has nothing under {key!r}; use the keys of the export: {known}")
+        if isinstance(objects[key], Optimizer):
+            slots = {name: values.pop(name) for name in list(values) if name.startswith(f"{key}.state.")}
+            stepped = bool(to_torch(values.pop(f"{key}.{naming.STEPPED}", True)))
+            writes += _slot_writes(key, objects[key], objects, slots, stepped)
+        writes += [_write(name, value, entries, objects[key]) for name, value in values.items()]
+    _check_complete(entries, state)
+    with torch.no_grad():
+        for write in writes:
+            write()
+
+
+def _restored(entries: dict[str, Entry], state: Mapping[str, Any]) -> set[Any]:
+    values = (entry.get() for name, entry in entries.items() if name in state)
+    return {identity(value) for value in values if isinstance(value, torch.Tensor)}
+
+
+def _needs_nothing(key: str, owner: Any, entries: dict[str, Entry], state: Mapping[str, Any]) -> bool:
+    """Whether it is no mistake that the state has no name under `key`."""
+    if isinstance(owner, Optimizer):
+        return not any(".param_groups." in name for name in state)
+    own = [entry.get() for name, entry in entries.items() if name == key or name.startswith(f"{key}.")]
+    restored = _restored(entries, state)
+    return all(isinstance(value, torch.Tensor) and identity(value) in restored for value in own)
+
+
+def _check_complete(entries: dict[str, Entry], state: Mapping[str, Any]) -> None:
+    restored = _restored(entries, state)
+    for name, entry in entries.items():
+        value = entry.get()
+        is_missing = isinstance(value, torch.nn.Parameter) and value.requires_grad and identity(value) not in restored
+        if is_missing and entry.kind == "tensor" and ".params." not in name:
+            raise ArgumentError(
+                f"the state has no {name}: restore into the model that was exported, with the same tied weights"
+            )
+
+
+def _write(name: str, value: Any, entries: dict[str, Entry], owner: Any) -> Write:
+    tensor = to_torch(value)
+    if name not in entries:
+        prefix, _, hyper = name.rpartition(".")
+        group, _, index = prefix.rpartition(".")
+        if (
+            isinstance(owner, Optimizer)
+            and group.endswith(".param_groups")
+            and index in map(str, range(len(owner.param_groups)))
+        ):
+            return functools.partial(owner.param_groups[int(index)].__setitem__, hyper, _slot_value(tensor, None))
+        raise ArgumentError(f"the state has {name}, which the {type(owner).__name__} given for it does not")
+    entry = entries[name]
+    target = entry.get()
+    if isinstance(target, torch.Tensor):
+        if tensor.shape != target.shape:
+            raise ArgumentError(
+                f"{name} has shape {tuple(tensor.shape)} in the state, and {tuple(target.shape)} in PyTorch"
+            )
+        # An expanded buffer, such as position ids, cannot be written to.
+        return lambda: (0 in target.stride() and torch.equal(target.cpu(), tensor)) or target.copy_(tensor)
+    if tensor.ndim:
+        raise ArgumentError(f"{name} has shape {tuple(tensor.shape)} in the state, and is a number in PyTorch")
+    is_unchanged = torch.tensor(target, dtype=tensor.dtype) == tensor
+    return functools.partial(entry.set, target if is_unchanged else _number(tensor))
+
+
+def _number(tensor: torch.Tensor) -> Any:
+    """The shortest decimal that rounds to it: 0.05, not 0.05000000074505806."""
+    return float(str(tensor.cpu().numpy())) if tensor.dtype is torch.float32 else tensor.item()
+
+
+def _slot_value(tensor: torch.Tensor, device: torch.device | None) -> Any:
+    if not tensor.ndim and not tensor.is_floating_point():
+        return tensor.item()  # a step count that the optimizer keeps as a Python int
+    return tensor.detach().to(device, copy=True)
+
+
+def _slot_writes(
+    key: str, optimizer: Optimizer, objects: Mapping[str, Any], slots: dict[str, Any], stepped: bool
+) -> list[Write]:
+    names = naming.parameter_names(optimizer, objects)
+    homes = {names[id(p)]: (p, group) for group in optimizer.param_groups for p in group["params"]}
+    fresh: dict[Any, dict[str, Any]] = {}
+    for name, value in slots.items():
+        parts = name.removeprefix(f"{key}.state.").split(".")
+        cut = next((i for i in range(len(parts) - 1, 0, -1) if ".".join(parts[:i]) in homes), None)
+        if cut is None:
+            if parts[0] in optimizer.state or len(parts) == 1:  # state of the whole optimizer
+                _insert(fresh, parts, _slot_value(to_torch(value), None))
+                continue
+            raise ArgumentError(
+                f"the state has {name}, but {key} has no such parameter: restore it together with its modules, "
+                "under the keys of the export"
+            )
+        parameter, group = homes[".".join(parts[:cut])]
+        tensor = to_torch(value)
+        stays_on_host = not tensor.ndim and not (group.get("capturable") or group.get("fused")) and parameter.ndim > 0
+        slot = _slot_value(tensor, torch.device("cpu") if stays_on_host else parameter.device)
+        if isinstance(slot, torch.Tensor) and slot.shape == parameter.shape:  # fused kernels want the same strides
+            slot = torch.empty_like(parameter, dtype=slot.dtype, requires_grad=False).copy_(slot)
+        _insert(fresh.setdefault(parameter, {}), parts[cut:], slot)
+
+    def write() -> None:
+        for parameter in [each for each in optimizer.state if isinstance(each, torch.Tensor) and each not in fresh]:
+            del optimizer.state[parameter]
+        for parameter, values in fresh.items():
+            if not isinstance(values, dict):
+                optimizer.state[parameter] = values
+            elif stepped or any(torch.as_tensor(each).any() for each in values.values() if not isinstance(each, dict)):
+                optimizer.state[parameter].update({slot: _listed(value) for slot, value in values.items()})
+            else:  # placeholders: the optimizer must still take its own first step
+                optimizer.state.pop(parameter, None)
+
+    return [write]
+
+
+def _insert(holder: dict[Any, Any], path: list[str], value: Any) -> None:
+    for part in path[:-1]:
+        holder = holder.setdefault(part, {})
+    holder[path[-1]] = value
+
+
+def _listed(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == set(map(str, range(len(value)))):
+        return [_listed(value[str(index)]) for index in range(len(value))]
+    return {key: _listed(item) for key, item in value.items()}

@@ -1,0 +1,40 @@
+"""Drives an exported step's hyper-parameters from a stock `torch.optim.lr_scheduler`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from trainhlo.eager.naming import entries
+from trainhlo.errors import ArgumentError
+
+
+def step_scheduler(scheduler: Any, state: Mapping[str, Any], *metrics: Any, key: str | None = None) -> dict[str, Any]:
+    """Calls `scheduler.step(*metrics)`, and returns the state with the hyper-parameters that it set.
+
+    `key` is the optimizer's name in the state, needed only if there are several.
+    """
+    keys = list(dict.fromkeys(name.partition(".param_groups.")[0] for name in state if ".param_groups." in name))
+    if key not in keys and (key is not None or len(keys) != 1):
+        raise ArgumentError(f"the state has the optimizers {keys}: say which one the scheduler drives, with key=")
+    key = key or keys[0]
+
+    def settings() -> dict[str, float]:
+        found = entries({key: scheduler.optimizer})
+        return {name: float(entry.get()) for name, entry in found.items() if entry.kind == "hyper"}
+
+    before = settings()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")  # the program steps
+        scheduler.step(*map(float, metrics))
+    updated = dict(state)
+    for name, value in settings().items():
+        if name.endswith(".lr") or value != before.get(name, value):
+            if name not in state:
+                raise ArgumentError(
+                    f"the scheduler sets {name}, which is not in the state: "
+                    "create the scheduler before the export, and do not start that value at 0"
+                )
+            updated[name] = value
+    return updated

@@ -1,0 +1,126 @@
+"""A step function with its example batch and the objects that it may change."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from trainhlo.artifact import tree
+from trainhlo.aten.source import Line
+from trainhlo.eager import naming
+from trainhlo.errors import ExportError
+
+
+@dataclass
+class Step:
+    """With `carry`, the carried arguments sit in `objects` like any loose tensor, and `call` threads them through."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    arg_names: tuple[str, ...]
+    objects: dict[str, Any]
+    optional: set[str] = field(default_factory=set)  # keys of `objects` that are state only if the step uses them
+    carried: tuple[Any, ...] = ()
+    carried_names: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, function: Any, args: Any, kwargs: Any, objects: Mapping[str, Any] | None, carry: int = 0) -> Step:
+        if not callable(function):
+            raise ExportError(f"step_fn is a {type(function).__name__}: pass the function that takes one step")
+        if not isinstance(args, (tuple, list)):
+            raise ExportError(f"args is a {type(args).__name__}: pass a tuple of the step's arguments, as in (batch,)")
+        if objects is not None and not isinstance(objects, Mapping):
+            raise ExportError('state= takes a dict, as in state={"model": model, "optimizer": optimizer}')
+        if not isinstance(carry, int) or not 0 <= carry <= len(args):
+            raise ExportError(f"carry={carry!r}, but the step is given {len(args)} positional arguments")
+        for leaf in tree.leaves((args, kwargs or {})):
+            if not isinstance(leaf, torch.Tensor):
+                raise ExportError(f"the example batch holds a {type(leaf).__name__}: pass torch tensors to export")
+        names = _argument_names(function, len(args))
+        found, optional = naming.discover(function) if objects is None else (dict(objects), set())
+        step = cls(function, tuple(args[carry:]), dict(kwargs or {}), names[carry:], found, optional)
+        if carry:
+            step._carry(tuple(args[:carry]), names[:carry], only_what_is_used=objects is None)
+        return step
+
+    def _carry(self, arguments: tuple[Any, ...], names: tuple[str, ...], only_what_is_used: bool) -> None:
+        def leaf_names(bare_dicts: bool) -> list[str]:
+            paths: list[str] = []
+            for name, argument in zip(names, arguments, strict=True):
+                start = len(name) + 1 if bare_dicts and isinstance(argument, Mapping) else 0
+                tree.nesting_of(argument, name, lambda path, _, start=start: paths.append(path[start:]) or path)  # type: ignore[misc,func-returns-value]
+            return paths
+
+        paths = leaf_names(bare_dicts=True)
+        if len(set(paths)) < len(paths):
+            paths = leaf_names(bare_dicts=False)
+        if only_what_is_used:
+            self.optional = set(self.objects)
+        # Copies, so that the carried tensors are not also those of a model that the function closes over.
+        values = [leaf.detach().clone().requires_grad_(leaf.requires_grad) for leaf in tree.leaves(arguments)]
+        self.objects = dict(zip(paths, values, strict=True)) | {
+            f"{key}_" if any(path == key or path.startswith(f"{key}.") for path in paths) else key: value
+            for key, value in self.objects.items()
+        }
+        self.optional = {key if key in self.objects and key not in paths else f"{key}_" for key in self.optional}
+        self.carried, self.carried_names = arguments, tuple(paths)
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.carried:
+            return self.function(*args, **kwargs)
+        names, count = iter(self.carried_names), len(self.carried)
+        results = self.function(*tree.map_leaves(lambda _: self.objects[next(names)], self.carried), *args, **kwargs)
+        if count == 1 and (not isinstance(results, (tuple, list)) or _same_nesting(results, self.carried[0])):
+            results = (results,)
+        if not isinstance(results, (tuple, list)) or len(results) < count:
+            raise ExportError(f"carry={count}, so the step must return its first {count} arguments, updated, first")
+        nesting = tree.nesting_of(self.carried, "carried", lambda path, _: path)
+        updated = list(tree.flatten(nesting, tuple(results[:count]), "results"))
+        for name, value in zip(self.carried_names, updated, strict=True):
+            if not isinstance(value, torch.Tensor):
+                raise ExportError(f"the carried tensor {name} comes back as a {type(value).__name__}")
+            self.objects[name] = value.detach().requires_grad_(self.objects[name].requires_grad)
+        rest = tuple(results[count:])
+        return rest[0] if len(rest) == 1 else rest or None
+
+    def is_optional(self, name: str) -> bool:
+        return any(name == key or name.startswith(f"{key}.") for key in self.optional)
+
+    def definition(self) -> list[Line]:
+        """Where the step is defined, for refusals that no single line causes."""
+        function = getattr(self.function, "func", self.function)
+        function = inspect.unwrap(function.forward if isinstance(function, torch.nn.Module) else function)
+        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+        return [Line(code.co_filename, code.co_firstlineno, code.co_name)] if code else []
+
+
+def _same_nesting(first: Any, second: Any) -> bool:
+    def nesting(value: Any) -> Any:
+        return tree.nesting_of(value, "", lambda *_: "")
+
+    return isinstance(second, (tuple, list)) and nesting(tuple(first)) == nesting(tuple(second))
+
+
+def _argument_names(function: Any, count: int) -> tuple[str, ...]:
+    names: list[str] = []
+    with contextlib.suppress(TypeError, ValueError):
+        signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+        names = [each.name for each in signature.parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    if isinstance(function, torch.fx.GraphModule):  # make_fx appends _1 to each name
+        names = [re.sub(r"_1$", "", name) for name in names]
+    return tuple(names[i] if i < len(names) else f"args.{i}" for i in range(count))
+
+
+@contextlib.contextmanager
+def globals_kept() -> Iterator[None]:
+    """Leaves PyTorch's generators and gradient mode as they were."""
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices=list(devices)), torch.set_grad_enabled(torch.is_grad_enabled()):
+        yield

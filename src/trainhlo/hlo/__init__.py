@@ -1,0 +1,1 @@
+"""Helpers for reading, editing and writing StableHLO modules with MLIR. No torch here."""

@@ -1,0 +1,132 @@
+"""Turns what a tracer emits into the artifact's module: plain StableHLO that any consumer can read."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from jaxlib.mlir import ir as mlir
+from jaxlib.mlir.dialects import chlo, stablehlo
+
+from trainhlo.artifact.arrays import type_text
+from trainhlo.artifact.signature import Signature, TensorSpec
+from trainhlo.errors import ArgumentError, ArtifactError
+from trainhlo.hlo import ir
+
+_FRAMEWORK_PREFIXES = ("jax.", "mhlo.", "sdy.", "tf.", "xla_", "arg_attrs", "res_attrs")
+
+
+def make_portable(source: str | bytes, signature: Signature, version: str | None) -> bytes:
+    if version is not None:
+        check_version(version)
+    with ir.opened(source) as module:
+        legalize(module)
+        strip(module)
+        check_module(module, signature)
+        main = ir.functions(module)["main"]
+        i32 = mlir.IntegerType.get_signless(32)
+        aliases: list[dict[str, Any]] = [{ir.ALIAS: mlir.IntegerAttr.get(i32, i)} for i in range(len(signature.state))]
+        attributes = aliases + [{}] * len(signature.inputs)
+        main.attributes["arg_attrs"] = mlir.ArrayAttr.get([mlir.DictAttr.get(entries) for entries in attributes])
+        newest = ir.serialize(module)
+    return oldest_form(newest) if version is None else _downgrade(newest, version)
+
+
+def oldest_form(newest: bytes) -> bytes:
+    """The module in StableHLO 1.0.0 or, if one of its ops has no form there, in the oldest version that has it."""
+    for minor in range(version_numbers(stablehlo.get_current_version())[1]):
+        try:
+            return _downgrade(newest, f"1.{minor}.0")
+        except ArtifactError:
+            continue
+    return newest
+
+
+def version_numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
+
+
+def check_version(version: str) -> None:
+    oldest, newest = stablehlo.get_minimum_version(), stablehlo.get_current_version()
+    well_formed = isinstance(version, str) and re.fullmatch(r"[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}", version)
+    if not well_formed or not version_numbers(oldest) <= version_numbers(version) <= version_numbers(newest):
+        raise ArgumentError(f"stablehlo_version is {version!r}, but this jaxlib handles '{oldest}' to '{newest}'")
+
+
+def _downgrade(bytecode: bytes, version: str) -> bytes:
+    try:
+        with ir.opened(bytecode) as module:
+            return ir.serialize(module, version)
+    except ArtifactError:
+        with ir.opened(bytecode) as module:
+            ir.run_passes(module, f"stablehlo-compatibility-expander{{target={version}}}")
+            return ir.serialize(module, version)
+
+
+def legalize(module: ir.Module) -> None:
+    """Rewrites the few foreign ops that have a plain meaning."""
+    has_chlo = False
+    for op in ir.walk(module):
+        name = op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else op.name
+        has_chlo |= name.startswith(("chlo.", "mhlo."))
+        if name in ("Sharding", "sdy.sharding_constraint"):
+            ir.replace(op, list(op.operands))
+        elif name == "sdy.mesh":
+            op.erase()
+        elif name == "mhlo.erf":
+            with mlir.InsertionPoint(op), op.location:
+                ir.replace(op, [chlo.erf(op.operands[0])])
+        elif name == "mhlo.topk" and _takes_largest(op):
+            with mlir.InsertionPoint(op), op.location:
+                ir.replace(op, chlo.TopKOp(op.operands[0], op.results[0].type.shape[-1]).results)
+    if has_chlo:
+        ir.run_passes(module, "func.func(chlo-legalize-to-stablehlo)")
+
+
+def _takes_largest(top_k: ir.Op) -> bool:
+    return not any("largest = false" in str(top_k.attributes[name]) for name in ir.attribute_names(top_k))
+
+
+def strip(module: ir.Module) -> None:
+    """Drops the tracer's own attributes, and all of a location but its name: the rest is the user's paths."""
+    ops = ir.walk(module)
+    names = [ir.location_name(op.location) for op in ops]
+    ir.run_passes(module, "strip-debuginfo")
+    for op, location in zip(ops, names, strict=True):
+        if location:
+            op.location = mlir.Location.name(location)
+        for name in ir.attribute_names(op):
+            # A kernel's custom call needs its configuration.
+            if name.startswith(_FRAMEWORK_PREFIXES) and name != "mhlo.backend_config":
+                del op.attributes[name]
+    module.operation.attributes["sym_name"] = mlir.StringAttr.get("train_step")
+
+
+def check_module(module: ir.Module, signature: Signature) -> None:
+    """Refuses a module that is not plain StableHLO, or whose `@main` is not what the signature says."""
+    for op in ir.walk(module)[:-1]:
+        if op.name == "stablehlo.custom_call":
+            raise ArtifactError(
+                f"the module has a custom call to {op.attributes['call_target_name']}, which other compilers "
+                "cannot run: write that operation in plain ops"
+            )
+        if not op.name.startswith(("stablehlo.", "func.")):
+            raise ArtifactError(
+                f"the module has the op {op.name}, but only the stablehlo and func dialects are portable"
+            )
+    main = ir.functions(module).get("main")
+    if main is None:
+        raise ArtifactError("the module has no function @main")
+    main_type = ir.function_type(main)
+    _check_types(main_type.inputs, signature.arguments, "argument")
+    _check_types(main_type.results, signature.results, "result")
+
+
+def _check_types(types: Sequence[Any], specs: Sequence[TensorSpec], kind: str) -> None:
+    if len(types) != len(specs):
+        advice = " (jax.jit drops unused ones without keep_unused=True)" if kind == "argument" else ""
+        raise ArtifactError(f"@main has {len(types)} {kind}s, but the signature has {len(specs)}{advice}")
+    for i, (found, spec) in enumerate(zip(types, specs, strict=True)):
+        if found != ir.tensor_type(spec.shape, spec.dtype):
+            shape, dtype = ir.shape_and_dtype(found)
+            shown = type_text(dtype, shape)
+            raise ArtifactError(f"{kind} {i} of @main is {shown}, but the signature has {spec.name} there, a {spec}")

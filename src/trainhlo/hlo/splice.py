@@ -1,0 +1,67 @@
+"""Replacing ops of a module by JAX functions, which is how kernels and back ends' workarounds get in."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.interpreters import mlir as jax_mlir
+from jaxlib.mlir import ir as mlir
+from jaxlib.mlir.dialects import func
+
+from trainhlo.artifact.arrays import NARROWER
+from trainhlo.errors import CompileError
+from trainhlo.hlo import ir, portable
+
+
+def specs_of(values: Sequence[ir.Value]) -> list[jax.ShapeDtypeStruct]:
+    described = (ir.shape_and_dtype(value.type) for value in values)
+    return [jax.ShapeDtypeStruct(shape, np.dtype(dtype)) for shape, dtype in described]
+
+
+class Splicer:
+    """Traces each distinct replacement once, and calls it wherever it is needed."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self._module = module
+        self._symbols = mlir.SymbolTable(module.operation)
+        self._traced: dict[Hashable, str] = {}
+
+    def replace(
+        self, op: ir.Op, fn: Callable[..., Any], key: Hashable, operands: Sequence[ir.Value] | None = None
+    ) -> None:
+        """Replaces `op` by `fn(*operands)`. Equal keys mean the same function."""
+        operands = list(op.operands if operands is None else operands)
+        result_types = [result.type for result in op.results]
+        key = (key, *(value.type for value in operands), *result_types)
+        if key not in self._traced:
+            self._traced[key] = self._trace(fn, specs_of(operands), specs_of(op.results))
+        with mlir.InsertionPoint(op), op.location:
+            ir.replace(op, func.CallOp(result_types, mlir.FlatSymbolRefAttr.get(self._traced[key]), operands).results)
+
+    def _trace(self, fn: Callable[..., Any], operands: list[Any], results: list[Any]) -> str:
+        name, traced = f"spliced_{len(self._traced)}", as_module(fn, operands, results)
+        return jax_mlir.merge_mlir_modules(self._module, name, traced, dst_symtab=self._symbols)
+
+
+def as_module(fn: Callable[..., Any], operands: list[Any], results: list[Any]) -> ir.Module:
+    """A JAX function as the `@main` of a module in the current context."""
+    # Only where it is needed: with x64 on, a NumPy constant turns a float32 kernel into a float64 one.
+    with jax.enable_x64(any(spec.dtype.name in NARROWER for spec in operands + results)):
+        module = _lower(fn, operands)
+    portable.legalize(module)
+    portable.strip(module)
+    return module
+
+
+def _lower(fn: Callable[..., Any], operands: list[Any]) -> ir.Module:
+    jitted = jax.jit(fn, keep_unused=True)
+    module = ir.parse(jitted.lower(*operands).as_text())
+    targets = {op.attributes["call_target_name"].value for op in ir.walk(module) if op.name == "stablehlo.custom_call"}
+    if any("callback" in target for target in targets):
+        raise CompileError("a kernel cannot call back into Python: write it in JAX, Pallas or jax.ffi")
+    if len(ir.main_types(module)[0]) == len(operands):
+        return module
+    # From JAX 0.12, `jit` turns large constants into arguments. `export` leaves them in the module.
+    allowed = list(map(jax.export.DisabledSafetyCheck.custom_call, targets))
+    return ir.parse(jax.export.export(jitted, disabled_checks=allowed)(*operands).mlir_module_serialized)

@@ -1,0 +1,1 @@
+"""Rewrites of StableHLO modules."""

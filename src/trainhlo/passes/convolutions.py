@@ -1,0 +1,264 @@
+"""Convolutions as slices, matrix products and multiplications, for the forms that a back end runs badly.
+
+A gradient is a convolution too. That of the input has a dilated input if the layer has a stride; that of the weight
+has a large kernel and a small result. The "taps" are the positions of whichever of these two is smaller. Every form
+is right for every convolution, unless it says otherwise; it is fast for maps whose channels are last.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from trainhlo.hlo import ir
+from trainhlo.hlo.conv_attributes import Axis, Convolution
+from trainhlo.hlo.splice import Splicer
+
+# Takes x [batch, *space, group, in] and w [group, out, in, *kernel]; returns [batch, *space, group, out].
+Form = Callable[[Convolution, jax.Array, jax.Array], jax.Array]
+Tap = tuple[int, ...]
+
+MAX_TAPS = 64  # each tap is an op or two to compile
+_LARGEST_CONSTANT = 1 << 20  # a larger table of positions is built at each step, as it would slow the compiler
+
+
+class Taps(NamedTuple):
+    """What decides whether a form pays."""
+
+    is_weight_gradient: bool
+    positions: int
+    channels: int  # that each position reads, in one group
+    patch_bytes: int  # of all that the positions of one group read
+
+
+def taps_of(conv: Convolution) -> Taps:
+    outputs, kernel = (math.prod(getattr(axis, size) for axis in conv.axes) for size in ("out", "kernel"))
+    patch_bytes = 4 * conv.batch * conv.in_features * outputs * kernel
+    if outputs <= MAX_TAPS and (conv.is_weight_gradient or kernel > MAX_TAPS):
+        return Taps(True, outputs, conv.batch, patch_bytes)
+    return Taps(False, kernel, conv.in_features, patch_bytes)
+
+
+def product_form(conv: Convolution) -> Form:
+    """The form with one matrix product that suits `conv` best."""
+    if taps_of(conv).is_weight_gradient:
+        return weight_product
+    is_input_gradient = all((axis.reversed or axis.kernel == 1) and axis.stride == 1 for axis in conv.axes)
+    return scatter_product if is_input_gradient else gather_product
+
+
+def rewrite_convolutions(
+    module: ir.Module, choose: Callable[[Convolution], Form | None], *, fenced: bool = False
+) -> None:
+    """Replaces each convolution for which `choose` gives a form. If `fenced`, no op moves into or out of the form."""
+    splicer = Splicer(module)
+    for op in ir.walk(module):
+        if op.name != "stablehlo.convolution" or any(0 in value.type.shape for value in (*op.operands, op.result)):
+            continue
+        lhs = op.operands[0]
+        conv, rhs = _absorb_reversal(Convolution.of(op), op.operands[1])
+        if form := choose(conv):
+            splicer.replace(
+                op, functools.partial(_apply_fenced if fenced else apply, form, conv), (form, conv), [lhs, rhs]
+            )
+
+
+def _absorb_reversal(conv: Convolution, rhs: ir.Value) -> tuple[Convolution, ir.Value]:
+    """Taking the taps in the other order costs nothing, and saves a copy of the weights."""
+    if ir.producer(rhs) != "stablehlo.reverse":
+        return conv, rhs
+    flipped, spatial = ir.ints(rhs.owner.attributes["dimensions"]), conv.rhs_order[2:]
+    if not set(flipped) <= set(spatial):
+        return conv, rhs
+    axes = tuple(
+        dataclasses.replace(axis, reversed=axis.reversed != (dimension in flipped))
+        for axis, dimension in zip(conv.axes, spatial, strict=True)
+    )
+    return dataclasses.replace(conv, axes=axes), rhs.owner.operands[0]
+
+
+def apply(form: Form, conv: Convolution, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    # Sums of 16-bit floats would round at every tap.
+    dtype = "float32" if conv.dtype in ("float16", "bfloat16") else conv.dtype
+    batch, feature, *space = conv.lhs_order
+    x, w = lhs.astype(dtype).transpose(batch, *space, feature), rhs.astype(dtype).transpose(conv.rhs_order)
+    if conv.batch_groups > 1:
+        x = jnp.moveaxis(x.reshape(conv.groups, conv.batch, *x.shape[1:]), 0, -2)
+    else:
+        x = x.reshape(*x.shape[:-1], conv.groups, conv.in_features)
+    y = form(conv, x, w.reshape(conv.groups, conv.out_features, *w.shape[1:]))
+    batch, feature, *space = conv.out_order
+    return y.reshape(*y.shape[:-2], -1).transpose(np.argsort([batch, *space, feature])).astype(conv.dtype)
+
+
+def _apply_fenced(form: Form, conv: Convolution, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    return lax.optimization_barrier(apply(form, conv, lax.optimization_barrier(lhs), lax.optimization_barrier(rhs)))
+
+
+def _live(axis: Axis, dimension: int) -> range:
+    """The outputs (dimension 0) or kernel positions (1) that meet the input at all; one if none does."""
+    found = np.flatnonzero((axis.reads() >= 0).any(axis=1 - dimension))
+    return range(found[0], found[-1] + 1) if found.size else range(1)
+
+
+def _kernel_taps(conv: Convolution, w: jax.Array) -> tuple[list[Tap], jax.Array]:
+    """The kernel positions that matter, and their weights as [group, out, in, tap]."""
+    positions = []
+    for i, axis in enumerate(conv.axes):
+        live = _live(axis, 1)
+        start = axis.kernel - live.stop if axis.reversed else live.start
+        w = lax.slice_in_dim(w, start, start + len(live), axis=3 + i)
+        positions.append(live[::-1] if axis.reversed else live)
+    return list(itertools.product(*positions)), w.reshape(*w.shape[:3], -1)
+
+
+def _pad(x: jax.Array, spatial: Iterable[tuple[int, int, int]]) -> jax.Array:
+    padding = [(0, 0, 0), *spatial]
+    return lax.pad(x, jnp.zeros((), x.dtype), padding + [(0, 0, 0)] * (x.ndim - len(padding)))
+
+
+def _padded(axes: Sequence[Axis], x: jax.Array, taps: list[Tap]) -> jax.Array:
+    """All that the windows read from `x`, whose spatial dimensions follow the first."""
+    padding = []
+    for axis in axes:
+        needed = (axis.out - 1) * axis.stride + (axis.kernel - 1) * axis.kernel_dilation
+        padding.append((axis.low, needed - axis.low - (axis.size - 1) * axis.input_dilation, axis.input_dilation - 1))
+    x = _pad(x, padding)
+    return lax.optimization_barrier(x) if len(taps) > 1 else x  # or each tap would compute its input anew
+
+
+def _window(axes: Sequence[Axis], tap: Tap) -> tuple[slice, ...]:
+    starts = (position * axis.kernel_dilation for axis, position in zip(axes, tap, strict=True))
+    return tuple(slice(s, s + (a.out - 1) * a.stride + 1, a.stride) for s, a in zip(starts, axes, strict=True))
+
+
+def _read(axes: Sequence[Axis], padded: jax.Array, tap: Tap) -> jax.Array:
+    for i, span in enumerate(_window(axes, tap), 1):
+        padded = lax.slice_in_dim(padded, span.start, span.stop, span.step, i)
+    return padded
+
+
+def _gather(axes: Sequence[Axis], x: jax.Array, taps: list[Tap]) -> jax.Array:
+    """What each tap reads, as [batch, position, tap, channel]. One gather is faster than slices, also to compile."""
+    x = _padded(axes, x, taps)
+    batch, *space, groups, features = x.shape
+    if len(taps) == 1:
+        return _read(axes, x, taps[0]).reshape(batch, -1, 1, groups * features)
+    arrays: Any = np if math.prod(space) * len(taps) <= _LARGEST_CONSTANT else jnp
+    rows = arrays.arange(math.prod(space), dtype=np.int32).reshape(space)
+    table = arrays.stack([rows[_window(axes, tap)].ravel() for tap in taps], -1)
+    return x.reshape(batch, rows.size, -1).at[:, table].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _total(terms: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.add, terms)
+
+
+def _product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """A matrix product for each group; with one group a plain one, which back ends run better."""
+    in_a, in_b, in_result = (term.index("g") for term in subscripts.replace("->", ",").split(","))
+    if a.shape[in_a] > 1:
+        return jnp.einsum(subscripts, a, b, precision="highest")
+    result = jnp.einsum(subscripts.replace("g", ""), a.squeeze(in_a), b.squeeze(in_b), precision="highest")
+    return jnp.expand_dims(result, in_result)
+
+
+def _patches(axes: Sequence[Axis], x: jax.Array, taps: list[Tap]) -> jax.Array:
+    """[position, group, in and tap]. A layer and its weight gradient build the same, so they share it."""
+    return _gather(axes, x, taps).swapaxes(2, 3).reshape(-1, x.shape[-2], x.shape[-1] * len(taps))
+
+
+def gather_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+    """Stacks what each kernel position reads, and multiplies once. Leaves a layer's weights in their layout."""
+    taps, w = _kernel_taps(conv, w)
+    y = _product("pgi,goi->pgo", _patches(conv.axes, x, taps), w.reshape(*w.shape[:2], -1))
+    return y.reshape(conv.batch, *(axis.out for axis in conv.axes), *y.shape[1:])
+
+
+def depthwise_sum(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+    """Multiplies and adds tap by tap. For groups with one input feature."""
+    taps, w = _kernel_taps(conv, w)
+    w = lax.optimization_barrier(w.transpose(3, 2, 0, 1))
+    x = _padded(conv.axes, x, taps)
+    windows = enumerate(_read(conv.axes, x, tap) for tap in taps)
+    y = _total(window[..., i : i + 1] * w[t, i] for t, window in windows for i in range(conv.in_features))
+    return lax.optimization_barrier(y)
+
+
+def scatter_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+    """Multiplies once, then adds each kernel position's share into place. For input gradients: the stride must be 1."""
+    taps, w = _kernel_taps(conv, w.swapaxes(1, 2))
+    shares = _product("pgi,gio->pgo", x.reshape(-1, *x.shape[-2:]), w.reshape(*w.shape[:2], -1))
+    shares = shares.reshape(*x.shape[:-1], conv.out_features, len(taps))
+    y = _total(_scatter(conv, shares[..., t], tap) for t, tap in enumerate(taps))
+    return lax.optimization_barrier(y) if len(taps) > 1 else y
+
+
+def _scatter(conv: Convolution, share: jax.Array, tap: Tap) -> jax.Array:
+    padding = []
+    for axis, position in zip(conv.axes, tap, strict=True):
+        low = axis.low - position * axis.kernel_dilation
+        padding.append((low, axis.out - low - (axis.size - 1) * axis.input_dilation - 1, axis.input_dilation - 1))
+    return _pad(share, padding)
+
+
+def group_by_group(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+    """A loop of plain convolutions. It has no op for each tap, so it suits large kernels."""
+    rank = len(conv.axes)
+    channels_last = (0, rank + 1, *range(1, rank + 1))
+    numbers = lax.ConvDimensionNumbers(channels_last, tuple(range(rank + 2)), channels_last)
+    strides, dilations = [axis.stride for axis in conv.axes], [axis.kernel_dilation for axis in conv.axes]
+
+    def convolve(group: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return lax.conv_general_dilated(*group, strides, "VALID", None, dilations, numbers, precision="highest")
+
+    w = lax.rev(w, [3 + i for i, axis in enumerate(conv.axes) if axis.reversed])
+    return jnp.moveaxis(lax.map(convolve, (jnp.moveaxis(_padded(conv.axes, x, []), -2, 0), w)), 0, -2)
+
+
+def _as_layer(conv: Convolution, x: jax.Array, w: jax.Array) -> tuple[list[Axis], list[Tap], jax.Array, jax.Array]:
+    """A weight gradient in its layer's terms: the axes, the taps, the input and the gradient of the output."""
+    axes = [
+        dataclasses.replace(a, kernel=a.out, out=a.kernel, stride=a.kernel_dilation, kernel_dilation=a.stride)
+        for a in conv.axes
+    ]
+    grad = lax.rev(w, [3 + i for i, axis in enumerate(conv.axes) if axis.reversed])
+    taps = list(itertools.product(*(_live(axis, 0) for axis in conv.axes)))
+    return axes, taps, x.swapaxes(0, -1), jnp.moveaxis(grad, (0, 1), (-2, -1))
+
+
+def _place_outputs(conv: Convolution, y: jax.Array) -> jax.Array:
+    """From [group, out, batch, tap] to the whole result, with zeros for the outputs that read only padding."""
+    live = [_live(axis, 0) for axis in conv.axes]
+    padding = [(span.start, axis.out - span.stop) for span, axis in zip(live, conv.axes, strict=True)]
+    return jnp.moveaxis(jnp.pad(y.reshape(*y.shape[:3], *map(len, live)), [(0, 0)] * 3 + padding), (0, 1), (-2, -1))
+
+
+def weight_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+    """Stacks what each output position reads, and multiplies once. For weight gradients."""
+    axes, taps, x, grad = _as_layer(conv, x, w)
+    patches, grad = _patches(axes, x, taps), grad.reshape(-1, *grad.shape[-2:])
+    if len(patches) >= patches.shape[2] > conv.out_features:  # a long sum is faster with its wide operand on the left
+        y = lax.optimization_barrier(_product("pgi,pgo->gio", patches, grad)).swapaxes(1, 2)
+    else:
+        y = _product("pgo,pgi->goi", grad, patches)
+    return _place_outputs(conv, y.reshape(*y.shape[:2], conv.batch, len(taps)))
+
+
+def depthwise_weight_sum(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+    """Multiplies what each output position reads, and sums. For the weight gradient of `depthwise_sum`."""
+    axes, taps, x, grad = _as_layer(conv, x, w)
+    patches = _gather(axes, x, taps)
+    grad = lax.optimization_barrier(grad).reshape(*patches.shape[:2], 1, conv.groups, conv.out_features, 1)
+    # Fused with its product, the sum would not be vectorized.
+    products = lax.optimization_barrier(patches.reshape(*patches.shape[:3], conv.groups, 1, conv.batch) * grad)
+    sums = products.reshape(math.prod(products.shape[:2]), -1).sum(0)
+    return _place_outputs(conv, jnp.moveaxis(sums.reshape(products.shape[2:]), 0, -1))

@@ -1,0 +1,52 @@
+"""Tells XLA's CPU compiler which values to keep in memory.
+
+XLA copies a cheap op into each of its users, also where one user needs the value in memory anyway. A residual
+network then adds up all its earlier blocks again in every block, and an optimizer computes each moment twice.
+"""
+
+import math
+from collections.abc import Iterator
+
+from jaxlib.mlir import ir as mlir
+from jaxlib.mlir.dialects import stablehlo
+
+from trainhlo.hlo import ir
+from trainhlo.passes.views import is_view
+
+_READS_MEMORY = (
+    "stablehlo.dot_general",
+    "stablehlo.convolution",
+    "stablehlo.reduce",
+    "stablehlo.optimization_barrier",
+    "func.return",
+)
+_READS_WINDOWS = ("stablehlo.slice", "stablehlo.pad")
+# XLA takes these for cheap, and would compute a rotary embedding's table again for each row and head.
+_COSTLY = ("stablehlo.sine", "stablehlo.cosine")
+_LARGE = 4096  # below this, a kernel of its own costs more than computing twice
+
+
+def compute_once(main: ir.Op) -> None:
+    for op in ir.operations(main):
+        is_fusible = op.name in ir.ELEMENTWISE or op.name == "stablehlo.pad"
+        is_large = is_fusible and math.prod(op.result.type.shape) >= _LARGE
+        if op.name in _COSTLY or (is_large and _is_better_kept(op.result)):
+            with mlir.InsertionPoint.after(op), op.location:
+                barrier = stablehlo.OptimizationBarrierOp([op.result])
+            op.result.replace_all_uses_except(barrier.results[0], barrier.operation)
+
+
+def _is_better_kept(value: ir.Value) -> bool:
+    users = [user.name for user in set(_users(value))]
+    if len(users) > 1 and not set(users).isdisjoint(_READS_MEMORY):
+        return True
+    windows = sum(name in _READS_WINDOWS for name in users)
+    # A window on merged axes would cost a division for each element.
+    merges = (use.owner.operation for use in value.uses if use.owner.operation.name == "stablehlo.reshape")
+    return windows > 3 or (windows > 0 and any(op.result.type.rank < value.type.rank for op in merges))
+
+
+def _users(value: ir.Value) -> Iterator[ir.Op]:
+    for use in value.uses:
+        user = use.owner.operation
+        yield from _users(user.result) if is_view(user) else (user,)

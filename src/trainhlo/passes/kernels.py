@@ -1,0 +1,65 @@
+"""Swapping a module's composites for the user's own JAX functions."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jaxlib.mlir import ir as mlir
+
+from trainhlo.artifact.arrays import describe
+from trainhlo.errors import ArgumentError, CompileError
+from trainhlo.hlo import ir, portable
+from trainhlo.hlo.splice import Splicer, specs_of
+
+
+def with_kernels(bytecode: bytes, kernels: Mapping[str, Callable[..., Any]]) -> bytes:
+    """The module with each named composite replaced by `kernel(*operands, **attributes)`."""
+    with ir.opened(bytecode) as module:
+        composites = [(op.attributes["name"].value, op) for op in ir.walk(module) if op.name == "stablehlo.composite"]
+        names = sorted({name for name, _ in composites})
+        for name, kernel in kernels.items():
+            if name not in names:
+                has = ", ".join(names) or "none: name them with export(composites=...)"
+                raise ArgumentError(f"the step has no composite named {name!r}; it has {has}")
+            if not callable(kernel):
+                raise ArgumentError(f"the kernel for {name} is {describe(kernel)}, not a function")
+        splicer = Splicer(module)
+        for name, op in composites:
+            if name in kernels:
+                attributes = python_attributes(op)
+                call = functools.partial(_call_checked, name, kernels[name], attributes, specs_of(op.results))
+                splicer.replace(op, call, (name, ir.composite_attributes(op)))
+        ir.run_passes(module, "symbol-dce")
+        return portable.oldest_form(ir.serialize(module))
+
+
+def _call_checked(
+    name: str, kernel: Callable[..., Any], attributes: dict[str, Any], expected: list[Any], *operands: jax.Array
+) -> list[jax.Array]:
+    call = ", ".join([*map(describe, operands), *(f"{key}={value!r}" for key, value in attributes.items())])
+    try:
+        returned = kernel(*operands, **attributes)
+    except Exception as error:
+        raise CompileError(f"the kernel for {name} fails on ({call}): {type(error).__name__}: {error}") from error
+    results = list(returned) if isinstance(returned, tuple | list) else [returned]
+    got, wanted = (", ".join(map(describe, values)) for values in (results, expected))
+    if got != wanted:
+        raise CompileError(f"the kernel for {name} returns ({got}) for ({call}), but the composite returns ({wanted})")
+    return results
+
+
+def python_attributes(composite: ir.Op) -> dict[str, Any]:
+    return _to_python(ir.composite_attributes(composite))
+
+
+def _to_python(attribute: Any) -> Any:
+    if isinstance(attribute, mlir.DictAttr):
+        entries = (attribute[i] for i in range(len(attribute)))
+        return {entry.name: _to_python(entry.attr) for entry in entries}
+    if isinstance(attribute, mlir.ArrayAttr):
+        return [_to_python(item) for item in attribute]
+    if isinstance(attribute, mlir.DenseElementsAttr):
+        return np.array(attribute).tolist()
+    return attribute.value

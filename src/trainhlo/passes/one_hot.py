@@ -1,0 +1,68 @@
+"""Turns a sum under a one-hot mask into a lookup.
+
+Cross-entropy has two such sums. XLA's CPU compiler would write each masked tensor, as large as the logits, to memory.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxlib.mlir.dialects import stablehlo
+
+from trainhlo.hlo import ir
+from trainhlo.hlo.splice import Splicer
+
+_LARGE = 1 << 16  # below this, compiling the lookup costs more than it ever saves
+
+
+def look_up_one_hot_sums(module: ir.Module) -> None:
+    splicer = Splicer(module)
+    for op in ir.operations(ir.functions(module)["main"]):
+        if op.name == "stablehlo.reduce" and (found := _match(op)):
+            axis, values, labels = found
+            splicer.replace(op, functools.partial(_look_up, axis), ("look_up", axis), [values, labels])
+
+
+def _match(reduce: ir.Op) -> tuple[int, ir.Value, ir.Value] | None:
+    """The axis, the values and the labels of `sum(where(iota == labels, values, 0), axis)`."""
+    masked, axes = reduce.operands[0], ir.ints(reduce.attributes["dimensions"])
+    if ir.producer(masked) != "stablehlo.select" or len(axes) != 1 or np.prod(masked.type.shape) < _LARGE:
+        return None
+    mask, values, otherwise = masked.owner.operands
+    is_sum = ir.is_just(reduce.regions[0], "stablehlo.add") and _is_zero(reduce.operands[1])
+    if not (is_sum and _is_zero(otherwise) and ir.producer(mask) == "stablehlo.compare"):
+        return None
+    positions, labels = mask.owner.operands
+    matches = (
+        stablehlo.ComparisonDirectionAttr(mask.owner.attributes["comparison_direction"]).value == "EQ"
+        and ir.producer(positions) == "stablehlo.iota"
+        and positions.owner.attributes["iota_dimension"].value == axes[0]
+        and ir.shape_and_dtype(labels.type)[1] in ("int32", "int64")
+        and _is_constant_along(labels, axes[0])
+        and reduce.result.type.element_type == values.type.element_type
+    )
+    return (axes[0], values, labels) if matches else None
+
+
+def _is_zero(value: ir.Value) -> bool:
+    while ir.producer(value) == "stablehlo.broadcast_in_dim":
+        value = value.owner.operands[0]
+    if ir.producer(value) != "stablehlo.constant":
+        return False
+    constant = value.owner.attributes["value"]
+    return getattr(constant, "is_splat", False) and getattr(constant.get_splat_value(), "value", None) == 0
+
+
+def _is_constant_along(value: ir.Value, axis: int) -> bool:
+    if ir.producer(value) != "stablehlo.broadcast_in_dim":
+        return False
+    targets = ir.ints(value.owner.attributes["broadcast_dimensions"])
+    return axis not in targets or value.owner.operands[0].type.shape[targets.index(axis)] == 1
+
+
+def _look_up(axis: int, values: jax.Array, labels: jax.Array) -> jax.Array:
+    labels = lax.slice_in_dim(labels, 0, 1, axis=axis)
+    found = jnp.take_along_axis(values, labels, axis, mode="clip")
+    return lax.select((labels >= 0) & (labels < values.shape[axis]), found, jnp.zeros_like(found)).squeeze(axis)

@@ -1,0 +1,82 @@
+"""Ways round what XLA runs slowly on a CPU. They apply at compile time; the saved module stays as it is."""
+
+import math
+from typing import Any
+
+import jax
+
+from trainhlo.hlo import ir
+from trainhlo.hlo.conv_attributes import Convolution
+from trainhlo.hlo.inline import inline_calls
+from trainhlo.passes import convolutions, fusion
+from trainhlo.passes.channels_last import move_channels_last
+from trainhlo.passes.one_hot import look_up_one_hot_sums
+from trainhlo.passes.views import shorten_views
+from trainhlo.run.xla import malloc
+
+# Without it, each weight is copied before its update, in case the backward pass still reads it.
+COMPILER_OPTIONS: dict[str, Any] = {"xla_cpu_copy_insertion_use_region_analysis": True}
+if jax.__version_info__ < (0, 12):  # its XLA would remove the barriers before it fuses
+    COMPILER_OPTIONS["xla_disable_hlo_passes"] = "cse_barrier_expander"
+
+
+def tune_for_cpu(bytecode: bytes) -> bytes:
+    with ir.opened(bytecode) as module:
+        main = ir.functions(module)["main"]
+        ir.inline_composites(module)
+        inline_calls(module)
+        look_up_one_hot_sums(module)
+        inline_calls(module)
+        move_channels_last(main)
+        convolutions.rewrite_convolutions(module, faster_form)
+        inline_calls(module)
+        shorten_views(main)
+        ir.erase_unused(main)  # they would count as users below
+        ir.run_passes(module, "cse")
+        fusion.compute_once(main)
+        return ir.serialize(module)
+
+
+def compile_for_cpu(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    options = dict(COMPILER_OPTIONS)
+    # XLA cannot save an executable whose scratch memory is in blocks, and warns of each tensor that outgrows one.
+    in_blocks = not _is_caching() and _largest_tensor_bytes(lowered.compiler_ir()) <= malloc.BLOCK_BYTES
+    if in_blocks:
+        options["xla_multiheap_size_constraint_per_heap"] = malloc.BLOCK_BYTES
+    try:
+        compiled = lowered.compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        if "No such compile option" not in str(error):
+            raise
+        compiled = lowered.compile()  # the options only buy speed, and a later XLA may drop them
+    if in_blocks:
+        malloc.keep_scratch(getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0))
+    return compiled
+
+
+def _is_caching() -> bool:
+    settings = jax.config.values
+    return bool(settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"])
+
+
+def _largest_tensor_bytes(module: ir.Module) -> int:
+    types = {value.type for op in ir.walk(module) for value in (*op.results, *ir.block_arguments(op))}
+    # XLA computes 16-bit floats in 32 bits.
+    sizes = (
+        math.prod(shape) * (8 if dtype.endswith("64") else 16 if dtype == "complex128" else 4)
+        for shape, dtype in map(ir.shape_and_dtype, types)
+    )
+    return max(sizes, default=0)
+
+
+def faster_form(conv: Convolution) -> convolutions.Form | None:
+    is_weight_gradient, taps, channels, patch_bytes = convolutions.taps_of(conv)
+    if taps > convolutions.MAX_TAPS:
+        # XLA computes batch groups by pairing each group with every other, and drops all but the diagonal.
+        return convolutions.group_by_group if conv.batch_groups > 1 else None
+    if conv.groups > 1 and channels == 1:
+        return convolutions.depthwise_weight_sum if is_weight_gradient else convolutions.depthwise_sum
+    is_mostly_zeros = any(axis.size <= 4 or axis.kernel > axis.size or axis.input_dilation > 1 for axis in conv.axes)
+    # XLA's kernel is slow on very few or very many channels, and on volumes. But patches are many times their input.
+    patches_pay = patch_bytes <= malloc.BLOCK_BYTES and (not 4 < channels < 256 or len(conv.axes) > 2)
+    return convolutions.product_form(conv) if is_mostly_zeros or patches_pay or taps == 1 or conv.groups > 1 else None

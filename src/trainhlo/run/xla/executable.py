@@ -1,0 +1,142 @@
+"""Running a module on XLA, or on any PJRT plugin that JAX sees."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir as jax_mlir
+from jaxlib.mlir import ir as mlir
+from jaxlib.mlir.dialects import func
+
+from trainhlo.errors import CompileError
+from trainhlo.hlo import ir
+from trainhlo.passes import attention
+from trainhlo.passes.precision import round_products_at_once
+from trainhlo.run.xla.cpu import compile_for_cpu, tune_for_cpu
+from trainhlo.run.xla.parallel import Placement
+
+# As a JAX primitive the module gets jit's fast dispatch, donation, partitioning and compilation cache.
+_call_module = Primitive("trainhlo_module")
+_call_module.multiple_results = True
+_call_module.def_abstract_eval(lambda *_, bytecode, results: results)
+
+
+def _lower_call(context: Any, *arguments: ir.Value, bytecode: bytes, results: Any) -> Sequence[ir.Value]:
+    module = ir.parse(bytecode)
+    main = ir.functions(module)["main"]
+    result_types = ir.function_type(main).results
+    ir.drop_aliasing(main)
+    outer = context.module_context
+    name = jax_mlir.merge_mlir_modules(outer.module, "step", module, dst_symtab=outer.symbol_table)
+    return func.CallOp(result_types, mlir.FlatSymbolRefAttr.get(name), list(arguments)).results
+
+
+jax_mlir.register_lowering(_call_module, _lower_call)
+
+
+def _single_device_sharding(device: Any) -> Any:
+    # JAX 0.12 deprecates the class for a function that 0.10 lacks.
+    newer = "make_single_device_sharding"
+    return getattr(jax.sharding, newer if hasattr(jax.sharding, newer) else "SingleDeviceSharding")(device)
+
+
+def find_device(device: Any) -> Any:
+    """A `jax.Device` from itself, from a name such as "gpu" or "cuda:1", or from None for JAX's default."""
+    if isinstance(device, jax.Device):
+        return device
+    platform, _, index = str(device or "").partition(":")
+    try:
+        return jax.local_devices(backend=platform or None)[int(index or 0)]
+    except (RuntimeError, ValueError, IndexError) as error:
+        known = ", ".join(f"{found.platform}:{i}" for i, found in enumerate(jax.local_devices()))
+        raise CompileError(f"JAX has no device {device!r}; it has {known}") from error
+
+
+class XlaExecutable:
+    """`compiled` is JAX's own executable, with `as_text()`, `cost_analysis()` and `memory_analysis()`."""
+
+    array_types = (jax.Array,)
+
+    def __init__(self, module: bytes, device: Any = None) -> None:
+        with ir.opened(module) as parsed:
+            arguments, results = ir.main_types(parsed)
+            donated = ir.donated_arguments(ir.functions(parsed)["main"])
+        placement = device
+        if not isinstance(placement, Placement):
+            single = _single_device_sharding(find_device(device))
+            placement = Placement((single,) * len(arguments), (single,) * len(results))
+        platforms = {found.platform for sharding in placement.results[:1] for found in sharding.device_set}
+        if platforms == {"cpu"}:
+            module = tune_for_cpu(module)
+        elif platforms == {"gpu"}:
+            module = round_products_at_once(module)
+        self._is_local = not isinstance(device, Placement)
+        self._shardings, self._shapes = placement.arguments, [shape for shape, _ in arguments]
+
+        def train_step(*arrays: jax.Array) -> list[jax.Array]:
+            shapes = tuple(jax.core.ShapedArray(shape, np.dtype(dtype)) for shape, dtype in results)
+            return _call_module.bind(*arrays, bytecode=module, results=shapes)
+
+        jitted = jax.jit(
+            train_step,
+            in_shardings=placement.arguments,
+            out_shardings=list(placement.results),
+            donate_argnums=donated,
+            keep_unused=True,
+        )
+        with jax.enable_x64(True):
+            lowered = jitted.lower(*(jax.ShapeDtypeStruct(*argument) for argument in arguments))
+            self.compiled = compile_for_cpu(lowered) if platforms == {"cpu"} else lowered.compile()
+
+    def __call__(self, *arrays: Any) -> list[jax.Array]:
+        # Without x64, JAX narrows NumPy's int64 and float64 on the way in.
+        with jax.enable_x64(True):
+            if len(set(map(id, arrays))) < len(arrays):
+                arrays = _without_repeats(arrays)
+            if self._is_local:
+                # JAX checks where the arrays are before it runs, and far faster than Python can.
+                with contextlib.suppress(ValueError):
+                    return self.compiled(*arrays)
+            placed = [
+                array if getattr(array, "sharding", None) is sharding else _place(array, sharding, shape)
+                for array, sharding, shape in zip(arrays, self._shardings, self._shapes, strict=True)
+            ]
+            return self.compiled(*placed)
+
+
+def compile_for_xla(module: bytes, device: Any = None) -> XlaExecutable:
+    return _compile_once(module, device if isinstance(device, Placement) else find_device(device))
+
+
+# Verifying a step and then training it compiles the same bytes twice. An executable holds no state.
+@functools.lru_cache(maxsize=1)
+def _compile_once(module: bytes, device: Any) -> XlaExecutable:
+    # The partitioner cannot split a spliced kernel, so each of several devices would attend over the whole batch.
+    if isinstance(device, jax.Device) and _has_cudnn(device):
+        with jax.default_device(device):
+            compile_module = functools.partial(XlaExecutable, device=device)
+            module = attention.with_flash_attention(module, compile_module, attention.cudnn)
+    return XlaExecutable(module, device)
+
+
+def _has_cudnn(device: Any) -> bool:
+    return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+
+
+def _place(array: Any, sharding: Any, shape: tuple[int, ...]) -> Any:
+    if sharding.is_fully_addressable:
+        # The executable itself sends each device its part of a NumPy array.
+        return array if isinstance(array, np.ndarray) or array.sharding == sharding else jax.device_put(array, sharding)
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return jax.device_put(array, sharding)
+    return jax.make_array_from_process_local_data(sharding, np.asarray(array), shape)
+
+
+def _without_repeats(arrays: Sequence[Any]) -> tuple[Any, ...]:
+    """One buffer cannot be donated twice, nor donated and read."""
+    first = {id(array): i for i, array in reversed(list(enumerate(arrays)))}
+    return tuple(array if first[id(array)] == i else array.copy() for i, array in enumerate(arrays))
