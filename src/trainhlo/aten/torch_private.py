@@ -1,4 +1,4 @@
-"""Every private PyTorch API that capture needs. tests/library/export/test_private_torch.py notices when one moves."""
+"""Every private PyTorch API that capture needs. tests/aten/test_torch_private.py notices when one moves."""
 
 from __future__ import annotations
 

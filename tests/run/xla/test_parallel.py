@@ -15,7 +15,7 @@ from torch import nn
 
 import trainhlo
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "data_parallel.py"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "data_parallel.py"
 
 ON_FOUR_DEVICES = """
 import json, sys, jax, trainhlo

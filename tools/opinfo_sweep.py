@@ -1,8 +1,8 @@
 """Exports every entry of PyTorch's OpInfo database, forward and gradient, and compares it with eager PyTorch.
 
-    python tests/library/ops/opinfo_sweep.py            # goes on where an earlier run stopped
-    python tests/library/ops/opinfo_sweep.py --page     # also writes docs/coverage.md
-    python tests/library/ops/opinfo_sweep.py --again nn.functional.conv2d sort
+    python tools/opinfo_sweep.py            # goes on where an earlier run stopped
+    python tools/opinfo_sweep.py --page     # also writes docs/coverage.md
+    python tools/opinfo_sweep.py --again nn.functional.conv2d sort
 
 Importing the database freezes `torch.backends` and seeds the generators, so tests run this in a process of its own.
 """
@@ -30,7 +30,7 @@ from torch.testing._internal import common_methods_invocations as database
 
 import trainhlo
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[1]
 ENTRIES = {entry.full_name: entry for entry in database.op_db}
 SAMPLES_PER_PROGRAM = 32
 

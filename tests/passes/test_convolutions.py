@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from toy_steps import portable
 
 from trainhlo.hlo import ir
 from trainhlo.hlo.conv_attributes import Convolution
@@ -42,11 +43,6 @@ LAYERS = {
         {"window_strides": (1,), "padding": [(1, 2)], "lhs_dilation": (2,), "dimension_numbers": ("NWC", "WIO", "NWC")},
     ),
 }
-
-
-def portable(fn, *arrays) -> bytes:
-    with ir.opened(jax.jit(fn).lower(*arrays).as_text()) as module:
-        return ir.serialize(module)
 
 
 def convolutions_in(bytecode: bytes) -> list[Convolution]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 LIBRARY = ROOT / "src" / "trainhlo"
 NEVER = ("torch_xla", "torchax", "torchvision")
 WITHOUT_TORCH = (*NEVER, "torch", *(f"trainhlo.{part}" for part in ("aten", "eager", "capture", "lower", "exporting")))

@@ -69,6 +69,11 @@ def regression() -> trainhlo.ExportedStep:
     )
 
 
+def portable(fn, *arrays) -> bytes:
+    with ir.opened(jax.jit(fn).lower(*arrays).as_text()) as module:
+        return ir.serialize(module)
+
+
 def edited(bytecode: bytes, edit) -> bytes:
     """The module after `edit(module)`."""
     with ir.opened(bytecode) as module:

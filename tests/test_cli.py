@@ -19,7 +19,7 @@ import trainhlo
 from trainhlo.cli import main
 from trainhlo.hlo import ir
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.fixture(scope="module")

@@ -108,7 +108,8 @@ def test_no_op_is_blamed_for_what_is_not_its_fault(chain):
 def test_the_command_writes_the_op_with_its_real_inputs(chain, tmp_path, capsys):
     chain.save(tmp_path / "step")
     assert (
-        main(["bisect", str(tmp_path / "step"), "--runtime", "test_bisect:NO_COSINE", "-o", str(tmp_path / "op")]) == 1
+        main(["bisect", str(tmp_path / "step"), "--runtime", "test_bisection:NO_COSINE", "-o", str(tmp_path / "op")])
+        == 1
     )
     assert "First fault: stablehlo.cosine (float32[3]) -> (float32[3])" in capsys.readouterr().out
     reproducer = trainhlo.load(tmp_path / "op")

@@ -5,7 +5,7 @@ import re
 import textwrap
 from collections import Counter
 
-MARKER = "<!-- tests/library/ops/opinfo_sweep.py --page writes the rest. -->"
+MARKER = "<!-- tools/opinfo_sweep.py --page writes the rest. -->"
 FAULTS = ("wrong", "crashed", "refused")  # worst first
 
 LEFT_OUT = {

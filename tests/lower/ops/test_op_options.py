@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from against_eager import Call, mismatches
 
-# For a longer search: TRAINHLO_OPTION_SEEDS=50 pytest tests/library/ops/test_op_options.py
+# For a longer search: TRAINHLO_OPTION_SEEDS=50 pytest tests/lower/ops/test_op_options.py
 SEEDS = range(int(os.environ.get("TRAINHLO_OPTION_SEEDS", "1")))
 CALLS_PER_TEST = 12
 

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import toy_steps
 from jax import lax
-from test_convolution_forms import portable
+from toy_steps import portable
 
 from trainhlo.hlo import ir
 from trainhlo.passes.channels_last import move_channels_last
@@ -200,7 +201,7 @@ def test_an_xla_without_our_options_still_compiles(monkeypatch):
 
 COUNT_FAULTS = """
 import resource, statistics, jax, numpy as np
-from test_convolution_forms import portable
+from toy_steps import portable
 from trainhlo.run.xla.executable import XlaExecutable
 
 def step(x, w):
@@ -222,7 +223,7 @@ print(statistics.median(faults) * resource.getpagesize() / executable.compiled.m
 def count_faults(**settings):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")} | settings
     command = [sys.executable, "-W", "error::UserWarning", "-c", COUNT_FAULTS]
-    return float(subprocess.check_output(command, env=environment, cwd=os.path.dirname(__file__)))
+    return float(subprocess.check_output(command, env=environment, cwd=os.path.dirname(toy_steps.__file__)))
 
 
 def test_a_step_with_much_scratch_memory_is_cached(tmp_path):

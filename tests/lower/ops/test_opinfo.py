@@ -14,7 +14,7 @@ from trainhlo.lower.ops.registry import LOWERINGS
 
 def sweep(folder, *options):
     """The results of the entries that count. The command fails on an entry that is wrong or crashes."""
-    script = Path(__file__).with_name("opinfo_sweep.py")
+    script = Path(__file__).parents[3] / "tools" / "opinfo_sweep.py"
     done = subprocess.run([sys.executable, script, "--results", folder, *options], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     (path,) = folder.iterdir()
