@@ -1,7 +1,7 @@
 import pytest
 import torch_xla
 from recipe_runs import FLAGS, run_recipe
-from torch_xla.examples.flags import resnet_flags
+from torch_xla.examples.support.flags import resnet_flags
 
 # Autograd counts the devices once, in the first backward() of the process, whichever test that is in.
 torch_xla.device()

@@ -13,7 +13,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 from recipe_runs import QUICK_COMPILE, STEPS, run_python, run_recipe
 from torch_xla.examples import train_resnet_checkpoint
-from torch_xla.examples.data import Batches, load_data
+from torch_xla.examples.support.data import Batches, load_data
 from torch_xla.examples.trainer import resnet_trainer
 
 ITEM = "aten::_local_scalar_dense"

@@ -4,8 +4,8 @@ import re
 
 import pytest
 from recipe_runs import QUICK_COMPILE, ROOT, run_python, run_recipe
-from torch_xla.examples.data import Batches, accuracy, load_data
-from torch_xla.examples.step_state import LR
+from torch_xla.examples.support.data import Batches, accuracy, load_data
+from torch_xla.examples.support.step_state import LR
 from torch_xla.examples.train_resnet_export import export_step
 from torch_xla.examples.trainer import resnet_trainer
 

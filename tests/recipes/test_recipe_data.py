@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch_xla.examples.data import Batches, load_data
-from torch_xla.examples.flags import export_flags
-from torch_xla.examples.image_folder import read_image_folder
+from torch_xla.examples.support.data import Batches, load_data
+from torch_xla.examples.support.flags import export_flags
+from torch_xla.examples.support.image_folder import read_image_folder
 
 
 def picture(seed, grey=False):

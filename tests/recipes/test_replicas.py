@@ -7,7 +7,7 @@ import torch
 from recipe_runs import FLAGS, QUICK_COMPILE, STEPS, run_python, run_recipe
 from torch.utils.data import DistributedSampler
 from torch_xla.examples import train_resnet_xla_ddp
-from torch_xla.examples.data import Batches, load_data
+from torch_xla.examples.support.data import Batches, load_data
 from torch_xla.examples.trainer import resnet_trainer
 
 RECIPES = ["train_resnet_ddp", "train_resnet_xla_ddp"]

@@ -10,8 +10,8 @@ from torch import nn
 from torch_xla.examples import train_resnet_export as lazy
 from torch_xla.examples import train_resnet_export_fx as fx
 from torch_xla.examples import train_resnet_export_jax as jax_route
-from torch_xla.examples.batch_norm import PlainBatchNorm
-from torch_xla.examples.output import plain_errors
+from torch_xla.examples.support.batch_norm import PlainBatchNorm
+from torch_xla.examples.support.output import plain_errors
 from torch_xla.examples.trainer import Trainer
 
 import trainhlo

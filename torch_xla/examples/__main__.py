@@ -3,8 +3,8 @@
 import argparse
 import signal
 
-from torch_xla.examples.catalog import PACKAGE, find_recipes
-from torch_xla.examples.smoke import smoke
+from torch_xla.examples.support.catalog import PACKAGE, find_recipes
+from torch_xla.examples.support.smoke import smoke
 
 
 def main() -> int:

@@ -9,8 +9,8 @@ from argparse import Namespace
 import torch
 import torch_xla
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
-from torch_xla.examples.decoder import SIZES, Decoder, load_text, next_token_loss, text_batches
-from torch_xla.examples.flags import training_flags
+from torch_xla.examples.support.decoder import SIZES, Decoder, load_text, next_token_loss, text_batches
+from torch_xla.examples.support.flags import training_flags
 from torch_xla.examples.trainer import Trainer
 from tqdm import tqdm
 

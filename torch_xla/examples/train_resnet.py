@@ -7,8 +7,8 @@ from argparse import Namespace
 
 import torch_xla
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
-from torch_xla.examples.data import Batches, accuracy, load_data
-from torch_xla.examples.flags import resnet_flags
+from torch_xla.examples.support.data import Batches, accuracy, load_data
+from torch_xla.examples.support.flags import resnet_flags
 from torch_xla.examples.trainer import resnet_trainer
 from tqdm import tqdm
 

@@ -11,8 +11,8 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
-from torch_xla.examples.data import Batches, accuracy, load_data
-from torch_xla.examples.flags import resnet_flags, whole_number
+from torch_xla.examples.support.data import Batches, accuracy, load_data
+from torch_xla.examples.support.flags import resnet_flags, whole_number
 from torch_xla.examples.trainer import Trainer, resnet_trainer
 from tqdm import tqdm
 

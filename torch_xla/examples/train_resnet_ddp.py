@@ -16,9 +16,9 @@ import torch_xla.runtime as xr
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
-from torch_xla.examples.data import Batches, accuracy, load_data
-from torch_xla.examples.flags import resnet_flags, whole_number
-from torch_xla.examples.replicas import run_or_exit
+from torch_xla.examples.support.data import Batches, accuracy, load_data
+from torch_xla.examples.support.flags import resnet_flags, whole_number
+from torch_xla.examples.support.replicas import run_or_exit
 from torch_xla.examples.trainer import resnet_trainer
 from tqdm import tqdm
 

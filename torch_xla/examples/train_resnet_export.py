@@ -9,12 +9,12 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 from torch_xla import _XLAC
-from torch_xla.examples.batch_norm import PlainBatchNorm
-from torch_xla.examples.data import Batch, Batches, accuracy, load_data
-from torch_xla.examples.flags import export_flags
-from torch_xla.examples.lazy_graph import arrange_arguments, copy_to_device, to_device
-from torch_xla.examples.output import plain_errors, write_mlir
-from torch_xla.examples.step_state import LR, eager_reference, named_tensors, objects, with_slots
+from torch_xla.examples.support.batch_norm import PlainBatchNorm
+from torch_xla.examples.support.data import Batch, Batches, accuracy, load_data
+from torch_xla.examples.support.flags import export_flags
+from torch_xla.examples.support.lazy_graph import arrange_arguments, copy_to_device, to_device
+from torch_xla.examples.support.output import plain_errors, write_mlir
+from torch_xla.examples.support.step_state import LR, eager_reference, named_tensors, objects, with_slots
 from torch_xla.examples.trainer import Trainer, resnet_trainer
 from tqdm import tqdm
 

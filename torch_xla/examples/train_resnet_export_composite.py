@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch_xla.examples.data import Batches, accuracy, load_data
-from torch_xla.examples.flags import export_flags
-from torch_xla.examples.output import plain_errors, write_mlir
-from torch_xla.examples.step_state import LR, objects
+from torch_xla.examples.support.data import Batches, accuracy, load_data
+from torch_xla.examples.support.flags import export_flags
+from torch_xla.examples.support.output import plain_errors, write_mlir
+from torch_xla.examples.support.step_state import LR, objects
 from torch_xla.examples.train_resnet_export import export_step
 from torch_xla.examples.trainer import resnet_trainer
 from torch_xla.experimental.mark_pattern_utils import StableHLOCompositeBuilder

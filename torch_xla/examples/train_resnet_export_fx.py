@@ -8,10 +8,10 @@ from argparse import Namespace
 from torch import Tensor
 from torch.func import functional_call, grad_and_value
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch_xla.examples.data import Batch, Batches, accuracy, load_data
-from torch_xla.examples.flags import export_flags
-from torch_xla.examples.output import plain_errors, write_mlir
-from torch_xla.examples.step_state import LR, eager_reference, named_tensors, objects, slot_name, with_slots
+from torch_xla.examples.support.data import Batch, Batches, accuracy, load_data
+from torch_xla.examples.support.flags import export_flags
+from torch_xla.examples.support.output import plain_errors, write_mlir
+from torch_xla.examples.support.step_state import LR, eager_reference, named_tensors, objects, slot_name, with_slots
 from torch_xla.examples.trainer import Trainer, resnet_trainer
 from tqdm import tqdm
 

@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import optax
 from torch import Tensor, nn
-from torch_xla.examples.batch_norm import PlainBatchNorm
-from torch_xla.examples.bundled_torchax import call_jax, extract_jax
-from torch_xla.examples.data import Batch, Batches, accuracy, load_data
-from torch_xla.examples.flags import export_flags
-from torch_xla.examples.output import plain_errors, write_mlir
-from torch_xla.examples.step_state import LR, eager_reference, named_tensors, objects, slot_name, with_slots
+from torch_xla.examples.support.batch_norm import PlainBatchNorm
+from torch_xla.examples.support.bundled_torchax import call_jax, extract_jax
+from torch_xla.examples.support.data import Batch, Batches, accuracy, load_data
+from torch_xla.examples.support.flags import export_flags
+from torch_xla.examples.support.output import plain_errors, write_mlir
+from torch_xla.examples.support.step_state import LR, eager_reference, named_tensors, objects, slot_name, with_slots
 from torch_xla.examples.trainer import Trainer, resnet_trainer
 from tqdm import tqdm
 

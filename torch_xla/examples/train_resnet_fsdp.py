@@ -10,8 +10,8 @@ import torch_xla
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
-from torch_xla.examples.data import Batches, accuracy, load_data
-from torch_xla.examples.flags import resnet_flags, whole_number
+from torch_xla.examples.support.data import Batches, accuracy, load_data
+from torch_xla.examples.support.flags import resnet_flags, whole_number
 from torch_xla.examples.trainer import resnet_trainer
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 from tqdm import tqdm

@@ -10,9 +10,9 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.profiler as xp
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
-from torch_xla.examples.data import Batches, accuracy, load_data
-from torch_xla.examples.flags import resnet_flags
-from torch_xla.examples.trace_report import check_writable, trace_report
+from torch_xla.examples.support.data import Batches, accuracy, load_data
+from torch_xla.examples.support.flags import resnet_flags
+from torch_xla.examples.support.trace_report import check_writable, trace_report
 from torch_xla.examples.trainer import resnet_trainer
 from tqdm import tqdm
 

@@ -12,9 +12,9 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch.utils.data import DistributedSampler
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
-from torch_xla.examples.data import Batches, accuracy, load_data
-from torch_xla.examples.flags import resnet_flags, whole_number
-from torch_xla.examples.replicas import one_compilation, run_or_exit, thread_lock, use_cpu_replicas
+from torch_xla.examples.support.data import Batches, accuracy, load_data
+from torch_xla.examples.support.flags import resnet_flags, whole_number
+from torch_xla.examples.support.replicas import one_compilation, run_or_exit, thread_lock, use_cpu_replicas
 from torch_xla.examples.trainer import resnet_trainer
 from tqdm import tqdm
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch_xla.examples.models import build_resnet
+from torch_xla.examples.support.models import build_resnet
 
 
 @dataclass

@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from importlib import metadata
 
-from torch_xla.examples.catalog import PACKAGE
+from torch_xla.examples.support.catalog import PACKAGE
 
 FLAGS = ("--model", "tiny", "--steps", "21")
 _DISTRIBUTIONS = ("trainhlo", "torch", "torch_xla", "torchvision", "jax", "jaxlib", "optax")

@@ -6,7 +6,7 @@ from pathlib import Path
 PACKAGE = "torch_xla.examples"
 
 
-def find_recipes(folder: Path = Path(__file__).parent) -> dict[str, str]:
+def find_recipes(folder: Path = Path(__file__).parents[1]) -> dict[str, str]:
     """Each recipe's name and the first line of its docstring. Imports none, so a broken recipe is still listed."""
     return {path.stem: _summary(path) for path in sorted(folder.glob("train_*.py"))}
 

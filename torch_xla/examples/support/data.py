@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, Dataset, DistributedSampler
-from torch_xla.examples.image_folder import read_image_folder
+from torch_xla.examples.support.image_folder import read_image_folder
 
 Batch = tuple[Tensor, Tensor]
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
-from torch_xla.examples.models import RESNETS
+from torch_xla.examples.support.models import RESNETS
 
 from trainhlo import ArtifactError
 from trainhlo.artifact.folder import check_replaceable

@@ -4,7 +4,7 @@ import copy
 
 import torch
 from torch import Tensor, nn
-from torch_xla.examples.data import Batch
+from torch_xla.examples.support.data import Batch
 from torch_xla.examples.trainer import Trainer
 
 import trainhlo

@@ -1,0 +1,1 @@
+"""What the recipes share, apart from the trainer: data, models, flags and the plumbing of each route."""
