@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import toy_steps
-from jaxlib.mlir import ir as mlir
 
 import trainhlo
 from trainhlo.cli import main
 from trainhlo.hlo import ir
+from trainhlo.hlo.jax_private import mlir
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -4,8 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from trainhlo.errors import ArgumentError, ArtifactError, CompileError, Error, ExportError, VerificationError
-
-__version__ = "0.1.0"
+from trainhlo.version import __version__ as __version__
 
 # Imported on first use: loading, verifying and training must work where torch is not installed.
 _HOMES = {

@@ -7,14 +7,18 @@ from typing import Any
 import numpy as np
 
 from trainhlo.artifact import folder
+from trainhlo.artifact.arrays import type_text
 from trainhlo.artifact.files import PathLike
+from trainhlo.artifact.narrowing import narrow
 from trainhlo.artifact.reference import Reference, checked_arrays
-from trainhlo.artifact.signature import Signature
-from trainhlo.errors import ArgumentError
+from trainhlo.artifact.signature import Signature, TensorSpec
+from trainhlo.errors import ArgumentError, ArtifactError
 from trainhlo.hlo import ir, portable
-from trainhlo.passes import narrowing
+from trainhlo.hlo.jax_private import tensor_type
+from trainhlo.passes import apply_passes
+from trainhlo.passes.narrowing import narrow_types
 from trainhlo.run.compiled import CompiledStep
-from trainhlo.run.iree.executable import save_vmfb
+from trainhlo.run.iree.compiler import save_vmfb
 from trainhlo.run.protocol import Runtime, compile_module
 from trainhlo.run.xla.parallel import DataParallel
 
@@ -36,7 +40,7 @@ class ExportedStep:
         stablehlo_version: str | None = None,
     ) -> None:
         self._contents = folder.Contents(
-            portable.make_portable(module, signature, stablehlo_version),
+            _portable_bytecode(module, signature, stablehlo_version),
             signature,
             checked_arrays(state, signature.state, "the state"),
             None if reference is None else reference.checked(signature),
@@ -84,11 +88,12 @@ class ExportedStep:
 
     def narrowed(self) -> "ExportedStep":
         """The same step with 32-bit types for 64-bit ones. Refuses constants and state that do not fit."""
-        return ExportedStep(*narrowing.narrow(self._contents), stablehlo_version=self.stablehlo_version)
+        module = apply_passes(self.module, [narrow_types])
+        return ExportedStep(*narrow(self._contents, module), stablehlo_version=self.stablehlo_version)
 
     def save(self, path: PathLike) -> None:
         """Writes the artifact's folder, atomically. Replaces only another artifact or an empty folder."""
-        folder.write(self._contents, path)
+        folder.write(self._contents, self.stablehlo_version, path)
 
     def save_vmfb(self, path: PathLike, backend: str = "llvm-cpu", flags: Sequence[str] = ()) -> None:
         """Compiles the step to a file that IREE's tools run: for this machine, unless `flags` name another."""
@@ -112,5 +117,46 @@ class ExportedStep:
 def load(path: PathLike) -> ExportedStep:
     """Opens the folder that `ExportedStep.save` wrote. Runs none of its content, and checks all of it."""
     exported = ExportedStep.__new__(ExportedStep)
-    exported._contents = folder.read(path)  # portable already, and its bytes stay as they were saved
+    exported._contents = folder.read(
+        path, _check_saved_module
+    )  # portable already, and its bytes stay as they were saved
     return exported
+
+
+def _portable_bytecode(source: str | bytes, signature: Signature, version: str | None) -> bytes:
+    if version is not None:
+        portable.check_version(version)
+    with ir.opened(source) as module:
+        portable.make_portable(module)
+        _check_module(module, signature)
+        return portable.serialize_step(module, len(signature.state), version)
+
+
+def _check_saved_module(bytecode: bytes, signature: Signature) -> None:
+    version = ir.version_of(bytecode)
+    if not version:
+        raise ArtifactError("it is not StableHLO portable bytecode")
+    try:
+        portable.check_version(version)
+    except ArgumentError as error:
+        raise ArtifactError(f"{error}: upgrade jaxlib, or export for an older version") from None
+    with ir.opened(bytecode) as module:
+        _check_module(module, signature)
+
+
+def _check_module(module: ir.Module, signature: Signature) -> None:
+    portable.check_plain(module)
+    main_type = ir.function_type(ir.main_function(module))
+    _check_types(main_type.inputs, signature.arguments, "argument")
+    _check_types(main_type.results, signature.results, "result")
+
+
+def _check_types(types: Sequence[Any], specs: Sequence[TensorSpec], kind: str) -> None:
+    if len(types) != len(specs):
+        advice = " (jax.jit drops unused ones without keep_unused=True)" if kind == "argument" else ""
+        raise ArtifactError(f"@main has {len(types)} {kind}s, but the signature has {len(specs)}{advice}")
+    for i, (found, spec) in enumerate(zip(types, specs, strict=True)):
+        if found != tensor_type(spec.shape, spec.dtype):
+            shape, dtype = ir.shape_and_dtype(found)
+            shown = type_text(dtype, shape)
+            raise ArtifactError(f"{kind} {i} of @main is {shown}, but the signature has {spec.name} there, a {spec}")

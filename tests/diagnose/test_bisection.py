@@ -9,12 +9,11 @@ import pytest
 import torch
 import torchvision
 import toy_steps
-from jaxlib.mlir import ir as mlir
-from jaxlib.mlir.dialects import stablehlo
 
 import trainhlo
 from trainhlo.cli import main
 from trainhlo.hlo import ir
+from trainhlo.hlo.jax_private import mlir, stablehlo
 from trainhlo.run.xla.executable import XlaExecutable
 
 compile_once = functools.cache(XlaExecutable)  # the searches share most of their ops
@@ -93,7 +92,7 @@ def test_the_fault_is_found_and_its_reproducer_shows_it(chain, runtime, ops, pro
 def test_no_op_is_blamed_for_what_is_not_its_fault(chain):
     def no_aliasing(bytecode):
         with ir.opened(bytecode) as module:
-            assert not ir.donated_arguments(ir.functions(module)["main"])
+            assert not ir.donated_arguments(ir.main_function(module))
         return XlaExecutable(bytecode)
 
     assert trainhlo.bisect(chain, "xla") is None

@@ -1,10 +1,8 @@
-"""The GPU runner's rewrites, run on the CPU. JAX's own attention stands in for cuDNN's, behind the same arguments."""
+"""The swap of attention for a flash kernel, run on the CPU. JAX's own attention stands in for cuDNN's."""
 
 import functools
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,12 +10,12 @@ from harness import Setup, seeded
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
+from toy_steps import rewritten
 
 import trainhlo
 from trainhlo.hlo import ir
 from trainhlo.passes import attention
-from trainhlo.passes.precision import round_products_at_once
-from trainhlo.run.xla import executable
+from trainhlo.run.xla import executable, gpu
 
 PADDED = torch.arange(6) < torch.tensor([6, 3]).view(2, 1, 1, 1)
 SUITED = {
@@ -58,7 +56,9 @@ def composites(bytecode):
 
 
 def swapped(exported, kernel=jax.nn.dot_product_attention):
-    return attention.with_flash_attention(exported.module, executable.XlaExecutable, kernel)
+    return rewritten(
+        exported.module, lambda module: attention.use_attention_kernel(module, kernel, executable.XlaExecutable)
+    )
 
 
 @pytest.mark.parametrize("form", SUITED)
@@ -74,7 +74,7 @@ def test_the_kernel_trains_as_eager_does(form):
 def test_other_forms_are_neither_marked_nor_swapped(form):
     assert composites(export(UNSUITED[form], reference=False).module) == []
     marked = export(UNSUITED[form], reference=False, composites=trainhlo.standard_composites("attention"))
-    assert swapped(marked, lambda *_, **__: pytest.fail("the kernel ran")) == marked.module
+    assert swapped(marked, lambda *_, **__: pytest.fail("the kernel ran")) == rewritten(marked.module)
 
 
 def test_attention_is_marked_only_in_half_precision_and_when_composites_are_left_open():
@@ -111,7 +111,7 @@ def has_a_wrong_gradient(query, *rest, **options):
     [
         (forgets_causality, [attention.FORWARD, attention.BACKWARD], "results differ"),
         (has_a_wrong_gradient, [attention.BACKWARD], "results differ"),
-        (attention.cudnn, [attention.FORWARD, attention.BACKWARD], "cuDNN is not detected"),
+        (gpu.cudnn_attention, [attention.FORWARD, attention.BACKWARD], "cuDNN is not detected"),
     ],
 )
 def test_a_kernel_that_fails_its_trial_is_not_used(kernel, kept, reason):
@@ -120,42 +120,7 @@ def test_a_kernel_that_fails_its_trial_is_not_used(kernel, kept, reason):
 
 
 def test_the_runner_swaps_on_a_device_with_cudnn(monkeypatch):
-    monkeypatch.setattr(executable, "_has_cudnn", lambda _: True)
-    monkeypatch.setattr(attention, "cudnn", forgets_causality)
+    monkeypatch.setattr(gpu, "has_cudnn", lambda _: True)
+    monkeypatch.setattr(gpu, "cudnn_attention", forgets_causality)
     with pytest.warns(UserWarning, match="results differ"):
         trainhlo.verify(export(SUITED["causal"] | {"scale": 0.3}))
-
-
-def result_types(bytecode, name):
-    with ir.opened(bytecode) as module:
-        return [ir.shape_and_dtype(op.result.type)[1] for op in ir.walk(module) if op.name == f"stablehlo.{name}"]
-
-
-def test_half_precision_convolutions_get_half_precision_results():
-    def make():
-        model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 1, 2, 1, bias=False), nn.Flatten(), nn.Linear(64, 2))
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-
-        def step(x, y):
-            optimizer.zero_grad()
-            with torch.autocast("cpu", torch.bfloat16):
-                F.mse_loss(model(x), y).backward()
-            optimizer.step()
-
-        return Setup(step, {"model": model, "optimizer": optimizer}, ((4, 3, 8, 8), (4, 2)))
-
-    exported = seeded(make).export()
-    module = round_products_at_once(exported.module)
-    assert result_types(module, "convolution") == ["bfloat16"] * 5
-    assert result_types(module, "dot_general") == ["float32", "bfloat16", "bfloat16"]  # the first has a bias to add
-    trainhlo.verify(exported, runtime=lambda _: executable.XlaExecutable(module))
-
-
-def test_a_float32_result_that_is_used_stays():
-    def product(a):
-        wide = jnp.dot(a, a, preferred_element_type=np.float32)
-        return wide.astype(a.dtype), wide.sum()
-
-    with ir.opened(jax.jit(product).lower(jnp.ones((4, 4), jnp.bfloat16)).as_text()) as module:
-        bytecode = ir.serialize(module)
-    assert result_types(round_products_at_once(bytecode), "dot_general") == ["float32"]

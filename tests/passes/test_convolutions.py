@@ -1,5 +1,7 @@
 """The runners' rewritten convolutions compute what `stablehlo.convolution` does."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +11,8 @@ from toy_steps import portable
 
 from trainhlo.hlo import ir
 from trainhlo.hlo.conv_attributes import Convolution
-from trainhlo.passes import convolutions
-from trainhlo.passes.legalize import adapt_for_iree
+from trainhlo.passes import apply_passes, convolutions
+from trainhlo.run.iree.compiler import adapt_for_iree
 from trainhlo.run.iree.executable import IreeExecutable
 from trainhlo.run.reference import Interpreter
 from trainhlo.run.xla.cpu import tune_for_cpu
@@ -69,9 +71,7 @@ def check_forms(x_shape, w_shape, options, forms, rng):
             strided = any(axis.stride > 1 for axis in conv.axes)
             return convolutions.gather_product if strided and form is convolutions.scatter_product else form
 
-        with ir.opened(bytecode) as module:
-            convolutions.rewrite_convolutions(module, choose)
-            rewritten = ir.serialize(module)
+        rewritten = apply_passes(bytecode, [functools.partial(convolutions.rewrite_convolutions, choose=choose)])
         assert [conv.groups for conv in convolutions_in(rewritten)] == [1] * 3 * (form is convolutions.group_by_group)
         for got, wanted in zip(XlaExecutable(rewritten)(x, w), expected, strict=True):
             np.testing.assert_array_equal(got, wanted, err_msg=f"{form.__name__} {x_shape} {w_shape} {options}")

@@ -11,6 +11,9 @@ import numpy as np
 import trainhlo
 from trainhlo.artifact import tree
 from trainhlo.hlo import ir
+from trainhlo.hlo.jax_private import call_module
+from trainhlo.passes import apply_passes
+from trainhlo.passes.simplify import erase_unused_ops, merge_equal_ops
 
 
 def from_jax(fn, state: dict, *args, tolerance: float = 1e-5, **signature_options) -> trainhlo.ExportedStep:
@@ -87,3 +90,32 @@ def python(*arguments, cwd, env: dict | None = None) -> str:
     done = subprocess.run(command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+def integers(rng, *shape):
+    """Small integers make every order of summation exact."""
+    return rng.integers(-3, 4, shape).astype(np.float32)
+
+
+def rewritten(bytecode: bytes, *passes) -> bytes:
+    """The module after these passes alone. Each must leave it valid."""
+
+    def check(module):
+        assert module.operation.verify()
+        return module
+
+    return apply_passes(bytecode, [step for rewrite in passes for step in (rewrite, check)])
+
+
+def count_ops(bytecode: bytes, name: str) -> int:
+    """How many distinct ops of this name the module needs."""
+    with ir.opened(rewritten(bytecode, erase_unused_ops, merge_equal_ops)) as module:
+        return sum(op.name == f"stablehlo.{name}" for op in ir.walk(module))
+
+
+def run_untuned(bytecode: bytes, *arrays) -> list[np.ndarray]:
+    """Runs a module on XLA as it is, without the runner's passes."""
+    with ir.opened(bytecode) as module:
+        results = ir.main_types(module)[1]
+    with jax.enable_x64(True):
+        return jax.device_get(jax.jit(lambda *given: call_module(lambda: ir.parse(bytecode), given, results))(*arrays))

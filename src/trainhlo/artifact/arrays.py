@@ -10,15 +10,12 @@ import numpy as np
 
 from trainhlo.errors import ArgumentError
 
-# PyTorch's name for each element type that a signature may hold, and MLIR's.
-MLIR_TYPES = {
-    "bool": "i1",
-    **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"ui{bits}" for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"f{bits}" for bits in (16, 32, 64)},
-    "bfloat16": "bf16",
-    "complex64": "complex<f32>",
-}
+# The element types that a signature may hold, by their names in PyTorch and NumPy.
+DTYPES = (
+    "bool",
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("float16", "float32", "float64", "bfloat16", "complex64"),
+)
 NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
 
 

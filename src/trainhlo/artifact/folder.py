@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,6 @@ from trainhlo.artifact import files, manifest
 from trainhlo.artifact.reference import Case, Reference, checked_arrays
 from trainhlo.artifact.signature import Signature
 from trainhlo.errors import ArgumentError, ArtifactError
-from trainhlo.hlo import ir, portable
 
 SIGNATURE, MODULE, STATE, REFERENCE = "signature.json", "module.mlirbc", "state.safetensors", "reference.safetensors"
 _OURS = (SIGNATURE, MODULE, STATE, REFERENCE)
@@ -27,7 +26,7 @@ class Contents(NamedTuple):
     reference: Reference | None
 
 
-def write(contents: Contents, path: files.PathLike) -> None:
+def write(contents: Contents, stablehlo_version: str, path: files.PathLike) -> None:
     with files.reporting("save to", Path(path)):
         folder = Path(path).resolve()
         check_replaceable(folder)
@@ -35,7 +34,7 @@ def write(contents: Contents, path: files.PathLike) -> None:
         staging = files.sibling(folder)
         staging.mkdir()
         try:
-            _write_files(contents, staging)
+            _write_files(contents, stablehlo_version, staging)
             if folder.exists():
                 files.exchange(staging, folder)
             else:
@@ -73,7 +72,7 @@ def _clear(staging: Path, folder: Path) -> None:
     shutil.rmtree(staging)
 
 
-def _write_files(contents: Contents, folder: Path) -> None:
+def _write_files(contents: Contents, stablehlo_version: str, folder: Path) -> None:
     (folder / MODULE).write_bytes(contents.module)
     files.write_tensors(folder / STATE, contents.state)
     if contents.reference is not None:
@@ -87,12 +86,12 @@ def _write_files(contents: Contents, folder: Path) -> None:
     listing = {
         path.name: {"bytes": path.stat().st_size, "sha256": files.sha256(path)} for path in sorted(folder.iterdir())
     }
-    (folder / SIGNATURE).write_bytes(manifest.encode(contents.signature, ir.version_of(contents.module), listing))
+    (folder / SIGNATURE).write_bytes(manifest.encode(contents.signature, stablehlo_version, listing))
     for path in (*folder.iterdir(), folder):
         files.flush(path)
 
 
-def read(path: files.PathLike) -> Contents:
+def read(path: files.PathLike, check_module: Callable[[bytes, Signature], None]) -> Contents:
     folder = Path(path)
     with files.reporting("load", folder):
         if not folder.is_dir():
@@ -107,7 +106,8 @@ def read(path: files.PathLike) -> Contents:
             _check_intact(_member(folder, name), size, digest)
 
         with _blaming(folder / MODULE):
-            module = _read_module(folder / MODULE, signature)
+            module = (folder / MODULE).read_bytes()
+            check_module(module, signature)
         with _blaming(folder / STATE):
             state = checked_arrays(_read_frozen(folder / STATE), signature.state, "the state")
         with _blaming(folder / REFERENCE):
@@ -139,20 +139,6 @@ def _check_intact(path: Path, size: int, digest: str) -> None:
         raise ArtifactError(f"{path} {cause}: it has {found:,} bytes, but {size:,} were saved. Copy or export it again")
     if files.sha256(path) != digest:
         raise ArtifactError(f"{path} was altered: it does not match its checksum. Copy or export it again")
-
-
-def _read_module(path: Path, signature: Signature) -> bytes:
-    bytecode = path.read_bytes()
-    version = ir.version_of(bytecode)
-    if not version:
-        raise ArtifactError("it is not StableHLO portable bytecode")
-    try:
-        portable.check_version(version)
-    except ArgumentError as error:
-        raise ArtifactError(f"{error}: upgrade jaxlib, or export for an older version") from None
-    with ir.opened(bytecode) as module:
-        portable.check_module(module, signature)
-    return bytecode
 
 
 def _read_frozen(path: Path) -> dict[str, np.ndarray]:

@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-import trainhlo
 from trainhlo.artifact.signature import MAX_TENSORS, Signature, TensorSpec
 from trainhlo.errors import ArgumentError, ArtifactError
+from trainhlo.version import __version__
 
 FORMAT = "trainhlo"
 FORMAT_VERSION = 1
@@ -26,7 +26,7 @@ def encode(signature: Signature, stablehlo_version: str, files: dict[str, Any]) 
     manifest: dict[str, Any] = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "producer": f"trainhlo {trainhlo.__version__}",
+        "producer": f"trainhlo {__version__}",
         "stablehlo_version": stablehlo_version,
         "arguments": entries(signature.state, "state") + entries(signature.inputs, "input"),
         "results": entries(signature.state, "state") + entries(signature.outputs, "output"),
@@ -77,7 +77,7 @@ def decode(path: Path) -> tuple[Signature, dict[str, tuple[int, str]]]:
     if type(version) is int and version > FORMAT_VERSION:
         raise ArtifactError(
             f"{path} has format {version}, newer than the format {FORMAT_VERSION} that trainhlo "
-            f"{trainhlo.__version__} reads: upgrade trainhlo"
+            f"{__version__} reads: upgrade trainhlo"
         )
     try:
         if version != FORMAT_VERSION:

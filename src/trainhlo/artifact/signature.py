@@ -10,7 +10,7 @@ import numpy as np
 
 from trainhlo.artifact import tree
 from trainhlo.artifact.arrays import (
-    MLIR_TYPES,
+    DTYPES,
     NARROWER,
     cast_if_fits,
     describe,
@@ -44,8 +44,8 @@ class TensorSpec:
                 raise ArgumentError(f"{name!r} cannot be the name of a tensor")
         if not all(type(size) is int and size >= 0 for size in self.shape):
             raise ArgumentError(f"{self.name} has the shape {self.shape}, but a step needs fixed sizes")
-        if self.dtype not in MLIR_TYPES:
-            raise ArgumentError(f"{self.name} is {self.dtype}, but a step takes and returns {', '.join(MLIR_TYPES)}")
+        if self.dtype not in DTYPES:
+            raise ArgumentError(f"{self.name} is {self.dtype}, but a step takes and returns {', '.join(DTYPES)}")
 
     def __str__(self) -> str:
         return type_text(self.dtype, self.shape)

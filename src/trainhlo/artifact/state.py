@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from trainhlo.artifact import files, shards
-from trainhlo.artifact.arrays import MLIR_TYPES, describe, is_array, spans_processes, to_numpy
+from trainhlo.artifact.arrays import DTYPES, describe, is_array, spans_processes, to_numpy
 from trainhlo.errors import ArgumentError, ArtifactError
 
 _CHECKSUM = "trainhlo.state.sha256"
@@ -55,7 +55,7 @@ def _host_array(name: str, value: Any) -> np.ndarray:
         raise ArgumentError(f"{name!r} cannot be the name of a tensor")
     if is_array(value) or isinstance(value, bool | int | float):
         array = to_numpy(value)
-        if array.dtype.name in MLIR_TYPES:
+        if array.dtype.name in DTYPES:
             return array
     raise ArgumentError(f"{name} is {describe(value)}, but a state holds numeric arrays and numbers")
 

@@ -25,8 +25,7 @@ from trainhlo.exported import ExportedStep
 from trainhlo.hlo import ir, portable
 from trainhlo.hlo.excerpt import Excerpt, cut, values_read
 from trainhlo.hlo.location import Origin
-from trainhlo.run.compiled import Executable, check_results
-from trainhlo.run.protocol import Runtime, compile_module, find_factory, runtime_name
+from trainhlo.run.protocol import Executable, Runtime, check_results, compile_module, find_factory, runtime_name
 
 _SUMS = {"convolution", "dot", "dot_general", "reduce", "reduce_window", "scatter", "select_and_scatter"}
 _ROUNDED_ONCE = {"add", "subtract", "multiply"}

@@ -6,12 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jaxlib.mlir.dialects import stablehlo
-
 from trainhlo.artifact.arrays import type_text
 from trainhlo.exported import ExportedStep
 from trainhlo.hlo import ir
 from trainhlo.hlo.conv_attributes import Convolution
+from trainhlo.hlo.jax_private import stablehlo
 from trainhlo.hlo.location import Origin
 
 _STATE_SHOWN = 12

@@ -6,13 +6,12 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from jaxlib.mlir.dialects import stablehlo
-
 from trainhlo.artifact import files
 from trainhlo.diagnose.inspection import executed_ops, table
 from trainhlo.errors import ArgumentError
 from trainhlo.exported import ExportedStep
 from trainhlo.hlo import ir
+from trainhlo.hlo.jax_private import stablehlo
 
 MAX_BYTES = 2**20
 _LAYERS_SHOWN = 4

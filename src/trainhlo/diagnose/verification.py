@@ -12,8 +12,7 @@ from trainhlo.artifact.reference import Case
 from trainhlo.artifact.signature import Signature
 from trainhlo.errors import ArgumentError, CompileError, VerificationError
 from trainhlo.exported import ExportedStep
-from trainhlo.run.compiled import Executable, check_results
-from trainhlo.run.protocol import Runtime, runtime_name
+from trainhlo.run.protocol import Executable, Runtime, check_results, runtime_name
 
 _SHOWN = 10
 

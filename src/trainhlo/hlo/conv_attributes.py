@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from jaxlib.mlir.dialects import stablehlo
 
 from trainhlo.hlo import ir
+from trainhlo.hlo.jax_private import stablehlo
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jaxlib.mlir import ir as mlir
-from jaxlib.mlir.dialects import func
-
 from trainhlo.hlo import ir
+from trainhlo.hlo.jax_private import func, mlir
 
 
 @dataclass(frozen=True)
@@ -36,12 +34,7 @@ def cut(ops: Sequence[ir.Op], outputs: Sequence[ir.Value], functions: dict[str, 
     block = main.add_entry_block()
     copies = dict(zip(inputs, block.arguments, strict=True))
     with mlir.InsertionPoint(block):
-        for op in (*constants, *ops):
-            copy = op.clone()
-            for nested in ir.walk(copy):
-                for i, operand in enumerate(nested.operands):
-                    nested.operands[i] = copies.get(operand, operand)
-            copies.update(zip(op.results, copy.results, strict=True))
+        ir.clone_ops((*constants, *ops), copies)
         func.ReturnOp([copies[value] for value in outputs])
     ir.run_passes(module, "strip-debuginfo")
     return Excerpt(ir.serialize(module), inputs, list(outputs))

@@ -2,17 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-from jax.interpreters import mlir as jax_mlir
-from jaxlib.mlir import ir as mlir
-from jaxlib.mlir.dialects import stablehlo
-from jaxlib.mlir.passmanager import PassManager
-
-from trainhlo.artifact.arrays import MLIR_TYPES
 from trainhlo.errors import ArtifactError
+from trainhlo.hlo.jax_private import PassManager, mlir, new_context, stablehlo
 
 # MLIR's Python classes are typed differently from one jaxlib to the next.
 Module = Any
@@ -31,15 +25,23 @@ ELEMENTWISE = frozenset(
     )
     for name in family.split()
 )
-_MOVES_DATA = ("reshape", "transpose", "broadcast_in_dim", "reverse")
 _BYTECODE = b"ML\xefR"
-_DTYPES = {mlir_type: dtype for dtype, mlir_type in MLIR_TYPES.items()} | {"complex<f64>": "complex128"}
+# NumPy's name for each of MLIR's element types.
+_DTYPES = {
+    "i1": "bool",
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "bf16": "bfloat16",
+    "complex<f32>": "complex64",
+    "complex<f64>": "complex128",
+}
 
 
 @contextlib.contextmanager
 def opened(source: str | bytes) -> Iterator[Module]:
     """Parses text, MLIR bytecode or portable bytecode, and makes its context current."""
-    with jax_mlir.make_ir_context(), mlir.Location.unknown():
+    with new_context(), mlir.Location.unknown():
         yield parse(source)
 
 
@@ -116,6 +118,10 @@ def functions(module: Module) -> dict[str, Op]:
     return {op.attributes["sym_name"].value: op for op in ops if op.name == "func.func"}
 
 
+def main_function(module: Module) -> Op:
+    return functions(module)["main"]
+
+
 def body(op: Op) -> Any:
     """The block of a function, or of an op's first region."""
     return op.regions[0].blocks[0]
@@ -172,26 +178,30 @@ def shape_and_dtype(tensor_type: Any) -> tuple[tuple[int, ...], str]:
     return tuple(tensor_type.shape), _DTYPES.get(element, element)
 
 
-def tensor_type(shape: Sequence[int], dtype: str) -> Any:
-    return mlir.RankedTensorType.get(list(shape), jax_mlir.dtype_to_ir_type(np.dtype(dtype)))
-
-
 def attribute_names(op: Op) -> list[str]:
     return [op.attributes[i].name for i in range(len(op.attributes))]
+
+
+def clone_ops(ops: Iterable[Op], copies: dict[Value, Value]) -> list[Op]:
+    """Copy ops to the current insertion point, and return the copies.
+
+    `copies` maps the values that the originals read to those that the copies shall read. It gains each op's results.
+    """
+    cloned = []
+    for op in ops:
+        cloned.append(op.clone().operation)
+        for nested in walk(cloned[-1]):
+            for position, operand in enumerate(nested.operands):
+                if operand in copies:
+                    nested.operands[position] = copies[operand]
+        copies.update(zip(op.results, cloned[-1].results, strict=True))
+    return cloned
 
 
 def replace(op: Op, values: Sequence[Value]) -> None:
     for result, value in zip(op.results, values, strict=True):
         result.replace_all_uses_with(value)
     op.erase()
-
-
-def erase_unused(function: Op) -> None:
-    """Erases the function's unused ops, except those that could have an effect."""
-    for op in reversed(operations(function)):
-        is_pure = op.name in ELEMENTWISE or op.name.removeprefix("stablehlo.") in _MOVES_DATA
-        if is_pure and next(iter(op.result.uses), None) is None:
-            op.erase()
 
 
 def location_name(location: Any) -> str:
@@ -211,20 +221,7 @@ def ints(attribute: Any) -> list[int]:
     return [int(value) for value in attribute]
 
 
-def to_attribute(array: np.ndarray) -> Any:
-    return jax_mlir.ir_attribute(array)
-
-
 def main_types(module: Module) -> tuple[list[tuple[tuple[int, ...], str]], ...]:
     """The shape and dtype of each argument of `@main`, and of each result."""
-    main = function_type(functions(module)["main"])
+    main = function_type(main_function(module))
     return list(map(shape_and_dtype, main.inputs)), list(map(shape_and_dtype, main.results))
-
-
-def drop_aliasing(main: Op) -> None:
-    if "arg_attrs" in main.attributes:
-        del main.attributes["arg_attrs"]
-
-
-def inline_composites(module: Module) -> None:
-    run_passes(module, "func.func(stablehlo-legalize-composite-to-call)")

@@ -1,33 +1,31 @@
 """Turns what a tracer emits into the artifact's module: plain StableHLO that any consumer can read."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
-from jaxlib.mlir import ir as mlir
-from jaxlib.mlir.dialects import chlo, stablehlo
-
-from trainhlo.artifact.arrays import type_text
-from trainhlo.artifact.signature import Signature, TensorSpec
 from trainhlo.errors import ArgumentError, ArtifactError
 from trainhlo.hlo import ir
+from trainhlo.hlo.jax_private import chlo, mlir, stablehlo
 
 _FRAMEWORK_PREFIXES = ("jax.", "mhlo.", "sdy.", "tf.", "xla_", "arg_attrs", "res_attrs")
 
 
-def make_portable(source: str | bytes, signature: Signature, version: str | None) -> bytes:
-    if version is not None:
-        check_version(version)
-    with ir.opened(source) as module:
-        legalize(module)
-        strip(module)
-        check_module(module, signature)
-        main = ir.functions(module)["main"]
-        i32 = mlir.IntegerType.get_signless(32)
-        aliases: list[dict[str, Any]] = [{ir.ALIAS: mlir.IntegerAttr.get(i32, i)} for i in range(len(signature.state))]
-        attributes = aliases + [{}] * len(signature.inputs)
-        main.attributes["arg_attrs"] = mlir.ArrayAttr.get([mlir.DictAttr.get(entries) for entries in attributes])
-        newest = ir.serialize(module)
+def make_portable(module: ir.Module) -> None:
+    """Turn what a tracer emitted into plain StableHLO, in place. `check_plain` says whether that succeeded."""
+    _legalize(module)
+    _strip(module)
+
+
+def serialize_step(module: ir.Module, state_count: int, version: str | None) -> bytes:
+    """Return portable bytecode for a StableHLO version, or for the oldest one that has the module's ops.
+
+    The first `state_count` arguments of `@main` are marked as reusable for the results at the same positions.
+    """
+    main, i32 = ir.main_function(module), mlir.IntegerType.get_signless(32)
+    aliases: list[dict[str, Any]] = [{ir.ALIAS: mlir.IntegerAttr.get(i32, i)} for i in range(state_count)]
+    attributes = aliases + [{}] * (len(ir.function_type(main).inputs) - state_count)
+    main.attributes["arg_attrs"] = mlir.ArrayAttr.get([mlir.DictAttr.get(entries) for entries in attributes])
+    newest = ir.serialize(module)
     return oldest_form(newest) if version is None else _downgrade(newest, version)
 
 
@@ -62,7 +60,7 @@ def _downgrade(bytecode: bytes, version: str) -> bytes:
             return ir.serialize(module, version)
 
 
-def legalize(module: ir.Module) -> None:
+def _legalize(module: ir.Module) -> None:
     """Rewrites the few foreign ops that have a plain meaning."""
     has_chlo = False
     for op in ir.walk(module):
@@ -86,7 +84,7 @@ def _takes_largest(top_k: ir.Op) -> bool:
     return not any("largest = false" in str(top_k.attributes[name]) for name in ir.attribute_names(top_k))
 
 
-def strip(module: ir.Module) -> None:
+def _strip(module: ir.Module) -> None:
     """Drops the tracer's own attributes, and all of a location but its name: the rest is the user's paths."""
     ops = ir.walk(module)
     names = [ir.location_name(op.location) for op in ops]
@@ -101,8 +99,8 @@ def strip(module: ir.Module) -> None:
     module.operation.attributes["sym_name"] = mlir.StringAttr.get("train_step")
 
 
-def check_module(module: ir.Module, signature: Signature) -> None:
-    """Refuses a module that is not plain StableHLO, or whose `@main` is not what the signature says."""
+def check_plain(module: ir.Module) -> None:
+    """Raise `ArtifactError` unless the module has a `@main`, and only ops that every StableHLO compiler knows."""
     for op in ir.walk(module)[:-1]:
         if op.name == "stablehlo.custom_call":
             raise ArtifactError(
@@ -113,20 +111,5 @@ def check_module(module: ir.Module, signature: Signature) -> None:
             raise ArtifactError(
                 f"the module has the op {op.name}, but only the stablehlo and func dialects are portable"
             )
-    main = ir.functions(module).get("main")
-    if main is None:
+    if "main" not in ir.functions(module):
         raise ArtifactError("the module has no function @main")
-    main_type = ir.function_type(main)
-    _check_types(main_type.inputs, signature.arguments, "argument")
-    _check_types(main_type.results, signature.results, "result")
-
-
-def _check_types(types: Sequence[Any], specs: Sequence[TensorSpec], kind: str) -> None:
-    if len(types) != len(specs):
-        advice = " (jax.jit drops unused ones without keep_unused=True)" if kind == "argument" else ""
-        raise ArtifactError(f"@main has {len(types)} {kind}s, but the signature has {len(specs)}{advice}")
-    for i, (found, spec) in enumerate(zip(types, specs, strict=True)):
-        if found != ir.tensor_type(spec.shape, spec.dtype):
-            shape, dtype = ir.shape_and_dtype(found)
-            shown = type_text(dtype, shape)
-            raise ArtifactError(f"{kind} {i} of @main is {shown}, but the signature has {spec.name} there, a {spec}")

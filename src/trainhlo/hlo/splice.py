@@ -5,13 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.interpreters import mlir as jax_mlir
-from jaxlib.mlir import ir as mlir
-from jaxlib.mlir.dialects import func
 
-from trainhlo.artifact.arrays import NARROWER
 from trainhlo.errors import CompileError
 from trainhlo.hlo import ir, portable
+from trainhlo.hlo.jax_private import func, merge_module, mlir
 
 
 def specs_of(values: Sequence[ir.Value]) -> list[jax.ShapeDtypeStruct]:
@@ -41,16 +38,15 @@ class Splicer:
 
     def _trace(self, fn: Callable[..., Any], operands: list[Any], results: list[Any]) -> str:
         name, traced = f"spliced_{len(self._traced)}", as_module(fn, operands, results)
-        return jax_mlir.merge_mlir_modules(self._module, name, traced, dst_symtab=self._symbols)
+        return merge_module(self._module, name, traced, self._symbols)
 
 
 def as_module(fn: Callable[..., Any], operands: list[Any], results: list[Any]) -> ir.Module:
     """A JAX function as the `@main` of a module in the current context."""
     # Only where it is needed: with x64 on, a NumPy constant turns a float32 kernel into a float64 one.
-    with jax.enable_x64(any(spec.dtype.name in NARROWER for spec in operands + results)):
+    with jax.enable_x64(any(spec.dtype.name in ("int64", "uint64", "float64") for spec in operands + results)):
         module = _lower(fn, operands)
-    portable.legalize(module)
-    portable.strip(module)
+    portable.make_portable(module)
     return module
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import torch
-from jaxlib.mlir import ir as mlir
 
 from trainhlo.aten import graph as g
 from trainhlo.aten.source import own_line
@@ -19,6 +18,7 @@ from trainhlo.capture.driver import Program
 from trainhlo.errors import ExportError
 from trainhlo.hlo import ir
 from trainhlo.hlo.inline import inline_calls
+from trainhlo.hlo.jax_private import constants_embedded, mlir, module_of
 from trainhlo.lower import metadata
 from trainhlo.lower.interpreter import REGION, SCOPE, Interpreter, spec_of
 
@@ -37,7 +37,7 @@ def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_me
         traced += (trace(region.body) for region in interpreter.regions)  # the list grows by nested regions
         if interpreter.failures:
             raise _unsupported(interpreter.failures, program.module_names)
-        modules = [each.lower(lowering_platforms=("cpu",)).compiler_ir() for each in traced]
+        modules = [module_of(each.lower(lowering_platforms=("cpu",))) for each in traced]
     nodes = interpreter.nodes if with_metadata else {}
     names = {index: metadata.location_name(node, program.module_names) for index, node in nodes.items()}
     for module in modules:
@@ -51,16 +51,13 @@ def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_me
 
 @contextlib.contextmanager
 def _jax_settings() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(jax.enable_x64(True))
-        stack.enter_context(jax.default_matmul_precision(_matmul_precision()))
-        stack.enter_context(jax.numpy_dtype_promotion("standard"))
-        stack.enter_context(jax.numpy_rank_promotion("allow"))
-        # From 0.12 on, JAX would turn larger constants into arguments of @main.
-        limit = "jax_embedded_constants_max_bytes"
-        if limit in jax.config.values:
-            stack.callback(jax.config.update, limit, jax.config.values[limit])
-            jax.config.update(limit, 2**62)
+    with (
+        jax.enable_x64(True),
+        jax.default_matmul_precision(_matmul_precision()),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        constants_embedded(),
+    ):
         yield
 
 
@@ -81,7 +78,7 @@ def _link_composites(module: Any, regions: list[g.Region], bodies: list[bytes]) 
     for symbol, body in zip(symbols, bodies, strict=True):
         source = ir.parse(body)
         with mlir.InsertionPoint(module.body):
-            function = ir.functions(source)["main"].clone().operation
+            function = ir.main_function(source).clone().operation
         function.attributes["sym_name"] = mlir.StringAttr.get(symbol)
         function.attributes["sym_visibility"] = mlir.StringAttr.get("private")
     for op in ir.walk(module) if regions else []:

@@ -16,29 +16,26 @@ import numpy as np
 from trainhlo.hlo import excerpt, ir
 from trainhlo.hlo.splice import Splicer, as_module, specs_of
 from trainhlo.passes.kernels import python_attributes
-from trainhlo.run.compiled import Executable
 
 FORWARD, BACKWARD = "trainhlo.attention", "trainhlo.attention_backward"
 _TOLERANCE = 0.03  # as `verify` allows a step in half precision
 
 # Takes the arguments of `jax.nn.dot_product_attention`.
 Kernel = Callable[..., jax.Array]
-cudnn: Kernel = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+Compile = Callable[[bytes], Callable[..., Sequence[Any]]]
 
 
-def with_flash_attention(bytecode: bytes, compile_module: Callable[[bytes], Executable], kernel: Kernel) -> bytes:
-    with ir.opened(bytecode) as module:
-        splicer, is_sound = Splicer(module), {}
-        for op in filter(_suits_the_kernel, ir.walk(module)):
-            key = ir.callee(op)
-            if key not in is_sound:
-                is_sound[key] = _try_kernel(op, ir.functions(module), compile_module, kernel)
-            if is_sound[key]:
-                splicer.replace(op, _replacement(op, kernel), key)
-        if not any(is_sound.values()):
-            return bytecode
-        ir.run_passes(module, "symbol-dce")
-        return ir.serialize(module)
+def use_attention_kernel(module: ir.Module, kernel: Kernel, compile_module: Compile) -> ir.Module:
+    """Replace the attention composites that suit a flash kernel by `kernel`. `compile_module` runs the trials."""
+    splicer, is_sound = Splicer(module), {}
+    for op in filter(_suits_the_kernel, ir.walk(module)):
+        key = ir.callee(op)
+        if key not in is_sound:
+            is_sound[key] = _try_kernel(op, ir.functions(module), compile_module, kernel)
+        if is_sound[key]:
+            splicer.replace(op, _replacement(op, kernel), key)
+    ir.run_passes(module, "symbol-dce")
+    return module
 
 
 def _is_backward(op: ir.Op) -> bool:
@@ -94,9 +91,7 @@ def _attend(
     return jnp.where(sees_any, output, jnp.zeros((), dtype))
 
 
-def _try_kernel(
-    op: ir.Op, functions: dict[str, ir.Op], compile_module: Callable[[bytes], Executable], kernel: Kernel
-) -> bool:
+def _try_kernel(op: ir.Op, functions: dict[str, ir.Op], compile_module: Compile, kernel: Kernel) -> bool:
     decomposition = functions[ir.callee(op) or ""]
     *ops, returned = ir.operations(decomposition)
     plain = excerpt.cut(ops, list(returned.operands), functions)

@@ -9,11 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from jaxlib.mlir import ir as mlir
-from jaxlib.mlir.dialects import stablehlo
 
 from trainhlo.hlo import ir
 from trainhlo.hlo.conv_attributes import Convolution
+from trainhlo.hlo.jax_private import mlir, stablehlo
 
 # Attributes with one entry for each axis, and attributes that name axes.
 _PER_AXIS = {
@@ -24,13 +23,14 @@ _PER_AXIS = {
 }
 
 
-def move_channels_last(main: ir.Op) -> None:
+def move_channels_last(module: ir.Module) -> ir.Module:
     mover = _Mover()
-    for op in ir.operations(main):
+    for op in ir.operations(ir.main_function(module)):
         if op.name == "stablehlo.convolution":
             mover.move_convolution(op)
         elif mover.moved and (rule := _adapt_elementwise if op.name in ir.ELEMENTWISE else _RULES.get(op.name)):
             mover.move(op, rule)
+    return module
 
 
 # A rule adapts an op's attributes to operands whose `axis` is last, and says which axis of the results is last then.

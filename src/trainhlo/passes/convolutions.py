@@ -57,7 +57,7 @@ def product_form(conv: Convolution) -> Form:
 
 def rewrite_convolutions(
     module: ir.Module, choose: Callable[[Convolution], Form | None], *, fenced: bool = False
-) -> None:
+) -> ir.Module:
     """Replaces each convolution for which `choose` gives a form. If `fenced`, no op moves into or out of the form."""
     splicer = Splicer(module)
     for op in ir.walk(module):
@@ -69,6 +69,7 @@ def rewrite_convolutions(
             splicer.replace(
                 op, functools.partial(_apply_fenced if fenced else apply, form, conv), (form, conv), [lhs, rhs]
             )
+    return module
 
 
 def _absorb_reversal(conv: Convolution, rhs: ir.Value) -> tuple[Convolution, ir.Value]:

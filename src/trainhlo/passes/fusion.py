@@ -7,10 +7,8 @@ network then adds up all its earlier blocks again in every block, and an optimiz
 import math
 from collections.abc import Iterator
 
-from jaxlib.mlir import ir as mlir
-from jaxlib.mlir.dialects import stablehlo
-
 from trainhlo.hlo import ir
+from trainhlo.hlo.jax_private import mlir, stablehlo
 from trainhlo.passes.views import is_view
 
 _READS_MEMORY = (
@@ -24,16 +22,18 @@ _READS_WINDOWS = ("stablehlo.slice", "stablehlo.pad")
 # XLA takes these for cheap, and would compute a rotary embedding's table again for each row and head.
 _COSTLY = ("stablehlo.sine", "stablehlo.cosine")
 _LARGE = 4096  # below this, a kernel of its own costs more than computing twice
+_MAX_PARTS = 8
 
 
-def compute_once(main: ir.Op) -> None:
-    for op in ir.operations(main):
+def compute_once(module: ir.Module) -> ir.Module:
+    for op in ir.operations(ir.main_function(module)):
         is_fusible = op.name in ir.ELEMENTWISE or op.name == "stablehlo.pad"
         is_large = is_fusible and math.prod(op.result.type.shape) >= _LARGE
         if op.name in _COSTLY or (is_large and _is_better_kept(op.result)):
             with mlir.InsertionPoint.after(op), op.location:
                 barrier = stablehlo.OptimizationBarrierOp([op.result])
             op.result.replace_all_uses_except(barrier.results[0], barrier.operation)
+    return module
 
 
 def _is_better_kept(value: ir.Value) -> bool:
@@ -50,3 +50,27 @@ def _users(value: ir.Value) -> Iterator[ir.Op]:
     for use in value.uses:
         user = use.owner.operation
         yield from _users(user.result) if is_view(user) else (user,)
+
+
+def separate_concatenated_parts(module: ir.Module) -> ir.Module:
+    """Put a barrier after each part of a long `concatenate`, so that the parts are not computed in one kernel.
+
+    One of IREE's kernels may bind 32 buffers, and gradient clipping stacks more norms than that.
+    """
+    for op in ir.walk(module):
+        if op.name == "stablehlo.concatenate" and len(op.operands) > _MAX_PARTS:
+            _separate_parts(op)
+    return module
+
+
+def _separate_parts(concatenate: ir.Op) -> None:
+    for i in range(len(concatenate.operands)):
+        user, index = concatenate, i
+        while ir.producer(user.operands[index]) in ("stablehlo.reshape", "stablehlo.broadcast_in_dim"):
+            user, index = user.operands[index].owner, 0
+        part = user.operands[index]
+        if ir.producer(part):
+            with mlir.InsertionPoint(user):
+                barrier = stablehlo.OptimizationBarrierOp([part])
+            barrier.move_after(part.owner)
+            user.operands[index] = barrier.results[0]

@@ -6,33 +6,32 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxlib.mlir import ir as mlir
 
 from trainhlo.artifact.arrays import describe
 from trainhlo.errors import ArgumentError, CompileError
-from trainhlo.hlo import ir, portable
+from trainhlo.hlo import ir
+from trainhlo.hlo.jax_private import mlir
 from trainhlo.hlo.splice import Splicer, specs_of
 
 
-def with_kernels(bytecode: bytes, kernels: Mapping[str, Callable[..., Any]]) -> bytes:
-    """The module with each named composite replaced by `kernel(*operands, **attributes)`."""
-    with ir.opened(bytecode) as module:
-        composites = [(op.attributes["name"].value, op) for op in ir.walk(module) if op.name == "stablehlo.composite"]
-        names = sorted({name for name, _ in composites})
-        for name, kernel in kernels.items():
-            if name not in names:
-                has = ", ".join(names) or "none: name them with export(composites=...)"
-                raise ArgumentError(f"the step has no composite named {name!r}; it has {has}")
-            if not callable(kernel):
-                raise ArgumentError(f"the kernel for {name} is {describe(kernel)}, not a function")
-        splicer = Splicer(module)
-        for name, op in composites:
-            if name in kernels:
-                attributes = python_attributes(op)
-                call = functools.partial(_call_checked, name, kernels[name], attributes, specs_of(op.results))
-                splicer.replace(op, call, (name, ir.composite_attributes(op)))
-        ir.run_passes(module, "symbol-dce")
-        return portable.oldest_form(ir.serialize(module))
+def use_kernels(module: ir.Module, kernels: Mapping[str, Callable[..., Any]]) -> ir.Module:
+    """Replace each composite whose name is in `kernels` by the JAX function `kernel(*operands, **attributes)`."""
+    composites = [(op.attributes["name"].value, op) for op in ir.walk(module) if op.name == "stablehlo.composite"]
+    names = sorted({name for name, _ in composites})
+    for name, kernel in kernels.items():
+        if name not in names:
+            has = ", ".join(names) or "none: name them with export(composites=...)"
+            raise ArgumentError(f"the step has no composite named {name!r}; it has {has}")
+        if not callable(kernel):
+            raise ArgumentError(f"the kernel for {name} is {describe(kernel)}, not a function")
+    splicer = Splicer(module)
+    for name, op in composites:
+        if name in kernels:
+            attributes = python_attributes(op)
+            call = functools.partial(_call_checked, name, kernels[name], attributes, specs_of(op.results))
+            splicer.replace(op, call, (name, ir.composite_attributes(op)))
+    ir.run_passes(module, "symbol-dce")
+    return module
 
 
 def _call_checked(

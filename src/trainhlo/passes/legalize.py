@@ -2,54 +2,28 @@
 
 import functools
 import itertools
-import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxlib.mlir import ir as mlir
-from jaxlib.mlir.dialects import stablehlo
 
-from trainhlo.hlo import ir, portable
+from trainhlo.hlo import ir
 from trainhlo.hlo.conv_attributes import Convolution
+from trainhlo.hlo.jax_private import func, mlir, stablehlo, tensor_type
 from trainhlo.hlo.splice import Splicer
-from trainhlo.passes import convolutions
 
 Ints = tuple[int, ...]
 
-_MAX_PARTS = 8
-_LONG_SUM = 64
-_MAX_PATCH_BYTES = 128 << 20  # a layer's patches stay in memory until its backward
 
-
-def adapt_for_iree(bytecode: bytes, backend: str) -> bytes:
-    with ir.opened(bytecode) as module:
-        ir.drop_aliasing(ir.functions(module)["main"])
-        ir.inline_composites(module)
-        if backend == "llvm-cpu":
-            # Unfenced, 16-bit conversions meet the forms' transposes, and IREE fails on mixed-up types.
-            convolutions.rewrite_convolutions(module, _faster_form, fenced=True)
-        splicer = Splicer(module)
-        for op in ir.walk(module):
-            if op.name == "stablehlo.select_and_scatter" and _is_max_pool_gradient(op):
-                window = _window_of(op)
-                splicer.replace(op, functools.partial(_max_pool_gradient, *window), window)
-            elif op.name == "stablehlo.concatenate" and len(op.operands) > _MAX_PARTS:
-                _separate_parts(op)
-            elif op.name == "stablehlo.reduce" and backend == "llvm-cpu" and _is_long_float32_sum(op):
-                _sum_in_float64(op)
-        # IREE has a StableHLO of its own, which may be older than jaxlib's.
-        return portable.oldest_form(ir.serialize(module))
-
-
-def _faster_form(conv: Convolution) -> convolutions.Form | None:
-    """On a CPU, IREE's matrix products are several times as fast as its dense convolutions."""
-    taps = convolutions.taps_of(conv)
-    patches_fit = taps.positions == 1 or (
-        taps.positions <= convolutions.MAX_TAPS and taps.patch_bytes <= _MAX_PATCH_BYTES
-    )
-    return convolutions.product_form(conv) if conv.groups == 1 and "float" in conv.dtype and patches_fit else None
+def expand_max_pool_gradients(module: ir.Module) -> ir.Module:
+    """Write the `select_and_scatter` of max pooling's gradient as slices and selects. IREE rejects that op."""
+    splicer = Splicer(module)
+    for op in ir.walk(module):
+        if op.name == "stablehlo.select_and_scatter" and _is_max_pool_gradient(op):
+            window = _window_of(op)
+            splicer.replace(op, functools.partial(_max_pool_gradient, *window), window)
+    return module
 
 
 def _is_max_pool_gradient(op: ir.Op) -> bool:
@@ -89,42 +63,54 @@ def _max_pool_gradient(
     return result
 
 
-def _separate_parts(concatenate: ir.Op) -> None:
-    """A dispatch may bind 32 buffers, and IREE would compute all the parts, such as gradient norms, in one."""
-    for i in range(len(concatenate.operands)):
-        user, index = concatenate, i
-        while ir.producer(user.operands[index]) in ("stablehlo.reshape", "stablehlo.broadcast_in_dim"):
-            user, index = user.operands[index].owner, 0
-        part = user.operands[index]
-        if ir.producer(part):
-            with mlir.InsertionPoint(user):
-                barrier = stablehlo.OptimizationBarrierOp([part])
-            barrier.move_after(part.owner)
-            user.operands[index] = barrier.results[0]
+def replace_deprecated_ops(module: ir.Module) -> ir.Module:
+    """Replace `broadcast` and `dot`, which StableHLO's interpreter lacks, by their general forms."""
+    if any(op.name in ("stablehlo.broadcast", "stablehlo.dot") for op in ir.walk(module)):
+        ir.run_passes(module, "func.func(stablehlo-legalize-deprecated-ops{fail-on-unused=false})")
+    return module
 
 
-def _is_long_float32_sum(reduce: ir.Op) -> bool:
-    shape, dtype = ir.shape_and_dtype(reduce.operands[0].type)
-    length = math.prod(shape[i] for i in ir.ints(reduce.attributes["dimensions"]))
-    return (
-        ir.is_just(reduce.regions[0], "stablehlo.add")
-        and len(reduce.results) == 1
-        and dtype == "float32"
-        and length >= _LONG_SUM
-    )
+def put_batch_first(module: ir.Module) -> ir.Module:
+    """Compute each convolution with the batch as its result's first dimension, and transpose it afterwards.
+
+    jaxlib 0.10's interpreter ends the process on a result whose features come first, as a weight gradient's do.
+    """
+    for op in ir.walk(module):
+        if op.name == "stablehlo.convolution":
+            _put_batch_first(op)
+    return module
 
 
-def _sum_in_float64(reduce: ir.Op) -> None:
-    """IREE adds one value after the other, which rounds several times worse than PyTorch's sums do."""
+def _put_batch_first(op: ir.Op) -> None:
+    conv = Convolution.of(op)
+    (lhs_batch, lhs_feature, *lhs_space), (rhs_out, rhs_in, *rhs_space) = conv.lhs_order, conv.rhs_order
+    out_space = list(range(2, len(conv.out_order)))
+    shape, dtype = ir.shape_and_dtype(op.result.type)
+    with mlir.InsertionPoint(op):
+        plain = op.clone()
+        plain.attributes["dimension_numbers"] = stablehlo.ConvDimensionNumbers.get(
+            lhs_batch, lhs_feature, lhs_space, rhs_in, rhs_out, rhs_space, 0, 1, out_space
+        )
+        plain.result.set_type(tensor_type([shape[i] for i in conv.out_order], dtype))
+        ir.replace(op, [stablehlo.transpose(plain.result, np.argsort(conv.out_order).tolist())])
 
-    def convert(value: ir.Value, dtype: str) -> ir.Value:
-        return stablehlo.convert(ir.tensor_type(value.type.shape, dtype), value)
 
-    with mlir.InsertionPoint(reduce), reduce.location:
-        operands = [convert(value, "float64") for value in reduce.operands]
-        wide = reduce.clone()
-        for i, operand in enumerate(operands):
-            wide.operands[i] = operand
-        for value in (*ir.block_arguments(wide), *(result for op in ir.walk(wide) for result in op.results)):
-            value.set_type(ir.tensor_type(value.type.shape, "float64"))
-        ir.replace(reduce, [convert(wide.results[0], "float32")])
+def return_readable_types(module: ir.Module) -> ir.Module:
+    """Make `@main` return bfloat16 as float32, and a complex result as its real and imaginary parts.
+
+    StableHLO's interpreter returns MLIR attributes, and NumPy cannot read attributes of those types.
+    """
+    main = ir.main_function(module)
+    *_, old_return = ir.body(main).operations
+    values = []
+    with mlir.InsertionPoint(old_return):
+        for value in old_return.operands:
+            shape, dtype = ir.shape_and_dtype(value.type)
+            if dtype.startswith("complex"):
+                values += [stablehlo.real(value), stablehlo.imag(value)]
+            else:
+                values.append(stablehlo.convert(tensor_type(shape, "float32"), value) if dtype == "bfloat16" else value)
+        func.ReturnOp(values)
+    old_return.erase()
+    ir.set_function_type(main, ir.function_type(main).inputs, [value.type for value in values])
+    return module

@@ -9,20 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxlib.mlir.dialects import stablehlo
 
 from trainhlo.hlo import ir
+from trainhlo.hlo.jax_private import stablehlo
 from trainhlo.hlo.splice import Splicer
 
 _LARGE = 1 << 16  # below this, compiling the lookup costs more than it ever saves
 
 
-def look_up_one_hot_sums(module: ir.Module) -> None:
+def look_up_one_hot_sums(module: ir.Module) -> ir.Module:
     splicer = Splicer(module)
-    for op in ir.operations(ir.functions(module)["main"]):
+    for op in ir.operations(ir.main_function(module)):
         if op.name == "stablehlo.reduce" and (found := _match(op)):
             axis, values, labels = found
             splicer.replace(op, functools.partial(_look_up, axis), ("look_up", axis), [values, labels])
+    return module
 
 
 def _match(reduce: ir.Op) -> tuple[int, ir.Value, ir.Value] | None:

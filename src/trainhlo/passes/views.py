@@ -6,10 +6,8 @@ XLA cancels two transposes only where they meet. With a reshape between them, it
 import math
 from typing import NamedTuple
 
-from jaxlib.mlir import ir as mlir
-from jaxlib.mlir.dialects import stablehlo
-
 from trainhlo.hlo import ir
+from trainhlo.hlo.jax_private import mlir, stablehlo
 
 
 class _Run(NamedTuple):
@@ -26,10 +24,10 @@ def is_view(op: ir.Op) -> bool:
     return op.name in ("stablehlo.reshape", "stablehlo.transpose")
 
 
-def shorten_views(main: ir.Op) -> None:
+def shorten_views(module: ir.Module) -> ir.Module:
     # For each view: its source, and the nested loops that read the source in the view's order.
     views: dict[ir.Value, tuple[ir.Value, list[_Run]]] = {}
-    for op in ir.operations(main):
+    for op in ir.operations(ir.main_function(module)):
         if not is_view(op) or _size(op.result) < 2:
             continue
         operand, order = op.operands[0], _order(op)
@@ -45,6 +43,7 @@ def shorten_views(main: ir.Op) -> None:
                 result = _build(source, runs, result.type.shape)
             ir.replace(op, [result])
         views[result] = source, runs
+    return module
 
 
 def _size(value: ir.Value) -> int:

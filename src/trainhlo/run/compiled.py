@@ -1,16 +1,14 @@
 """The callable that trains: checks a call, runs the executable, and names and nests its results."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from trainhlo.artifact.arrays import describe, to_numpy
+from trainhlo.artifact.arrays import to_numpy
 from trainhlo.artifact.signature import Signature, TensorSpec
 from trainhlo.artifact.state import check_alive
-from trainhlo.errors import CompileError
-
-Executable = Callable[..., Sequence[Any]]
+from trainhlo.run.protocol import Executable, check_results
 
 
 class CompiledStep:
@@ -48,12 +46,3 @@ class CompiledStep:
             return value
         # A copy, because a runtime may still be reading when the caller refills the array, or may write into it.
         return np.array(to_numpy(value), order="C")
-
-
-def check_results(results: Any, specs: Sequence[TensorSpec]) -> None:
-    if not isinstance(results, list | tuple) or len(results) != len(specs):
-        found = f"{len(results)} results" if isinstance(results, list | tuple) else describe(results)
-        raise CompileError(f"the runtime returned {found}, but must return a list of the {len(specs)} results of @main")
-    for spec, result in zip(specs, results, strict=True):
-        if not spec.matches(result):
-            raise CompileError(f"the runtime returned {describe(result)} for {spec.name}, which is {spec}")

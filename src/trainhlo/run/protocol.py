@@ -1,13 +1,18 @@
 """Finding a runtime by its name, and compiling a module with it."""
 
+import functools
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from trainhlo.artifact.arrays import describe
+from trainhlo.artifact.signature import TensorSpec
 from trainhlo.errors import ArgumentError, CompileError, Error
-from trainhlo.passes.kernels import with_kernels
-from trainhlo.run.compiled import Executable
+from trainhlo.hlo import portable
+from trainhlo.passes import apply_passes
+from trainhlo.passes.kernels import use_kernels
 
+Executable = Callable[..., Sequence[Any]]
 # A factory takes portable bytecode, and `device=` if the caller names one.
 Factory = Callable[..., Executable]
 Runtime = str | Factory
@@ -42,7 +47,7 @@ def compile_module(
 ) -> Executable:
     factory = find_factory(runtime)
     if kernels:
-        module = with_kernels(module, kernels)
+        module = portable.oldest_form(apply_passes(module, [functools.partial(use_kernels, kernels=kernels)]))
     try:
         executable = factory(module) if device is None else factory(module, device=device)
     except Error:
@@ -53,3 +58,12 @@ def compile_module(
     if not callable(executable):
         raise CompileError(f"the runtime {runtime_name(runtime)} returned {executable!r}, not a callable")
     return executable
+
+
+def check_results(results: Any, specs: Sequence[TensorSpec]) -> None:
+    if not isinstance(results, list | tuple) or len(results) != len(specs):
+        found = f"{len(results)} results" if isinstance(results, list | tuple) else describe(results)
+        raise CompileError(f"the runtime returned {found}, but must return a list of the {len(specs)} results of @main")
+    for spec, result in zip(specs, results, strict=True):
+        if not spec.matches(result):
+            raise CompileError(f"the runtime returned {describe(result)} for {spec.name}, which is {spec}")

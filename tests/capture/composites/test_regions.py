@@ -40,7 +40,7 @@ def names(exported, function="main"):
 
 def ops_in_main(exported):
     with ir.opened(exported.module) as module:
-        return {op.name.removeprefix("stablehlo.") for op in ir.walk(ir.functions(module)["main"])}
+        return {op.name.removeprefix("stablehlo.") for op in ir.walk(ir.main_function(module))}
 
 
 def with_composites(make, composites, **tolerances):

@@ -1,28 +1,17 @@
 """Special functions."""
 
 import math
-from collections.abc import Callable
 
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 from jax.scipy import special
-from jaxlib.mlir.dialects import chlo
 from numpy.polynomial import Polynomial
 
+from trainhlo.hlo.jax_private import chlo_function
 from trainhlo.lower.ops.arrays import Array, Out, aten, cast, pointwise, promote, total, where
 from trainhlo.lower.ops.registry import lowering
 
-
-def _from_chlo(name: str) -> Callable[[Array], Array]:
-    """CHLO's form, which expands to plain ops. Newer JAX would call a kernel of its own."""
-    primitive = Primitive(f"chlo_{name}")
-    primitive.def_abstract_eval(lambda x: x)
-    mlir.register_lowering(primitive, lambda context, x: [getattr(chlo, name)(x)])
-    return primitive.bind
-
-
-_lgamma, _digamma = _from_chlo("lgamma"), _from_chlo("digamma")
+# For these two, newer JAX would call a kernel of its own, which other compilers lack.
+_lgamma, _digamma = chlo_function("lgamma"), chlo_function("digamma")
 
 pointwise(aten.erf)(lax.erf)
 pointwise(aten.erfc)(lax.erfc)

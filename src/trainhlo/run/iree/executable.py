@@ -1,17 +1,14 @@
 """Compiling a module with IREE, and running it with the state kept on the device."""
 
-import importlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trainhlo.artifact import files
 from trainhlo.artifact.arrays import type_text
-from trainhlo.errors import ArgumentError, ArtifactError, CompileError
+from trainhlo.errors import ArgumentError
 from trainhlo.hlo import ir
-from trainhlo.passes.legalize import adapt_for_iree
+from trainhlo.run.iree.compiler import compile_vmfb, import_iree
 
 # The compiler's back end for each of the runtime's drivers.
 _BACKENDS = {
@@ -23,40 +20,6 @@ _BACKENDS = {
     "vulkan": "vulkan-spirv",
 }
 _ELEMENT_TYPES = {"bool": "BOOL_8", "bfloat16": "BFLOAT_16", "complex64": "COMPLEX_64", "complex128": "COMPLEX_128"}
-
-
-def _iree(part: str) -> Any:
-    try:
-        return importlib.import_module(f"iree.{part}")
-    except ModuleNotFoundError as error:
-        raise CompileError("IREE is not installed: pip install iree-base-compiler iree-base-runtime") from error
-
-
-def compile_vmfb(module: bytes, backend: str, flags: Sequence[str] = ()) -> bytes:
-    tools = _iree("compiler.tools")
-    # IREE narrows float64 unless it is told not to.
-    defaults = {"--iree-input-demote-f64-to-f32": "false", "--iree-input-demote-i64-to-i32": "false"}
-    if backend == "llvm-cpu" and not any(flag.startswith("--iree-llvmcpu-target-") for flag in flags):
-        defaults["--iree-llvmcpu-target-cpu"] = "host"
-    given = {flag.partition("=")[0] for flag in flags}
-    arguments = [f"{name}={value}" for name, value in defaults.items() if name not in given] + list(flags)
-    try:
-        return tools.compile_str(
-            adapt_for_iree(module, backend), input_type="stablehlo", target_backends=[backend], extra_args=arguments
-        )
-    except tools.CompilerToolError as error:
-        if backend not in (known := tools.query_available_targets()):
-            raise ArgumentError(f"IREE has no back end {backend!r}; it has {', '.join(known)}") from None
-        diagnostics = str(error).partition("Diagnostics:")[2].partition("Invoked with:")[0].strip() or str(error)
-        raise CompileError(f"IREE cannot compile the module: {diagnostics[:1500]}") from None
-
-
-def save_vmfb(module: bytes, path: files.PathLike, backend: str, flags: Sequence[str]) -> None:
-    if Path(path).is_dir():
-        raise ArtifactError(f"{path} is a folder: name the .vmfb file to write")
-    vmfb = compile_vmfb(module, backend, flags)
-    with files.replacing(path) as staging:
-        staging.write_bytes(vmfb)
 
 
 class IreeArray:
@@ -72,7 +35,7 @@ class IreeArray:
         size = int(np.prod(self.shape)) * self.dtype.itemsize
         if size == 0:
             return np.empty(self.shape, dtype or self.dtype)
-        runtime = _iree("runtime")
+        runtime = import_iree("runtime")
         as_bytes = runtime.HalBufferView(self.view.get_buffer(), [size], runtime.HalElementType.UINT_8)
         on_device = runtime.DeviceArray(self.device, as_bytes)
         return np.array(on_device.to_host().view(self.dtype).reshape(self.shape), dtype)
@@ -106,7 +69,7 @@ class IreeExecutable:
         driver = str(device).partition(":")[0]
         if driver not in _BACKENDS:
             raise ArgumentError(f"IREE has no device {device!r}: use cpu, {', '.join(_BACKENDS)}")
-        self._runtime = runtime = _iree("runtime")
+        self._runtime = runtime = import_iree("runtime")
         self._device = runtime.get_device(device)
         with ir.opened(module) as parsed:
             self._results = ir.main_types(parsed)[1]

@@ -1,5 +1,6 @@
 """Ways round what XLA runs slowly on a CPU. They apply at compile time; the saved module stays as it is."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,9 +9,12 @@ import jax
 from trainhlo.hlo import ir
 from trainhlo.hlo.conv_attributes import Convolution
 from trainhlo.hlo.inline import inline_calls
-from trainhlo.passes import convolutions, fusion
+from trainhlo.hlo.jax_private import is_compilation_cache_on, module_of
+from trainhlo.passes import Pass, apply_passes, convolutions
 from trainhlo.passes.channels_last import move_channels_last
+from trainhlo.passes.fusion import compute_once
 from trainhlo.passes.one_hot import look_up_one_hot_sums
+from trainhlo.passes.simplify import erase_unused_ops, inline_composites, merge_equal_ops
 from trainhlo.passes.views import shorten_views
 from trainhlo.run.xla import malloc
 
@@ -18,55 +22,6 @@ from trainhlo.run.xla import malloc
 COMPILER_OPTIONS: dict[str, Any] = {"xla_cpu_copy_insertion_use_region_analysis": True}
 if jax.__version_info__ < (0, 12):  # its XLA would remove the barriers before it fuses
     COMPILER_OPTIONS["xla_disable_hlo_passes"] = "cse_barrier_expander"
-
-
-def tune_for_cpu(bytecode: bytes) -> bytes:
-    with ir.opened(bytecode) as module:
-        main = ir.functions(module)["main"]
-        ir.inline_composites(module)
-        inline_calls(module)
-        look_up_one_hot_sums(module)
-        inline_calls(module)
-        move_channels_last(main)
-        convolutions.rewrite_convolutions(module, faster_form)
-        inline_calls(module)
-        shorten_views(main)
-        ir.erase_unused(main)  # they would count as users below
-        ir.run_passes(module, "cse")
-        fusion.compute_once(main)
-        return ir.serialize(module)
-
-
-def compile_for_cpu(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    options = dict(COMPILER_OPTIONS)
-    # XLA cannot save an executable whose scratch memory is in blocks, and warns of each tensor that outgrows one.
-    in_blocks = not _is_caching() and _largest_tensor_bytes(lowered.compiler_ir()) <= malloc.BLOCK_BYTES
-    if in_blocks:
-        options["xla_multiheap_size_constraint_per_heap"] = malloc.BLOCK_BYTES
-    try:
-        compiled = lowered.compile(options)
-    except jax.errors.JaxRuntimeError as error:
-        if "No such compile option" not in str(error):
-            raise
-        compiled = lowered.compile()  # the options only buy speed, and a later XLA may drop them
-    if in_blocks:
-        malloc.keep_scratch(getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0))
-    return compiled
-
-
-def _is_caching() -> bool:
-    settings = jax.config.values
-    return bool(settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"])
-
-
-def _largest_tensor_bytes(module: ir.Module) -> int:
-    types = {value.type for op in ir.walk(module) for value in (*op.results, *ir.block_arguments(op))}
-    # XLA computes 16-bit floats in 32 bits.
-    sizes = (
-        math.prod(shape) * (8 if dtype.endswith("64") else 16 if dtype == "complex128" else 4)
-        for shape, dtype in map(ir.shape_and_dtype, types)
-    )
-    return max(sizes, default=0)
 
 
 def faster_form(conv: Convolution) -> convolutions.Form | None:
@@ -80,3 +35,51 @@ def faster_form(conv: Convolution) -> convolutions.Form | None:
     # XLA's kernel is slow on very few or very many channels, and on volumes. But patches are many times their input.
     patches_pay = patch_bytes <= malloc.BLOCK_BYTES and (not 4 < channels < 256 or len(conv.axes) > 2)
     return convolutions.product_form(conv) if is_mostly_zeros or patches_pay or taps == 1 or conv.groups > 1 else None
+
+
+# The passes look at `@main` alone, so what one of them adds as a function is inlined before the next.
+PASSES: list[Pass] = [
+    inline_composites,
+    inline_calls,
+    look_up_one_hot_sums,
+    inline_calls,
+    move_channels_last,
+    functools.partial(convolutions.rewrite_convolutions, choose=faster_form),
+    inline_calls,
+    shorten_views,
+    erase_unused_ops,  # or compute_once would count them as readers
+    merge_equal_ops,
+    compute_once,
+]
+
+
+def tune_for_cpu(bytecode: bytes) -> bytes:
+    """Return the module that XLA's CPU compiler is given."""
+    return apply_passes(bytecode, PASSES)
+
+
+def compile_for_cpu(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    options = dict(COMPILER_OPTIONS)
+    # XLA cannot save an executable whose scratch memory is in blocks, and warns of each tensor that outgrows one.
+    in_blocks = not is_compilation_cache_on() and _largest_tensor_bytes(module_of(lowered)) <= malloc.BLOCK_BYTES
+    if in_blocks:
+        options["xla_multiheap_size_constraint_per_heap"] = malloc.BLOCK_BYTES
+    try:
+        compiled = lowered.compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        if "No such compile option" not in str(error):
+            raise
+        compiled = lowered.compile()  # the options only buy speed, and a later XLA may drop them
+    if in_blocks:
+        malloc.keep_scratch(getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0))
+    return compiled
+
+
+def _largest_tensor_bytes(module: ir.Module) -> int:
+    types = {value.type for op in ir.walk(module) for value in (*op.results, *ir.block_arguments(op))}
+    # XLA computes 16-bit floats in 32 bits.
+    sizes = (
+        math.prod(shape) * (8 if dtype.endswith("64") else 16 if dtype == "complex128" else 4)
+        for shape, dtype in map(ir.shape_and_dtype, types)
+    )
+    return max(sizes, default=0)

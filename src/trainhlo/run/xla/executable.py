@@ -7,35 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import mlir as jax_mlir
-from jaxlib.mlir import ir as mlir
-from jaxlib.mlir.dialects import func
 
 from trainhlo.errors import CompileError
 from trainhlo.hlo import ir
-from trainhlo.passes import attention
-from trainhlo.passes.precision import round_products_at_once
-from trainhlo.run.xla.cpu import compile_for_cpu, tune_for_cpu
+from trainhlo.hlo.jax_private import call_module
+from trainhlo.passes.simplify import drop_aliasing
+from trainhlo.run.xla import cpu, gpu
 from trainhlo.run.xla.parallel import Placement
-
-# As a JAX primitive the module gets jit's fast dispatch, donation, partitioning and compilation cache.
-_call_module = Primitive("trainhlo_module")
-_call_module.multiple_results = True
-_call_module.def_abstract_eval(lambda *_, bytecode, results: results)
-
-
-def _lower_call(context: Any, *arguments: ir.Value, bytecode: bytes, results: Any) -> Sequence[ir.Value]:
-    module = ir.parse(bytecode)
-    main = ir.functions(module)["main"]
-    result_types = ir.function_type(main).results
-    ir.drop_aliasing(main)
-    outer = context.module_context
-    name = jax_mlir.merge_mlir_modules(outer.module, "step", module, dst_symtab=outer.symbol_table)
-    return func.CallOp(result_types, mlir.FlatSymbolRefAttr.get(name), list(arguments)).results
-
-
-jax_mlir.register_lowering(_call_module, _lower_call)
 
 
 def _single_device_sharding(device: Any) -> Any:
@@ -64,22 +42,22 @@ class XlaExecutable:
     def __init__(self, module: bytes, device: Any = None) -> None:
         with ir.opened(module) as parsed:
             arguments, results = ir.main_types(parsed)
-            donated = ir.donated_arguments(ir.functions(parsed)["main"])
+            donated = ir.donated_arguments(ir.main_function(parsed))
         placement = device
         if not isinstance(placement, Placement):
             single = _single_device_sharding(find_device(device))
             placement = Placement((single,) * len(arguments), (single,) * len(results))
         platforms = {found.platform for sharding in placement.results[:1] for found in sharding.device_set}
         if platforms == {"cpu"}:
-            module = tune_for_cpu(module)
+            module = cpu.tune_for_cpu(module)
         elif platforms == {"gpu"}:
-            module = round_products_at_once(module)
+            module = gpu.tune_for_gpu(module)
         self._is_local = not isinstance(device, Placement)
         self._shardings, self._shapes = placement.arguments, [shape for shape, _ in arguments]
 
+        # Called from a jitted function, the module gets jit's dispatch, donation, partitioning and cache.
         def train_step(*arrays: jax.Array) -> list[jax.Array]:
-            shapes = tuple(jax.core.ShapedArray(shape, np.dtype(dtype)) for shape, dtype in results)
-            return _call_module.bind(*arrays, bytecode=module, results=shapes)
+            return call_module(lambda: drop_aliasing(ir.parse(module)), arrays, results)
 
         jitted = jax.jit(
             train_step,
@@ -90,7 +68,7 @@ class XlaExecutable:
         )
         with jax.enable_x64(True):
             lowered = jitted.lower(*(jax.ShapeDtypeStruct(*argument) for argument in arguments))
-            self.compiled = compile_for_cpu(lowered) if platforms == {"cpu"} else lowered.compile()
+            self.compiled = cpu.compile_for_cpu(lowered) if platforms == {"cpu"} else lowered.compile()
 
     def __call__(self, *arrays: Any) -> list[jax.Array]:
         # Without x64, JAX narrows NumPy's int64 and float64 on the way in.
@@ -116,15 +94,10 @@ def compile_for_xla(module: bytes, device: Any = None) -> XlaExecutable:
 @functools.lru_cache(maxsize=1)
 def _compile_once(module: bytes, device: Any) -> XlaExecutable:
     # The partitioner cannot split a spliced kernel, so each of several devices would attend over the whole batch.
-    if isinstance(device, jax.Device) and _has_cudnn(device):
+    if isinstance(device, jax.Device) and gpu.has_cudnn(device):
         with jax.default_device(device):
-            compile_module = functools.partial(XlaExecutable, device=device)
-            module = attention.with_flash_attention(module, compile_module, attention.cudnn)
+            module = gpu.with_cudnn_attention(module, functools.partial(XlaExecutable, device=device))
     return XlaExecutable(module, device)
-
-
-def _has_cudnn(device: Any) -> bool:
-    return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
 
 
 def _place(array: Any, sharding: Any, shape: tuple[int, ...]) -> Any:

@@ -1,0 +1,101 @@
+"""Everything that trainhlo takes from JAX and jaxlib outside their stable API.
+
+That includes MLIR's Python bindings, which jaxlib ships: other files import `mlir`, `stablehlo`, `func` and `chlo`
+from here. tests/hlo/test_jax_private.py fails when one of these APIs moves.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir as jax_mlir
+from jaxlib.mlir import ir as mlir
+from jaxlib.mlir.dialects import chlo, func, stablehlo
+from jaxlib.mlir.passmanager import PassManager
+
+__all__ = ["PassManager", "chlo", "func", "mlir", "stablehlo"]
+
+
+def new_context() -> Any:
+    """Return an MLIR context that knows StableHLO and the other dialects that JAX writes."""
+    return jax_mlir.make_ir_context()
+
+
+def tensor_type(shape: Sequence[int], dtype: Any) -> Any:
+    """Return the MLIR type of a tensor with a NumPy dtype, given as a dtype or by name."""
+    return mlir.RankedTensorType.get(list(shape), jax_mlir.dtype_to_ir_type(np.dtype(dtype)))
+
+
+def to_attribute(array: np.ndarray) -> Any:
+    """Return an array's values as an MLIR attribute, such as a constant holds."""
+    return jax_mlir.ir_attribute(array)
+
+
+def merge_module(target: Any, name: str, source: Any, symbols: Any) -> str:
+    """Copy the functions of `source` into `target`, whose symbol table is `symbols`.
+
+    Returns the name that `source`'s `@main` has there: `name`, unless that was taken.
+    """
+    return jax_mlir.merge_mlir_modules(target, name, source, dst_symtab=symbols)
+
+
+def module_of(lowered: jax.stages.Lowered) -> Any:
+    """Return the MLIR module that `jax.jit(...).lower(...)` made, without printing and parsing it."""
+    return lowered.compiler_ir()
+
+
+def chlo_function(name: str) -> Callable[[Any], Any]:
+    """Return an elementwise JAX function that lowers to the CHLO op of this name, which expands to plain StableHLO."""
+    primitive = Primitive(f"chlo_{name}")
+    primitive.def_abstract_eval(lambda x: x)
+    jax_mlir.register_lowering(primitive, lambda context, x: [getattr(chlo, name)(x)])
+    return primitive.bind
+
+
+def call_module(
+    make_module: Callable[[], Any], arrays: Sequence[Any], results: Sequence[tuple[tuple[int, ...], str]]
+) -> list[jax.Array]:
+    """Call the `@main` of an MLIR module from a function under `jax.jit`.
+
+    `make_module` gives the module in the current MLIR context. `results` has the shape and dtype of each result.
+    """
+    shapes = tuple(jax.core.ShapedArray(shape, np.dtype(dtype)) for shape, dtype in results)
+    return _module_call.bind(*arrays, make_module=make_module, results=shapes)
+
+
+def _lower_module_call(context: Any, *arguments: Any, make_module: Callable[[], Any], results: Any) -> Sequence[Any]:
+    outer = context.module_context
+    name = merge_module(outer.module, "step", make_module(), outer.symbol_table)
+    types = [tensor_type(result.shape, result.dtype) for result in results]
+    return func.CallOp(types, mlir.FlatSymbolRefAttr.get(name), list(arguments)).results
+
+
+_module_call = Primitive("trainhlo_module")
+_module_call.multiple_results = True
+_module_call.def_abstract_eval(lambda *_, make_module, results: results)
+jax_mlir.register_lowering(_module_call, _lower_module_call)
+
+
+@contextlib.contextmanager
+def constants_embedded() -> Iterator[None]:
+    """Keep large constants inside the modules that JAX lowers. From 0.12 on, it would make them arguments."""
+    with contextlib.ExitStack() as stack:
+        limit = "jax_embedded_constants_max_bytes"
+        if limit in jax.config.values:
+            stack.callback(jax.config.update, limit, jax.config.values[limit])
+            jax.config.update(limit, 2**62)
+        yield
+
+
+def is_compilation_cache_on() -> bool:
+    """Return whether JAX saves the executables that it compiles to disk."""
+    settings = jax.config.values
+    return bool(settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"])
+
+
+def platform_version(device: Any) -> str:
+    """Return how a device's back end describes itself, which tells a CUDA GPU from a ROCm one."""
+    return device.client.platform_version

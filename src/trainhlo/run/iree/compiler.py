@@ -1,0 +1,80 @@
+"""Compiles a module with IREE, after the passes that get round what IREE rejects, gets wrong or runs slowly."""
+
+import functools
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trainhlo.artifact import files
+from trainhlo.errors import ArgumentError, ArtifactError, CompileError
+from trainhlo.hlo import portable
+from trainhlo.hlo.conv_attributes import Convolution
+from trainhlo.passes import Pass, apply_passes, convolutions
+from trainhlo.passes.fusion import separate_concatenated_parts
+from trainhlo.passes.legalize import expand_max_pool_gradients
+from trainhlo.passes.precision import sum_in_float64
+from trainhlo.passes.simplify import drop_aliasing, inline_composites
+
+_MAX_PATCH_BYTES = 128 << 20  # a layer's patches stay in memory until its backward
+
+
+def _faster_form(conv: Convolution) -> convolutions.Form | None:
+    """On a CPU, IREE's matrix products are several times as fast as its dense convolutions."""
+    taps = convolutions.taps_of(conv)
+    patches_fit = taps.positions == 1 or (
+        taps.positions <= convolutions.MAX_TAPS and taps.patch_bytes <= _MAX_PATCH_BYTES
+    )
+    return convolutions.product_form(conv) if conv.groups == 1 and "float" in conv.dtype and patches_fit else None
+
+
+PASSES: list[Pass] = [drop_aliasing, inline_composites, expand_max_pool_gradients, separate_concatenated_parts]
+CPU_PASSES: list[Pass] = [
+    drop_aliasing,
+    inline_composites,
+    # Unfenced, 16-bit conversions meet the forms' transposes, and IREE fails on mixed-up types.
+    functools.partial(convolutions.rewrite_convolutions, choose=_faster_form, fenced=True),
+    expand_max_pool_gradients,
+    sum_in_float64,
+    separate_concatenated_parts,
+]
+
+
+def adapt_for_iree(bytecode: bytes, backend: str) -> bytes:
+    """Return the module that IREE's compiler is given for one of its back ends."""
+    adapted = apply_passes(bytecode, CPU_PASSES if backend == "llvm-cpu" else PASSES)
+    return portable.oldest_form(adapted)  # IREE has a StableHLO of its own, which may be older than jaxlib's
+
+
+def import_iree(part: str) -> Any:
+    try:
+        return importlib.import_module(f"iree.{part}")
+    except ModuleNotFoundError as error:
+        raise CompileError("IREE is not installed: pip install iree-base-compiler iree-base-runtime") from error
+
+
+def compile_vmfb(module: bytes, backend: str, flags: Sequence[str] = ()) -> bytes:
+    tools = import_iree("compiler.tools")
+    # IREE narrows float64 unless it is told not to.
+    defaults = {"--iree-input-demote-f64-to-f32": "false", "--iree-input-demote-i64-to-i32": "false"}
+    if backend == "llvm-cpu" and not any(flag.startswith("--iree-llvmcpu-target-") for flag in flags):
+        defaults["--iree-llvmcpu-target-cpu"] = "host"
+    given = {flag.partition("=")[0] for flag in flags}
+    arguments = [f"{name}={value}" for name, value in defaults.items() if name not in given] + list(flags)
+    try:
+        return tools.compile_str(
+            adapt_for_iree(module, backend), input_type="stablehlo", target_backends=[backend], extra_args=arguments
+        )
+    except tools.CompilerToolError as error:
+        if backend not in (known := tools.query_available_targets()):
+            raise ArgumentError(f"IREE has no back end {backend!r}; it has {', '.join(known)}") from None
+        diagnostics = str(error).partition("Diagnostics:")[2].partition("Invoked with:")[0].strip() or str(error)
+        raise CompileError(f"IREE cannot compile the module: {diagnostics[:1500]}") from None
+
+
+def save_vmfb(module: bytes, path: files.PathLike, backend: str, flags: Sequence[str]) -> None:
+    if Path(path).is_dir():
+        raise ArtifactError(f"{path} is a folder: name the .vmfb file to write")
+    vmfb = compile_vmfb(module, backend, flags)
+    with files.replacing(path) as staging:
+        staging.write_bytes(vmfb)
