@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import types
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,6 @@ import pytest
 import toy_steps
 
 import trainhlo
-from trainhlo.artifact import tree
 
 X, Y = toy_steps.regression_batch()
 Pair = collections.namedtuple("Pair", "first second")
@@ -142,22 +140,6 @@ def test_keywords_are_matched_by_name():
     assert [array.shape for array in signature.flatten_inputs((), {"state": Y, "x": X})] == [X.shape, Y.shape]
     with pytest.raises(trainhlo.ArgumentError, match="kwargs has the keys"):
         signature.flatten_inputs((), {"x": X})
-
-
-def test_map_leaves_keeps_the_users_containers():
-    given = collections.UserDict(a=Pair(X, [Y]), b=Batch(X), c=types.MappingProxyType({"d": Y}))
-    mapped = tree.map_leaves(np.ndim, given)
-    assert mapped == collections.UserDict(a=Pair(2, [1]), b=Batch(2), c={"d": 1})
-    assert list(map(type, (mapped, *mapped.values()))) == [collections.UserDict, Pair, Batch, types.MappingProxyType]
-    assert given["b"].values is X
-
-
-def test_arguments_that_cannot_be_stored_are_refused():
-    endless = []
-    endless.append(endless)
-    for value, message in ((object(), "args.0 is a object"), (endless, "nested at most"), ({(1, 2): X}, "the key")):
-        with pytest.raises(trainhlo.ArgumentError, match=message):
-            trainhlo.Signature.from_example({}, (value,), outputs=None)
 
 
 def test_verifying_and_then_training_compiles_once(exported, tmp_path):

@@ -58,8 +58,8 @@ def to_numpy(array: Any) -> np.ndarray:
     """The array's values on the host. The result may share its memory."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
-        if array.dtype == torch.bfloat16:
-            return array.detach().cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        if extended := getattr(ml_dtypes, dtype_name(array), None):  # bfloat16 and float8, which NumPy lacks
+            return array.detach().cpu().view(getattr(torch, f"int{8 * array.itemsize}")).numpy().view(extended)
         return array.numpy(force=True)
     if spans_processes(array):
         raise ArgumentError("the array is sharded over processes: call save_state in each of them, then load_state")

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from trainhlo.artifact import tree
 from trainhlo.artifact.arrays import (
     DTYPES,
     NARROWER,
@@ -19,6 +18,7 @@ from trainhlo.artifact.arrays import (
     to_numpy,
     type_text,
 )
+from trainhlo.artifact.nesting import Nesting, flatten, nesting_of, tensor_names, unflatten
 from trainhlo.errors import ArgumentError
 
 MAX_TENSORS = 200_000
@@ -101,7 +101,7 @@ class Signature:
     state: tuple[TensorSpec, ...]
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    nesting: dict[str, tree.Nesting]  # of "args", "kwargs" and "outputs"
+    nesting: dict[str, Nesting]  # of "args", "kwargs" and "outputs"
 
     def __post_init__(self) -> None:
         specs = (*self.state, *self.inputs, *self.outputs)
@@ -110,7 +110,7 @@ class Signature:
         names = Counter(name for spec in specs for name in (spec.name, *spec.aliases))
         if repeated := [name for name, count in names.items() if count > 1]:
             raise ArgumentError(f"two tensors are named {repeated[0]}")
-        nested = {key: tree.tensor_names(self.nesting[key]) for key in ("args", "kwargs", "outputs")}
+        nested = {key: tensor_names(self.nesting[key]) for key in ("args", "kwargs", "outputs")}
         listed = [spec.name for spec in self.inputs], [spec.name for spec in self.outputs]
         if (nested["args"] + nested["kwargs"], nested["outputs"]) != listed:
             raise ArgumentError("the nesting does not name the inputs and outputs in their order")
@@ -147,17 +147,17 @@ class Signature:
             specs.append(_spec_of(path, value))
             return path
 
-        def nest(values: Sequence[Any], names: Sequence[str]) -> list[tree.Nesting]:
-            return [tree.nesting_of(value, name, name_leaf, 1) for value, name in zip(values, names, strict=True)]
+        def nest(values: Sequence[Any], names: Sequence[str]) -> list[Nesting]:
+            return [nesting_of(value, name, name_leaf, 1) for value, name in zip(values, names, strict=True)]
 
         kwargs = kwargs or {}
         positional = [arg_names[i] if i < len(arg_names) else f"args.{i}" for i in range(len(args))]
-        nesting: dict[str, tree.Nesting] = {
+        nesting: dict[str, Nesting] = {
             "args": {"kind": "tuple", "items": nest(args, positional)},
             "kwargs": {"kind": "dict", "keys": list(kwargs), "items": nest(list(kwargs.values()), list(kwargs))},
         }
         input_count = len(specs)
-        nesting["outputs"] = tree.nesting_of(outputs, "outputs", name_leaf)
+        nesting["outputs"] = nesting_of(outputs, "outputs", name_leaf)
         return cls(state_specs, tuple(specs[:input_count]), tuple(specs[input_count:]), nesting)
 
     @property
@@ -171,18 +171,18 @@ class Signature:
     def flatten_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> list[Any]:
         """A call's arrays in the order of `inputs`, each one checked."""
         values = [
-            *tree.flatten(self.nesting["args"], tuple(args), "args"),
-            *tree.flatten(self.nesting["kwargs"], kwargs or {}, "kwargs"),
+            *flatten(self.nesting["args"], tuple(args), "args"),
+            *flatten(self.nesting["kwargs"], kwargs or {}, "kwargs"),
         ]
         return [spec.accept(value) for spec, value in zip(self.inputs, values, strict=True)]
 
     def unflatten_inputs(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The `(args, kwargs)` of a call, from arrays in the order of `inputs`."""
         remaining = iter(arrays)
-        return tree.unflatten(self.nesting["args"], remaining), tree.unflatten(self.nesting["kwargs"], remaining)
+        return unflatten(self.nesting["args"], remaining), unflatten(self.nesting["kwargs"], remaining)
 
     def unflatten_outputs(self, arrays: Sequence[Any]) -> Any:
-        return tree.unflatten(self.nesting["outputs"], iter(arrays))
+        return unflatten(self.nesting["outputs"], iter(arrays))
 
     def flatten_state(self, state: Mapping[str, Any]) -> list[Any]:
         """The state's values in the order of `state`. Checks the names; `TensorSpec.accept` checks a value."""

@@ -1,73 +1,158 @@
-"""Nested arguments and results: finding their arrays, and describing their nesting as JSON.
+"""Walks trees: values nested in tuples, lists, dicts, dataclasses and types registered with PyTorch's pytree.
 
-A nesting is `{"tensor": name}`, `{"constant": value}`, `{"float": text}`, or a container:
-`{"kind": "tuple" | "list" | "dict" | "namedtuple" | "dataclass", "items": [...]}`, the last three with `"keys"`.
+By default the leaves are arrays of any library, as in a step's batch and outputs. With `of=`, the leaves are the
+instances of a type, and only tuples, lists and dicts are entered, as suits the arguments of an op.
 """
 
-import collections
 import copy
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any
+import sys
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, NamedTuple
 
-from trainhlo.artifact.arrays import describe, is_array
+from trainhlo.artifact.arrays import is_array
 from trainhlo.errors import ArgumentError
 
-Nesting = dict[str, Any]
 MAX_DEPTH = 32
-_SEQUENCES = ("tuple", "list", "namedtuple")
+SEQUENCES = ("tuple", "list", "namedtuple")
+Path = tuple[Any, ...]  # the keys that lead from the root to a value
 
 
-def _children(tree: Any) -> tuple[str, dict[Any, Any]] | None:
-    """A container's kind and its items by key, or None for a leaf."""
+class Registration(NamedTuple):
+    """How PyTorch's pytree puts an instance of a registered type together again."""
+
+    unflatten: Callable[[list[Any], Any], Any]
+    context: Any  # what the instance holds beside its children
+
+
+class Container(NamedTuple):
+    """One level of a tree, opened."""
+
+    value: Any
+    kind: str  # "tuple", "list", "dict", "namedtuple" or "dataclass"
+    items: dict[Any, Any]
+    registration: Registration | None = None
+
+
+def leaves(tree: Any, of: Any = None) -> list[Any]:
+    """Return the leaves of a tree, in order."""
+    found: list[Any] = []
+    walk(tree, lambda _, leaf: found.append(leaf), of=of)
+    return found
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, of: Any = None, *, freeze: bool = False) -> Any:
+    """Return a copy of a tree with `function` applied to each leaf. With `of` and `freeze`, lists become tuples."""
+    rebuild = _rebuild if of is None else _rebuild_frozen if freeze else _rebuild_builtin
+    return walk(tree, lambda _, leaf: function(leaf), rebuild, of=of)
+
+
+def walk(
+    tree: Any,
+    on_leaf: Callable[[Path, Any], Any],
+    on_container: Callable[[Any, list[Any]], Any] | None = None,
+    on_other: Callable[[Path, Any], Any] | None = None,
+    of: Any = None,
+    path: Path = (),
+) -> Any:
+    """Visit a tree depth first, and return what the callbacks make of it.
+
+    `on_container(container, results)` gets the results for a container's items, with the `Container` or, under `of`,
+    the tuple, list or dict itself. `on_other` gets what is neither a leaf nor a container; by default that is kept.
+    """
+    container: Any
+    if of is None:
+        container = open_container(tree)
+        if container is None and is_array(tree):
+            return on_leaf(path, tree)
+        items = container and container.items.items()
+    elif isinstance(tree, of):
+        return on_leaf(path, tree)
+    else:  # Tracing walks each op's arguments several times, so this branch builds no Container.
+        container = tree
+        items = enumerate(tree) if isinstance(tree, (tuple, list)) else tree.items() if isinstance(tree, dict) else None
+    if items is None:
+        return tree if on_other is None else on_other(path, tree)
+    results = []
+    for key, item in items:
+        if len(path) == MAX_DEPTH:
+            raise too_deep()
+        results.append(walk(item, on_leaf, on_container, on_other, of, (*path, key)))
+    return on_container and on_container(container, results)
+
+
+def too_deep() -> ArgumentError:
+    return ArgumentError(f"arguments and outputs may be nested at most {MAX_DEPTH} deep, and may not hold themselves")
+
+
+def is_constant(value: Any) -> bool:
+    """Return whether a value can be fixed in a signature."""
+    return value is None or isinstance(value, bool | int | float | str)
+
+
+def open_container(tree: Any) -> Container | None:
+    """Return a value's kind and items, or None if it is no container."""
+    plain = _open_plain(tree)
+    registered = None if type(tree) in (tuple, list, dict) else _open_registered(tree)
+    # A registered dataclass or dict keeps its field names, unless its fields miss what the registration knows.
+    return plain if registered is None or (plain is not None and _shows_the_same(plain, registered)) else registered
+
+
+def registered_types() -> Mapping[Any, Any]:
+    """Return PyTorch's pytree registry, which is private. It is empty in a process that has not imported torch."""
+    pytree = sys.modules.get("torch.utils._pytree")
+    return {} if pytree is None else pytree.SUPPORTED_NODES
+
+
+def _open_plain(tree: Any) -> Container | None:
     if isinstance(tree, Mapping):
-        return "dict", dict(tree.items())
+        return Container(tree, "dict", dict(tree.items()))
     if isinstance(tree, tuple | list):
         # PyTorch's own result tuples, such as that of `max`, name their fields in `__match_args__` only.
         if fields := getattr(tree, "_fields", None) or getattr(tree, "__match_args__", None):
-            return "namedtuple", dict(zip(fields, tree, strict=True))
-        return "tuple" if isinstance(tree, tuple) else "list", dict(enumerate(tree))
+            return Container(tree, "namedtuple", dict(zip(fields, tree, strict=True)))
+        return Container(tree, "tuple" if isinstance(tree, tuple) else "list", dict(enumerate(tree)))
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type) and not is_array(tree):
-        return "dataclass", {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+        return Container(tree, "dataclass", {each.name: getattr(tree, each.name) for each in dataclasses.fields(tree)})
     return None
 
 
-def _check_depth(depth: int) -> None:
-    if depth > MAX_DEPTH:
-        raise ArgumentError(
-            f"arguments and outputs may be nested at most {MAX_DEPTH} deep, and may not hold themselves"
-        )
+def _open_registered(tree: Any) -> Container | None:
+    entry = registered_types().get(type(tree))
+    if entry is None or isinstance(tree, sys.modules["torch"].Tensor):
+        return None
+    children, context = entry.flatten_fn(tree)
+    children, registration = list(children), Registration(entry.unflatten_fn, context)
+    keys = [key for key, _ in entry.flatten_with_keys_fn(tree)[0]] if entry.flatten_with_keys_fn else []
+    for kind, field in (("namedtuple", "name"), ("dict", "key")):  # the fields of GetAttrKey and MappingKey
+        names = [getattr(key, field, None) for key in keys]
+        if names and all(isinstance(name, str | int) for name in names) and len(set(names)) == len(children):
+            return Container(tree, kind, dict(zip(names, children, strict=True)), registration)
+    return Container(tree, "tuple", dict(enumerate(children)), registration)
 
 
-def leaves(tree: Any) -> list[Any]:
-    """The tree's arrays, in the order of the signature."""
-    return list(_leaves(tree, 0))
+def _shows_the_same(plain: Container, registered: Container) -> bool:
+    def contents(container: Container) -> dict[int, Any]:
+        found: dict[int, Any] = {}
+        walk(container.items, lambda *_: None, on_other=lambda _, value: found.update({id(value): value}), of=())
+        return {key: value for key, value in found.items() if not is_constant(value)}
+
+    fields, children = contents(plain), contents(registered)
+    others = (value for key, value in fields.items() if key not in children)
+    return children.keys() <= fields.keys() and all(is_array(each) or _open_plain(each) for each in others)
 
 
-def _leaves(tree: Any, depth: int) -> Iterator[Any]:
-    _check_depth(depth)
-    if container := _children(tree):
-        for item in container[1].values():
-            yield from _leaves(item, depth + 1)
-    elif is_array(tree):
-        yield tree
-
-
-def map_leaves(fn: Callable[[Any], Any], tree: Any, _depth: int = 0) -> Any:
-    """A copy of the tree, in the same container types, with `fn` applied to each array."""
-    _check_depth(_depth)
-    container = _children(tree)
-    if container is None:
-        return fn(tree) if is_array(tree) else tree
-    kind, cls = container[0], type(tree)
-    items = {key: map_leaves(fn, item, _depth + 1) for key, item in container[1].items()}
-    if kind in _SEQUENCES:
-        return getattr(cls, "_make", cls)(list(items.values()))
-    if kind == "dict" and not isinstance(tree, MutableMapping):
-        return cls(items)
-    result = copy.copy(tree)
-    for key, item in items.items():
+def _rebuild(container: Container, items: list[Any]) -> Any:
+    original, kind, cls = container.value, container.kind, type(container.value)
+    if container.registration:
+        return container.registration.unflatten(items, container.registration.context)
+    if kind in SEQUENCES:
+        return getattr(cls, "_make", cls)(items)
+    by_key = dict(zip(container.items, items, strict=True))
+    if kind == "dict" and not isinstance(original, MutableMapping):
+        return cls(by_key)
+    result = copy.copy(original)
+    for key, item in by_key.items():
         if kind == "dict":
             result[key] = item
         else:
@@ -75,104 +160,9 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any, _depth: int = 0) -> Any:
     return result
 
 
-def nesting_of(tree: Any, path: str, name_leaf: Callable[[str, Any], str], depth: int = 0) -> Nesting:
-    """Describes a tree. `name_leaf(path, array)` is called for each array in order, and gives its name."""
-    _check_depth(depth)
-    container = _children(tree)
-    if container is None:
-        if is_array(tree):
-            return {"tensor": name_leaf(path, tree)}
-        if isinstance(tree, float):
-            return {"float": repr(tree)}  # JSON has no infinity, and its tools rewrite 1.0 as 1
-        if tree is None or isinstance(tree, bool | int | str):
-            return {"constant": tree}
-        raise ArgumentError(
-            f"{path} is {describe(tree)}, which a step cannot take or return: use tensors, numbers, strings and None, "
-            "in tuples, lists, dicts and dataclasses"
-        )
-    kind, items = container
-    for key in items:
-        if not isinstance(key, str | int):
-            raise ArgumentError(f"{path} has the key {key!r}: use strings or integers as keys")
-    nesting: Nesting = {"kind": kind}
-    if kind in ("namedtuple", "dataclass"):
-        nesting["type"] = type(tree).__name__
-    if kind not in ("tuple", "list"):
-        nesting["keys"] = list(items)
-    nesting["items"] = [nesting_of(item, f"{path}.{key}", name_leaf, depth + 1) for key, item in items.items()]
-    return nesting
+def _rebuild_builtin(original: Any, items: list[Any]) -> Any:
+    return items if isinstance(original, list) else _rebuild_frozen(original, items)
 
 
-def tensor_names(nesting: Nesting, depth: int = 0) -> list[str]:
-    """The names in a nesting, in order. Reads all of it, so a malformed one raises here and not in a later call."""
-    _check_depth(depth)
-    if "tensor" in nesting:
-        return [nesting["tensor"]]
-    if "kind" not in nesting:
-        _constant(nesting)
-        return []
-    names = [name for item in nesting["items"] for name in tensor_names(item, depth + 1)]
-    _build(nesting, nesting["items"])
-    return names
-
-
-def _constant(nesting: Nesting) -> Any:
-    return float(nesting["float"]) if "float" in nesting else nesting["constant"]
-
-
-def flatten(nesting: Nesting, tree: Any, path: str) -> Iterator[Any]:
-    """The values that stand where the nesting has tensors. Refuses a tree of another structure."""
-    if "tensor" in nesting:
-        yield tree
-        return
-    if "kind" not in nesting:
-        traced = _constant(nesting)
-        comparable = tree is None or isinstance(tree, bool | int | float | str)
-        if not comparable or (tree != traced and repr(tree) != repr(traced)):
-            raise ArgumentError(
-                f"{path} is {describe(tree)}, but the step was exported with the constant {traced!r}: "
-                "pass that value, or export with a tensor in its place"
-            )
-        return
-    kind, items = _children(tree) or ("", {})
-    expected, count = nesting["kind"], len(nesting["items"])
-    keys = nesting.get("keys", range(count))
-    # A DataLoader gives lists where its dataset gives tuples, so the two stand for each other.
-    if kind in _SEQUENCES and expected in _SEQUENCES and not kind == expected == "namedtuple":
-        if len(items) != count:
-            raise ArgumentError(f"{path} has {len(items)} items, but the step takes {count}")
-        items = dict(zip(keys, items.values(), strict=True))
-    elif not kind or kind in ("tuple", "list") or expected in ("tuple", "list"):
-        raise ArgumentError(f"{path} is {describe(tree)}, but the step takes a {expected} of {count} items")
-    if items.keys() != set(keys):
-        raise ArgumentError(f"{path} has the keys {list(items)}, but the step takes {list(keys)}")
-    for key, item in zip(keys, nesting["items"], strict=True):
-        yield from flatten(item, items[key], f"{path}.{key}")
-
-
-def unflatten(nesting: Nesting, arrays: Iterator[Any]) -> Any:
-    if "tensor" in nesting:
-        return next(arrays)
-    if "kind" not in nesting:
-        return _constant(nesting)
-    return _build(nesting, [unflatten(item, arrays) for item in nesting["items"]])
-
-
-def _build(nesting: Nesting, items: list[Any]) -> Any:
-    kind = nesting["kind"]
-    if kind in ("tuple", "list"):
-        return tuple(items) if kind == "tuple" else items
-    if kind == "dict":
-        return dict(zip(nesting["keys"], items, strict=True))
-    return _record_type(kind, nesting["type"], tuple(nesting["keys"]))(*items)
-
-
-@functools.cache
-def _record_type(kind: str, name: str, fields: tuple[str, ...]) -> Any:
-    """A class with the same fields as the user's, which a loaded step must not import."""
-    name = name if name.isidentifier() else "Record"
-    if kind == "namedtuple":
-        return collections.namedtuple(name, fields, rename=True)
-    if kind == "dataclass":
-        return dataclasses.make_dataclass(name, fields)
-    raise ValueError(f"unknown container {kind!r}")
+def _rebuild_frozen(original: Any, items: list[Any]) -> Any:
+    return dict(zip(original, items, strict=True)) if isinstance(original, dict) else tuple(items)

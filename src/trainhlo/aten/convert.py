@@ -14,12 +14,6 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """A copy that shares no memory with the tensor."""
-    tensor = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return tensor.flatten().view(torch.uint8).numpy().view(numpy_dtype(tensor.dtype)).reshape(tuple(tensor.shape))
-
-
 def to_torch(array: Any) -> torch.Tensor:
     """A torch tensor as it is, or a copy of anything that NumPy converts."""
     if isinstance(array, torch.Tensor):

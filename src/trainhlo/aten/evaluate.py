@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from trainhlo.artifact import tree
 from trainhlo.aten import graph as g
 
 aten = torch.ops.aten
@@ -25,7 +26,7 @@ def evaluate(result: g.Node, known: Mapping[g.Node, torch.Tensor]) -> torch.Tens
     for node in g.ancestors([result], stop=known):
         if node in known:
             continue
-        args, kwargs = g.map_nested(values.__getitem__, g.Node, (node.args, node.kwargs))
+        args, kwargs = tree.map_leaves(values.__getitem__, (node.args, node.kwargs), of=g.Node)
         if node.target == g.CONSTANT:
             values[node] = args[0].tensor
         elif node.target == g.PICK:

@@ -6,12 +6,13 @@ Sharing equal nodes makes "did two traces compute the same?" a matter of identit
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from trainhlo.artifact import tree
 from trainhlo.aten.source import Origin
 
 aten = torch.ops.aten
@@ -85,34 +86,19 @@ class Region:
     body: Function
 
 
-def map_nested(function: Callable[[Any], Any], kind: Any, value: Any) -> Any:
-    """Applies `function` to each instance of `kind` in nested arguments. Lists become tuples."""
-    if isinstance(value, kind):
-        return function(value)
-    if isinstance(value, (tuple, list)):
-        return tuple([map_nested(function, kind, item) for item in value])
-    if isinstance(value, dict):
-        return {key: map_nested(function, kind, item) for key, item in value.items()}
-    return value
+def fingerprint(
+    args: tuple[Any, ...], kwargs: dict[str, Any], of_operand: Callable[[Any], Any], operand_type: type = Node
+) -> Any:
+    """Return an op's arguments in a hashable form, with `of_operand(operand)` for each instance of `operand_type`.
 
+    The form tells 1, 1.0 and True apart, and 0.0 from -0.0, which Python takes for equal.
+    """
 
-def instances(kind: Any, value: Any) -> Iterator[Any]:
-    if isinstance(value, kind):
-        yield value
-    elif isinstance(value, (tuple, list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from instances(kind, item)
+    def hashable(leaf: Any) -> Any:
+        return of_operand(leaf) if isinstance(leaf, operand_type) else ("number", repr(leaf))
 
-
-def fingerprint(value: Any, of_node: Callable[[Any], Any] = lambda node: node, kind: Any = Node) -> Any:
-    """A hashable form of arguments that tells 1, 1.0 and True apart, and 0.0 from -0.0."""
-    if isinstance(value, kind):
-        return of_node(value)
-    if isinstance(value, (tuple, list)):
-        return tuple([fingerprint(item, of_node, kind) for item in value])
-    if isinstance(value, dict):
-        return tuple([(key, fingerprint(item, of_node, kind)) for key, item in value.items()])
-    return ("number", repr(value)) if isinstance(value, (bool, float, complex)) else value
+    values = tree.map_leaves(hashable, (*args, *kwargs.values()), (operand_type, bool, float, complex), freeze=True)
+    return values, tuple(kwargs)
 
 
 def ancestors(results: Iterable[Node], stop: Collection[Node] = ()) -> list[Node]:
@@ -139,10 +125,10 @@ class Graph:
         if target in _REARRANGEMENTS and args[0].target is aten.full.default:
             return self.full(args[0].args[1], meta)
         kwargs = kwargs or {}
-        key = (target, fingerprint(args), fingerprint(kwargs), meta)
+        key = (target, fingerprint(args, kwargs, lambda operand: operand), meta)
         node = self._nodes.get(key)
         if node is None:
-            operands = tuple(instances(Node, (args, kwargs)))
+            operands = tuple(tree.leaves((args, kwargs), of=Node))
             is_constant = target not in (INPUT, CARRIED) and all(operand.is_constant for operand in operands)
             node = Node(target, args, kwargs, meta, self.origin, len(self._nodes), operands, is_constant)
             self._nodes[key] = node
@@ -181,7 +167,7 @@ class Graph:
 
     def with_operands(self, node: Node, replace: Callable[[Node], Node]) -> Node:
         self.origin = node.origin
-        args, kwargs = map_nested(replace, Node, (node.args, node.kwargs))
+        args, kwargs = tree.map_leaves(replace, (node.args, node.kwargs), of=Node)
         return self.add(node.target, args, node.meta, kwargs)
 
     def substitute(self, results: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:

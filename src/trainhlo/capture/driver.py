@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trainhlo.artifact import tree
+from trainhlo.artifact.nesting import nesting_of
 from trainhlo.aten import graph as g
 from trainhlo.aten import threefry
 from trainhlo.aten.convert import to_torch
@@ -148,7 +148,7 @@ def _pairs(session: Session, variables: list[Variable], first: Trace, later: Tra
         pairs.append((before, after))
 
     def layout(trace: Trace) -> Any:
-        return tree.nesting_of(trace.outputs, "outputs", lambda _, leaf: f"{tuple(leaf.shape)} {leaf.dtype}")
+        return nesting_of(trace.outputs, "outputs", lambda _, leaf: f"{tuple(leaf.shape)} {leaf.dtype}")
 
     if layout(first) != layout(later):
         raise session.fail(

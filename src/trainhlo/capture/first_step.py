@@ -19,7 +19,7 @@ def _alike(first: Node, later: Node) -> bool:
     """Whether the two are the same op, on operands that a select can choose between."""
 
     def outline(node: Node) -> object:
-        return node.target, node.meta, fingerprint((node.args, node.kwargs), lambda operand: operand.meta)
+        return node.target, node.meta, fingerprint(node.args, node.kwargs, lambda operand: operand.meta)
 
     return outline(first) == outline(later) and all(
         isinstance(a.meta, Meta) or _alike(a, b) for a, b in zip(first.operands, later.operands, strict=True)

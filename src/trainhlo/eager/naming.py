@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,6 +13,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from trainhlo.artifact import tree
 from trainhlo.aten import torch_private
 from trainhlo.capture.trace.scalars import Number
 from trainhlo.eager.heap_walk import Found, Reach
@@ -122,20 +125,27 @@ def _module_entries(key: str, root: Module) -> Iterator[Entry]:
                     yield Entry(f"{prefix}.{name}", kind, store, name)  # type: ignore[arg-type]
 
 
-def _nested(name: str, kind: Any, holder: Any, key: Any) -> Iterator[Entry]:
-    value = holder[key]
-    if isinstance(value, torch.Tensor) or (
-        isinstance(value, (int, float, np.floating)) and not isinstance(value, bool)
-    ):
-        yield Entry(name, kind, holder, key)
-    elif isinstance(value, tuple) or (isinstance(value, list) and kind == "hyper"):
-        for position, item in enumerate(value):
-            if isinstance(item, (torch.Tensor, float)) or (kind == "hyper" and key == "betas"):
-                yield Entry(f"{name}.{position}", kind, holder, key, position)
-    elif isinstance(value, (dict, list)):
-        for inner in value if isinstance(value, dict) else range(len(value)):
-            if isinstance(inner, (str, int)):
-                yield from _nested(f"{name}.{inner}", kind, value, inner)
+def _nested(name: str, kind: Any, holder: Any, key: Any) -> list[Entry]:
+    """The tensors and numbers in `holder[key]`, at any depth of dicts and lists."""
+    found = []
+
+    def is_fixed(container: Any) -> bool:
+        return isinstance(container, tuple) or (isinstance(container, list) and kind == "hyper")
+
+    def add(path: tree.Path, value: Any) -> None:
+        keys = (key, *path)
+        holders = list(itertools.accumulate(keys[:-1], operator.getitem, initial=holder))
+        if any(map(is_fixed, holders[1:-1])) or not all(isinstance(each, (str, int)) for each in path):
+            return
+        full_name = ".".join(map(str, (name, *path)))
+        if not (path and is_fixed(holders[-1])):
+            if not isinstance(value, bool):
+                found.append(Entry(full_name, kind, holders[-1], keys[-1]))
+        elif isinstance(value, (torch.Tensor, float)) or (kind == "hyper" and keys[-2] == "betas"):
+            found.append(Entry(full_name, kind, holders[-2], keys[-2], keys[-1]))
+
+    tree.walk(holder[key], add, of=(torch.Tensor, int, float, np.floating))
+    return found
 
 
 def can_vary(entry: Entry) -> bool:

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from trainhlo.artifact import tree
+from trainhlo.artifact.arrays import to_numpy
+from trainhlo.artifact.nesting import flatten
 from trainhlo.artifact.reference import Case, Reference
 from trainhlo.artifact.signature import Signature
 from trainhlo.aten import draws, threefry, torch_private
-from trainhlo.aten.convert import to_numpy, to_torch
-from trainhlo.aten.graph import instances
+from trainhlo.aten.convert import to_torch
 from trainhlo.aten.source import Untraceable, refusal
 from trainhlo.capture.trace.patches import plain_kernels, without_torch_compile
 from trainhlo.capture.trace.real_tensors import identity, unusable
@@ -52,7 +53,7 @@ class _Eager(torch_private.PlainDispatchMode):
             return draws.draw(op, args, kwargs or {}, self._uniform)
         result = op(*args, **(kwargs or {}))
         if not self.saw_half_precision:
-            tensors = instances(torch.Tensor, result)
+            tensors = tree.leaves(result, of=torch.Tensor)
             self.saw_half_precision = any(each.is_floating_point() and each.element_size() < 4 for each in tensors)
         return result
 
@@ -158,8 +159,9 @@ class _Recording:
             return allowance.of_update * _norm(update) + _NOISE_FACTOR * noise[name] + _OF_VALUE * _norm(value) + 1e-12
 
         assert self.signature is not None
+        inputs = zip(self.signature.inputs, tree.leaves(batch), strict=True)
         return Case(
-            {spec.name: to_numpy(leaf) for spec, leaf in zip(self.signature.inputs, tree.leaves(batch), strict=True)},
+            {spec.name: to_numpy(leaf).copy() for spec, leaf in inputs},  # the caller may refill its batch
             {name: to_numpy(value) for name, value in before.items() if not value.equal(self.initial[name])},
             {name: to_numpy(value) for name, value in expected.items()},
             {name: tolerance(name, value) for name, value in expected.items()},
@@ -204,7 +206,7 @@ class _Recording:
         if self.signature is None:
             self.signature = Signature.from_example(self.initial, *batch, outputs=outputs)
         found = self._read_state(self.steps_taken + 1)
-        values = tree.flatten(self.signature.nesting["outputs"], outputs, "outputs")
+        values = flatten(self.signature.nesting["outputs"], outputs, "outputs")
         for spec, value in zip(self.signature.outputs, values, strict=True):
             tensor = value.detach() if isinstance(value, torch.Tensor) else to_torch(value)
             found[spec.name] = tensor.to("cpu", getattr(torch, spec.dtype), copy=True)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from trainhlo.artifact import tree
+from trainhlo.artifact.nesting import flatten, nesting_of
 from trainhlo.aten.source import Line
 from trainhlo.eager import naming
 from trainhlo.errors import ExportError
@@ -55,7 +56,7 @@ class Step:
             paths: list[str] = []
             for name, argument in zip(names, arguments, strict=True):
                 start = len(name) + 1 if bare_dicts and isinstance(argument, Mapping) else 0
-                tree.nesting_of(argument, name, lambda path, _, start=start: paths.append(path[start:]) or path)  # type: ignore[misc,func-returns-value]
+                nesting_of(argument, name, lambda path, _, start=start: paths.append(path[start:]) or path)  # type: ignore[misc,func-returns-value]
             return paths
 
         paths = leaf_names(bare_dicts=True)
@@ -81,8 +82,8 @@ class Step:
             results = (results,)
         if not isinstance(results, (tuple, list)) or len(results) < count:
             raise ExportError(f"carry={count}, so the step must return its first {count} arguments, updated, first")
-        nesting = tree.nesting_of(self.carried, "carried", lambda path, _: path)
-        updated = list(tree.flatten(nesting, tuple(results[:count]), "results"))
+        nesting = nesting_of(self.carried, "carried", lambda path, _: path)
+        updated = list(flatten(nesting, tuple(results[:count]), "results"))
         for name, value in zip(self.carried_names, updated, strict=True):
             if not isinstance(value, torch.Tensor):
                 raise ExportError(f"the carried tensor {name} comes back as a {type(value).__name__}")
@@ -103,7 +104,7 @@ class Step:
 
 def _same_nesting(first: Any, second: Any) -> bool:
     def nesting(value: Any) -> Any:
-        return tree.nesting_of(value, "", lambda *_: "")
+        return nesting_of(value, "", lambda *_: "")
 
     return isinstance(second, (tuple, list)) and nesting(tuple(first)) == nesting(tuple(second))
 

@@ -13,9 +13,11 @@ import torch
 from jax import lax
 
 import trainhlo.lower.ops  # noqa: F401  (fills the table)
+from trainhlo.artifact import tree
+from trainhlo.artifact.arrays import to_numpy
 from trainhlo.aten import graph as g
 from trainhlo.aten import threefry
-from trainhlo.aten.convert import numpy_dtype, to_numpy
+from trainhlo.aten.convert import numpy_dtype
 from trainhlo.aten.draws import is_random
 from trainhlo.aten.functionalize.recorder import Recorder
 from trainhlo.aten.schemas import with_lists
@@ -28,7 +30,9 @@ _MAX_DECOMPOSITION_DEPTH = 24
 
 
 def spec_of(meta: Any) -> Any:
-    return g.map_nested(lambda each: jax.ShapeDtypeStruct(each.shape, numpy_dtype(each.dtype)), g.Meta, meta)
+    return tree.map_leaves(
+        lambda each: jax.ShapeDtypeStruct(each.shape, numpy_dtype(each.dtype)), meta, of=g.Meta, freeze=True
+    )
 
 
 class _DecompositionRecorder(Recorder):
@@ -54,7 +58,7 @@ class Interpreter:
         for node in g.ancestors(function.results):
             if node in values:
                 continue
-            args, kwargs = g.map_nested(values.__getitem__, g.Node, (node.args, node.kwargs))
+            args, kwargs = tree.map_leaves(values.__getitem__, (node.args, node.kwargs), of=g.Node)
             if depth:
                 values[node] = self._lower(node, args, kwargs, depth)
                 continue
@@ -74,7 +78,7 @@ class Interpreter:
             return self._lower_builtin(op, args, out)
         if own := self.lowerings.get(op) or self.lowerings.get(op.overloadpacket):
             return _conform(own(*args, **kwargs), out)
-        if all(0 in spec.shape for spec in jax.tree.leaves(out)):
+        if all(0 in spec.shape for spec in tree.leaves(out, of=jax.ShapeDtypeStruct)):
             return _zeros(out)
         reason = f"{op} has no lowering" if depth else "no lowering"
         if lowering := LOWERINGS.get(op) or LOWERINGS.get(op.overloadpacket):
@@ -86,8 +90,8 @@ class Interpreter:
         if decomposed is None:
             raise Unsupported(reason)
         function, structure = decomposed
-        results = iter(self.run(function, list(g.instances(jax.Array, (args, kwargs))), depth + 1))
-        return _conform(g.map_nested(lambda _: next(results), g.Node, structure), out)
+        results = iter(self.run(function, tree.leaves((args, kwargs), of=jax.Array), depth + 1))
+        return _conform(tree.map_leaves(lambda _: next(results), structure, of=g.Node, freeze=True), out)
 
     def _lower_builtin(self, target: str, args: tuple[Any, ...], out: Any) -> Any:
         match target:
@@ -111,7 +115,7 @@ class Interpreter:
         raise Unsupported(f"a node of kind {target} is left in the graph")
 
     def _decompose(self, node: g.Node) -> tuple[g.Function, Any] | None:
-        key = (node.target, g.fingerprint((node.args, node.kwargs), lambda operand: operand.meta))
+        key = (node.target, g.fingerprint(node.args, node.kwargs, lambda operand: operand.meta))
         if key not in self._decompositions:
             self._decompositions[key] = self._trace_decomposition(node)
         return self._decompositions[key]
@@ -127,17 +131,17 @@ class Interpreter:
             parameters.append(recorder.graph.input(len(parameters), operand.meta))
             return recorder.tensor(parameters[-1])
 
-        args, kwargs = g.map_nested(parameter, g.Node, (node.args, node.kwargs))
+        args, kwargs = tree.map_leaves(parameter, (node.args, node.kwargs), of=g.Node)
         with torch.no_grad(), torch.autocast("cpu", enabled=False), recorder:
             result = decomposition(*with_lists(args), **kwargs)
         if result is NotImplemented:
             return None
-        structure = g.map_nested(recorder.node, torch.Tensor, result)
-        return g.Function(tuple(parameters), tuple(g.instances(g.Node, structure))), structure
+        structure = tree.map_leaves(recorder.node, result, of=torch.Tensor, freeze=True)
+        return g.Function(tuple(parameters), tuple(tree.leaves(structure, of=g.Node))), structure
 
 
 def _zeros(out: Any) -> Any:
-    return jax.tree.map(lambda spec: jnp.zeros(spec.shape, spec.dtype), out)
+    return tree.map_leaves(lambda spec: jnp.zeros(spec.shape, spec.dtype), out, of=jax.ShapeDtypeStruct)
 
 
 def _conform(value: Any, out: Any) -> Any:

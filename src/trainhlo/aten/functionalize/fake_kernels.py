@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from trainhlo.artifact import tree
 from trainhlo.aten import schemas, torch_private
 from trainhlo.aten.functionalize.views import Geometry
-from trainhlo.aten.graph import fingerprint, instances, map_nested
+from trainhlo.aten.graph import fingerprint
 from trainhlo.capture.trace import traceable_forms
 
 
@@ -31,16 +32,16 @@ class Shapes:
         in_place = written == ("self",) and schemas.returns_what_it_writes(op) and torch.Tag.inplace_view not in op.tags
         if op.namespace != "aten" or op.is_view or (written and not in_place):
             return self._run(op, args, kwargs)
-        key = (op, torch.get_default_dtype(), fingerprint((args, kwargs), _Layout.of, torch.Tensor))
+        key = (op, torch.get_default_dtype(), fingerprint(args, kwargs, _Layout.of, torch.Tensor))
         if key in self._known:
-            return args[0] if in_place else map_nested(self._new, _Layout, self._known[key])
+            return args[0] if in_place else tree.map_leaves(self._new, self._known[key], of=_Layout, freeze=True)
         result = self._run(op, args, kwargs)
         is_plain = isinstance(result, (torch.Tensor, tuple)) and all(
             isinstance(each, torch_private.FakeTensor) and not each.storage_offset()
-            for each in instances(torch.Tensor, result)
+            for each in tree.leaves(result, of=torch.Tensor)
         )
         if in_place or is_plain:
-            self._known[key] = map_nested(_Layout.of, torch.Tensor, result)
+            self._known[key] = tree.map_leaves(_Layout.of, result, of=torch.Tensor, freeze=True)
         return result
 
     def _new(self, layout: _Layout) -> torch.Tensor:

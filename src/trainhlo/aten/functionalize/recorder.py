@@ -12,12 +12,13 @@ from typing import Any, NoReturn
 
 import torch
 
+from trainhlo.artifact import tree
 from trainhlo.aten import schemas, torch_private
 from trainhlo.aten.functionalize import views
 from trainhlo.aten.functionalize.fake_kernels import Shapes
 from trainhlo.aten.functionalize.storage import Memory
 from trainhlo.aten.functionalize.views import Geometry
-from trainhlo.aten.graph import Graph, Meta, Node, instances, map_nested
+from trainhlo.aten.graph import Graph, Meta, Node
 from trainhlo.aten.source import Untraceable
 
 aten = torch.ops.aten
@@ -100,13 +101,13 @@ class Recorder(torch_private.PlainDispatchMode):
         op = _LAZY_VIEWS.get(op) or _HIDDEN_VIEWS.get(op) or op
         if torch.Tag.inplace_view in op.tags:
             return self._change_geometry(op, args, kwargs)
-        fake_args, fake_kwargs = map_nested(self.fake, torch.Tensor, (args, kwargs))
+        fake_args, fake_kwargs = tree.map_leaves(self.fake, (args, kwargs), of=torch.Tensor, freeze=True)
         if schemas.written_arguments(op):
             return self._mutate(op, schemas.bind(op, args, kwargs), fake_args, fake_kwargs)
         result = self._run(op, fake_args, fake_kwargs)
         named = schemas.bind(op, fake_args, fake_kwargs)
         if op.is_view:
-            self._link(op, named, Geometry.of(fake_args[0]), list(instances(torch.Tensor, result)))
+            self._link(op, named, Geometry.of(fake_args[0]), tree.leaves(result, of=torch.Tensor))
             return result
         return self._hold(result, self._emit(op, named, result))
 
@@ -115,9 +116,9 @@ class Recorder(torch_private.PlainDispatchMode):
         return Recorder.fake(self, tensor)
 
     def _emit(self, op: Any, named: dict[str, Any], result: Any) -> Node | None:
-        if not any(True for _ in instances(torch.Tensor, result)):
+        if not tree.leaves(result, of=torch.Tensor):
             return None
-        meta = map_nested(Meta.of, torch.Tensor, result)
+        meta = tree.map_leaves(Meta.of, result, of=torch.Tensor, freeze=True)
         packet = op.overloadpacket
         if packet in _FILLS:
             return self.graph.full(_FILLS[packet], meta)
@@ -130,7 +131,7 @@ class Recorder(torch_private.PlainDispatchMode):
             return self.graph.cast(self.memory.read(named["self"]), meta.dtype)
         if packet is aten._index_put_impl:
             op = aten.index_put.default
-        args, kwargs = map_nested(self.memory.read, torch.Tensor, schemas.unbind(op, named))
+        args, kwargs = tree.map_leaves(self.memory.read, schemas.unbind(op, named), of=torch.Tensor, freeze=True)
         if op is aten.add.Tensor and self.graph.origin.phase == "backward" and kwargs["alpha"] == 1:
             # A gradient that was zeroed and one that was None must give the same graph.
             zeros = self.graph.full(0, meta)
@@ -151,7 +152,7 @@ class Recorder(torch_private.PlainDispatchMode):
     def _link(self, op: Any, named: dict[str, Any], parent: Geometry, results: list[torch.Tensor]) -> None:
         if op is aten.as_strided.default:
             return  # it addresses the storage, so its geometry says everything
-        args = map_nested(self.memory.read, torch.Tensor, schemas.unbind(op, named)[0][1:])
+        args = tree.map_leaves(self.memory.read, schemas.unbind(op, named)[0][1:], of=torch.Tensor, freeze=True)
         all_steps = views.steps_of(op, args, parent, [Geometry.of(result) for result in results])
         for result, steps in zip(results, all_steps, strict=True):
             self.memory.link(result, parent, steps)
@@ -162,11 +163,11 @@ class Recorder(torch_private.PlainDispatchMode):
             _refuse_geometry(op)
         before = Geometry.of(tensor)
         if op.overloadpacket in (aten.resize_, aten.resize_as_) and not tensor.numel():
-            self._run(op, map_nested(self.fake, torch.Tensor, args), kwargs)
+            self._run(op, tree.map_leaves(self.fake, args, of=torch.Tensor, freeze=True), kwargs)
             return self.memory.allocate(tensor, self.graph.full(0, Meta.of(tensor)))
         if op.overloadpacket is aten.set_:
             _refuse_geometry(op)
-        self._run(op, map_nested(self.fake, torch.Tensor, args), kwargs)
+        self._run(op, tree.map_leaves(self.fake, args, of=torch.Tensor, freeze=True), kwargs)
         if pure is not None and pure.is_view:
             self._link(pure, schemas.bind(op, args, kwargs), before, [tensor])
         return tensor
@@ -174,11 +175,11 @@ class Recorder(torch_private.PlainDispatchMode):
     def _mutate(self, op: Any, given: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         written, pure = schemas.written_arguments(op), schemas.pure_counterpart(op)
         named = schemas.bind(op, args, kwargs)
-        targets = list(instances(torch.Tensor, [named[name] for name in written]))
+        targets = tree.leaves([named[name] for name in written], of=torch.Tensor)
         if pure is None or not schemas.returns_what_it_writes(op):
             # The node's results are the op's own, followed by the new values of what it writes.
             result = self._run(op, args, kwargs)
-            own = [] if schemas.returns_what_it_writes(op) else list(instances(torch.Tensor, result))
+            own = [] if schemas.returns_what_it_writes(op) else tree.leaves(result, of=torch.Tensor)
             node = self._emit(op, named, (*own, *targets))
             assert node is not None
             for index, target in enumerate(targets, len(own)):
@@ -202,7 +203,7 @@ class Recorder(torch_private.PlainDispatchMode):
 
     def _promoted(self, pure: Any, named: dict[str, Any], target: torch.Tensor) -> torch.Tensor:
         """What an in-place op computes before it is cast to its target: `x.add_(y)` may add in a wider type."""
-        operands = list(instances(torch.Tensor, named))
+        operands = tree.leaves(named, of=torch.Tensor)
         if torch.Tag.pointwise in pure.tags and any(operand.dtype != target.dtype for operand in operands):
             return self._run(pure, *schemas.unbind(pure, named))
         return target

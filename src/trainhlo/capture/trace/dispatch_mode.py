@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from trainhlo.artifact import tree
 from trainhlo.aten import draws, torch_private
 from trainhlo.aten import graph as g
 from trainhlo.aten.evaluate import evaluate, settled
@@ -233,10 +234,12 @@ class Tracer(Recorder):
             ) from None
         except torch_private.DynamicOutputShapeException:
             result = self._run_on_values(op, args, kwargs, _SHAPE)
-            return g.map_nested(self.lift, torch.Tensor, result)
+            return tree.map_leaves(self.lift, result, of=torch.Tensor, freeze=True)
 
     def _run_on_values(self, op: Any, args: Any, kwargs: Any, otherwise: tuple[str, str]) -> Any:
-        args, kwargs = g.map_nested(lambda each: self.value(self.node(each), otherwise), torch.Tensor, (args, kwargs))
+        args, kwargs = tree.map_leaves(
+            lambda each: self.value(self.node(each), otherwise), (args, kwargs), of=torch.Tensor, freeze=True
+        )
         return op(*args, **kwargs)
 
     def _without_masks(self, op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:

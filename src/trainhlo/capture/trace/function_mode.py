@@ -9,9 +9,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from trainhlo.artifact import tree
 from trainhlo.aten import torch_private
 from trainhlo.aten.functionalize.recorder import unroll_foreach
-from trainhlo.aten.graph import instances, map_nested
 from trainhlo.capture.trace import traceable_forms
 from trainhlo.capture.trace.scalars import Number
 
@@ -64,18 +64,14 @@ class Calls(TorchFunctionMode):
             return tracer.set_data(*args)
         if function in (torch.tensor_split, Tensor.tensor_split):  # its kernel reads a tensor's memory directly
             with self:
-                rest, kwargs = map_nested(lambda edges: edges.tolist(), Tensor, (args[1:], kwargs))
+                rest, kwargs = tree.map_leaves(lambda edges: edges.tolist(), (args[1:], kwargs), of=Tensor, freeze=True)
             args = (args[0], *rest)
         if function is Tensor.data_ptr:
             tracer.refuse(
                 "the step takes the address of a tensor, and what happens to that memory cannot be traced",
                 "Wrap the kernel in torch.library.custom_op, and give it a lowering with lowerings=.",
             )
-        if (
-            function is torch.tensor
-            and isinstance(args[0], (list, tuple))
-            and any(True for _ in instances(Tensor, args[0]))
-        ):
+        if function is torch.tensor and isinstance(args[0], (list, tuple)) and tree.leaves(args[0], of=Tensor):
             return self._from_data(args[0], kwargs)
         if function is Tensor.__deepcopy__:
             return _deep_copy(*args)
@@ -89,7 +85,7 @@ class Calls(TorchFunctionMode):
         """PyTorch would call `item()` on a tensor given as `alpha=` and the like, so such calls are rewritten."""
         name = getattr(function, "__name__", "")
         factor_name = _FACTORS.get(name.removesuffix("_"))
-        if not any(True for _ in instances(Number, (args, kwargs))) and not isinstance(kwargs.get(factor_name), Tensor):  # type: ignore[arg-type]
+        if not tree.leaves((args, kwargs), of=Number) and not isinstance(kwargs.get(factor_name), Tensor):  # type: ignore[arg-type]
             return function(*args, **kwargs)
         if name.startswith("_foreach_"):
             with self:
@@ -106,13 +102,13 @@ class Calls(TorchFunctionMode):
             *head, fill = (*args, kwargs.pop("fill_value")) if "fill_value" in kwargs else args
             return function(*head, fill.__class__(), **kwargs).fill_(self._tensor(fill))
         if name.removesuffix("_") in ("clamp", "clip"):
-            args, kwargs = _map_numbers(self._tensor, (args, kwargs), plain_too=True)
+            args, kwargs = tree.map_leaves(self._bound, (args, kwargs), of=(int, float))
             return function(*args, **kwargs)
         # Two 0-dim tensors promote as equals, where a Python number would give way.
-        first = next(instances(Tensor, args), None)
+        first = next(iter(tree.leaves(args, of=Tensor)), None)
         yields = first is not None and first.ndim == 0 and first.is_floating_point()
         dtype = first.dtype if first is not None and yields else None
-        args, kwargs = _map_numbers(lambda number: self._tensor(number, dtype), (args, kwargs))
+        args, kwargs = tree.map_leaves(lambda number: self._tensor(number, dtype), (args, kwargs), of=Number)
         if factor_name and isinstance(kwargs.get(factor_name), Tensor):
             return _scaled(function, name, args, kwargs, factor_name)
         return function(*args, **kwargs)
@@ -121,15 +117,16 @@ class Calls(TorchFunctionMode):
         tensor = self.tracer.tensor(number.node) if type(number) is Number else torch.tensor(number)
         return tensor.to(dtype) if dtype else tensor
 
+    def _bound(self, bound: Any) -> Any:
+        return self._tensor(bound) if type(bound) in (Number, int, float) else bound
+
     def _from_data(self, data: Any, options: dict[str, Any]) -> Tensor:
-        def build(item: Any) -> Tensor:
+        def scalar(_: tree.Path, item: Any) -> Tensor:
             if isinstance(item, Tensor):
                 return item.detach().reshape(())
-            return (
-                torch.stack([build(each) for each in item]) if isinstance(item, (list, tuple)) else self._tensor(item)
-            )
+            return self._tensor(item)
 
-        tensor = build(data)
+        tensor = tree.walk(data, scalar, lambda _, rows: torch.stack(rows), scalar, of=Tensor)
         dtype = options.get("dtype") or (torch.get_default_dtype() if tensor.is_floating_point() else tensor.dtype)
         return tensor.to(options.get("device") or "cpu", dtype).requires_grad_(options.get("requires_grad", False))
 
@@ -142,16 +139,6 @@ class Calls(TorchFunctionMode):
             mean.lerp_(batch_mean, self._tensor(momentum, mean.dtype))
             variance.lerp_(batch_variance, self._tensor(momentum, mean.dtype))
         return torch.batch_norm(x, weight, bias, None, None, True, 0.0, *rest)
-
-
-def _map_numbers(function: Callable[[Any], Any], value: Any, plain_too: bool = False) -> Any:
-    if type(value) is Number or (plain_too and type(value) in (int, float)):
-        return function(value)
-    if type(value) in (tuple, list):
-        return type(value)(_map_numbers(function, item, plain_too) for item in value)
-    if type(value) is dict:
-        return {key: _map_numbers(function, item, plain_too) for key, item in value.items()}
-    return value
 
 
 def _scaled(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], factor_name: str) -> Tensor:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from jax import lax
 
+from trainhlo.aten.convert import numpy_dtype
 from trainhlo.lower.ops.registry import Unsupported, lowering
 
 aten = torch.ops.aten
@@ -83,7 +84,7 @@ def _result_type(*kinds: Any) -> np.dtype:
         kind() if isinstance(kind, type) else torch.empty((1,) * kind[1], dtype=getattr(torch, kind[0]), device="meta")
         for kind in kinds
     )
-    return jnp.dtype(str(torch.result_type(a, b)).removeprefix("torch."))
+    return numpy_dtype(torch.result_type(a, b))
 
 
 def expand(x: Array, shape: Ints) -> Array:
