@@ -1,10 +1,36 @@
-"""Export a whole PyTorch training step as one StableHLO program, and train from it."""
+"""Export a whole PyTorch training step as one StableHLO program, and train from it.
+
+`export` makes an `ExportedStep` of a step function, `verify` checks a runtime against eager PyTorch, and
+`ExportedStep.compile` gives the function that trains. `load` opens a saved step, also without PyTorch.
+"""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainhlo.errors import ArgumentError, ArtifactError, CompileError, Error, ExportError, VerificationError
 from trainhlo.version import __version__ as __version__
+
+if TYPE_CHECKING:  # so that editors and type checkers see what `__getattr__` gives
+    from trainhlo.artifact.folder import check_destination as check_destination
+    from trainhlo.artifact.reference import Case as Case
+    from trainhlo.artifact.reference import Reference as Reference
+    from trainhlo.artifact.signature import Signature as Signature
+    from trainhlo.artifact.signature import TensorSpec as TensorSpec
+    from trainhlo.artifact.state import load_state as load_state
+    from trainhlo.artifact.state import save_state as save_state
+    from trainhlo.capture.composites.spec import Composite as Composite
+    from trainhlo.capture.composites.spec import composite as composite
+    from trainhlo.capture.composites.spec import standard_composites as standard_composites
+    from trainhlo.diagnose.bisection import bisect as bisect
+    from trainhlo.diagnose.verification import verify as verify
+    from trainhlo.eager.naming import named_state as named_state
+    from trainhlo.eager.record_reference import record_reference as record_reference
+    from trainhlo.eager.restore import restore as restore
+    from trainhlo.eager.schedules import step_scheduler as step_scheduler
+    from trainhlo.exported import ExportedStep as ExportedStep
+    from trainhlo.exported import load as load
+    from trainhlo.exporting import export as export
+    from trainhlo.run.xla.parallel import DataParallel as DataParallel
 
 # Imported on first use: loading, verifying and training must work where torch is not installed.
 _HOMES = {
@@ -16,6 +42,7 @@ _HOMES = {
     "Signature": "artifact.signature",
     "TensorSpec": "artifact.signature",
     "bisect": "diagnose.bisection",
+    "check_destination": "artifact.folder",
     "composite": "capture.composites.spec",
     "export": "exporting",
     "load": "exported",

@@ -54,9 +54,9 @@ def _compile(args: argparse.Namespace) -> int:
 
 
 def _bisect(args: argparse.Namespace) -> int:
-    from trainhlo.artifact.folder import check_replaceable
+    from trainhlo.artifact.folder import check_destination
 
-    check_replaceable(args.output.resolve())
+    check_destination(args.output)
     fault = trainhlo.bisect(trainhlo.load(args.path), args.runtime, args.device, against=args.against)
     if fault is None:
         print(f"{args.runtime} matches eager PyTorch: there is no fault to find")
@@ -110,7 +110,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 for success, 1 for a mismatch or a missing op, and 2 when the command cannot do its work."""
+    """Run a command. Return 0 for success, 1 for a mismatch or a missing op, and 2 if it cannot do its work."""
     args = _parser().parse_args(argv)
     if ":" in f"{getattr(args, 'runtime', '')}{getattr(args, 'against', '')}":
         sys.path.append(os.getcwd())  # `python -m trainhlo` finds a runtime beside the user, and so does `trainhlo`

@@ -1,4 +1,4 @@
-"""`ExportedStep`: a training step as StableHLO, with its signature, its initial state and eager's results."""
+"""Defines `ExportedStep`, which joins a step's saved parts to the runtimes, and `load`, which opens one."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -24,10 +24,21 @@ from trainhlo.run.xla.parallel import DataParallel
 
 
 class ExportedStep:
-    """A pure function `(state, batch) -> (new state, outputs)`.
+    """A training step as a pure StableHLO function, `(state, batch) -> (new state, outputs)`.
 
-    `module` is MLIR text, MLIR bytecode or portable bytecode, whose `@main` takes and returns what `signature`
-    lists. It is made portable here, or refused. `state` is the initial state.
+    `export` and `load` make one. Call the class itself only for a module that another tool has traced.
+
+    Args:
+        module: MLIR text, MLIR bytecode or portable bytecode. Its `@main` takes and returns what `signature` lists.
+        signature: The names, shapes and dtypes of the state, the inputs and the outputs.
+        state: The initial state, as arrays by name.
+        reference: Eager PyTorch's results, which `verify` needs.
+        stablehlo_version: The oldest StableHLO that must read the module, such as "1.3.0". By default, the oldest from
+            1.0.0 on that has all its ops.
+
+    Raises:
+        ArtifactError: The module cannot be read, has an op that is not plain StableHLO, or contradicts the signature.
+        ArgumentError: The state or the reference contradicts the signature, or the version is unknown.
     """
 
     def __init__(
@@ -53,15 +64,17 @@ class ExportedStep:
 
     @property
     def module(self) -> bytes:
-        """StableHLO portable bytecode."""
+        """The step as StableHLO portable bytecode."""
         return self._contents.module
 
     @property
     def signature(self) -> Signature:
+        """The names, shapes and dtypes of what the step takes and returns."""
         return self._contents.signature
 
     @property
     def reference(self) -> Reference | None:
+        """What eager PyTorch computed at export, or None after `export(..., reference=False)`."""
         return self._contents.reference
 
     @property
@@ -75,28 +88,61 @@ class ExportedStep:
         return {name: np.array(array, order="C") for name, array in self._contents.state.items()}
 
     def mlir_module(self) -> str:
-        """The module as text, with its source metadata if it has any."""
+        """Render the module as MLIR.
+
+        Returns:
+            The text, with each op's source location if the step was exported with `export_node_metadata=True`.
+        """
         with ir.opened(self.module) as module:
             has_metadata = any(ir.location_name(op.location).startswith("{") for op in ir.walk(module))
             return module.operation.get_asm(enable_debug_info=has_metadata)
 
     def op_counts(self) -> dict[str, int]:
-        """How often each op stands in the module, such as `{"stablehlo.add": 12}`; the commonest comes first."""
+        """Count the module's ops.
+
+        Returns:
+            A dict such as `{"stablehlo.add": 12}`, with the commonest op first.
+        """
         with ir.opened(self.module) as module:
             counts = Counter(op.name for op in ir.walk(module))
         return {name: count for name, count in counts.most_common() if name not in ir.STRUCTURE}
 
     def narrowed(self) -> "ExportedStep":
-        """The same step with 32-bit types for 64-bit ones. Refuses constants and state that do not fit."""
+        """Replace 64-bit types by 32-bit ones, for hardware that has none.
+
+        Returns:
+            A new step. It still takes 64-bit arrays whose values fit.
+
+        Raises:
+            ArgumentError: A constant, the state or the reference does not fit, or an op needs all 64 bits.
+        """
         module = apply_passes(self.module, [narrow_types])
         return ExportedStep(*narrow(self._contents, module), stablehlo_version=self.stablehlo_version)
 
     def save(self, path: PathLike) -> None:
-        """Writes the artifact's folder, atomically. Replaces only another artifact or an empty folder."""
+        """Write the step to a folder. An interrupted save leaves what was there before.
+
+        Args:
+            path: The folder. If it exists, it must be empty or hold another saved step, which is replaced.
+
+        Raises:
+            ArtifactError: The path holds something else, or cannot be written.
+        """
         folder.write(self._contents, self.stablehlo_version, path)
 
     def save_vmfb(self, path: PathLike, backend: str = "llvm-cpu", flags: Sequence[str] = ()) -> None:
-        """Compiles the step to a file that IREE's tools run: for this machine, unless `flags` name another."""
+        """Compile the step to a file that IREE's own tools run.
+
+        Args:
+            path: The `.vmfb` file to write.
+            backend: IREE's target back end.
+            flags: Further flags for `iree-compile`. Unless they name a CPU, the file is built for this machine's.
+
+        Raises:
+            CompileError: IREE is not installed, or rejects the module.
+            ArgumentError: IREE has no such back end.
+            ArtifactError: The file cannot be written.
+        """
         save_vmfb(self.module, path, backend, flags)
 
     def compile(
@@ -105,7 +151,23 @@ class ExportedStep:
         device: Any = None,
         kernels: Mapping[str, Callable[..., Any]] | None = None,
     ) -> CompiledStep:
-        """Compiles the step: `state, outputs = step(state, *batch)`."""
+        """Compile the step for a runtime.
+
+        Args:
+            runtime: "xla", "iree", "reference", or your own: a function from the module's bytes to a callable on
+                arrays, or that function's name as "package.module:factory".
+            device: A device of that runtime, such as "cuda:1", or a `DataParallel`. By default, the runtime's choice.
+            kernels: JAX functions to run in place of composites, by the composites' names.
+
+        Returns:
+            The function that trains: `state, outputs = step(state, *args, **kwargs)`. It may reuse the memory of the
+                state that it is given, so keep only the state that it returns.
+
+        Raises:
+            CompileError: The runtime or the device is missing, or the module or a kernel does not compile.
+            ArgumentError: The runtime's name is unknown, a kernel matches no composite, or the batch does not divide
+                among the devices.
+        """
         signature = self.signature
         if isinstance(device, DataParallel):
             if runtime != "xla":
@@ -115,11 +177,20 @@ class ExportedStep:
 
 
 def load(path: PathLike) -> ExportedStep:
-    """Opens the folder that `ExportedStep.save` wrote. Runs none of its content, and checks all of it."""
+    """Open a saved step. Every file is checked, and no code from the folder is run.
+
+    Args:
+        path: The folder that `ExportedStep.save` wrote.
+
+    Returns:
+        The step. Using it needs no PyTorch.
+
+    Raises:
+        ArtifactError: A file is missing, damaged, inconsistent with the others, or of a newer format.
+    """
     exported = ExportedStep.__new__(ExportedStep)
-    exported._contents = folder.read(
-        path, _check_saved_module
-    )  # portable already, and its bytes stay as they were saved
+    # The module is portable already, and its bytes stay as they were saved.
+    exported._contents = folder.read(path, _check_saved_module)
     return exported
 
 

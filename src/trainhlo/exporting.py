@@ -1,4 +1,4 @@
-"""`trainhlo.export`: capture, lower, and record what eager PyTorch computes."""
+"""Defines `export`, which runs the stages in order: capture the step, lower it, and record eager's results."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ import torch
 from trainhlo.artifact.arrays import to_numpy
 from trainhlo.artifact.reference import Reference
 from trainhlo.artifact.signature import Signature
+from trainhlo.aten.program import Program
 from trainhlo.capture.composites.attention import FlashAttention
-from trainhlo.capture.driver import Program, capture
+from trainhlo.capture.driver import capture
 from trainhlo.eager.record_reference import record
 from trainhlo.eager.step_function import Step
 from trainhlo.errors import ArgumentError, ArtifactError, ExportError
@@ -35,9 +36,33 @@ def export(
     stablehlo_version: str | None = None,
     reference: bool | Reference = True,
 ) -> ExportedStep:
-    """Turns `step_fn(*args, **kwargs)` into one StableHLO program, or raises `ExportError`. See docs/api.md.
+    """Turn a training step into one StableHLO program that trains as eager PyTorch does.
 
     The model, the optimizer, their gradients and the random generators are left as they were.
+
+    Args:
+        step_fn: The function that takes one step: forward, backward and optimizer.
+        args: Its positional arguments for an example batch. Tensors fix the shapes; other values become constants.
+        kwargs: Its keyword arguments, likewise.
+        state: The modules, optimizers and tensors that the step may change, by the keys that begin their state names.
+            By default they are found through the variables and attributes that `step_fn` uses.
+        carry: For a pure function, the number of leading arguments that it returns updated. They are the state.
+        composites: The modules, functions and optimizers to keep whole, each mapped to a `Composite` or a name. By
+            default only half-precision attention is.
+        lowerings: JAX functions for ops that trainhlo cannot lower, by op. A key that matches no op gives a warning.
+        export_node_metadata: Whether each op's location gets its layer and source line.
+        seed: The seed of the program's random draws.
+        stablehlo_version: The oldest StableHLO that must read the module, such as "1.3.0". By default, the oldest from
+            1.0.0 on that has all its ops.
+        reference: Whether to run the step in eager PyTorch, so that `verify` has results to compare with. A `Reference`
+            is used as it is.
+
+    Returns:
+        The exported step, which can be saved, verified and compiled.
+
+    Raises:
+        ExportError: The program could not do what the step does, or an argument is wrong. The message names your line,
+            the cause and the way out.
     """
     if not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise ExportError(f"seed={seed!r}: give an integer from 0 to 2**32 - 1")
@@ -57,6 +82,8 @@ def export(
             aliases=program.aliases,
             nonzero=program.nonzero,
             arg_names=step.arg_names,
+            kinds=program.kinds,
+            owners=program.owners,
         )
         module = lower(program, lowerings or {}, export_node_metadata)
         recorded = None
@@ -82,14 +109,14 @@ def _capture_with_flash_attention(step: Step, seed: int) -> Program:
 
 
 def _compact(tensor: torch.Tensor) -> Any:
-    """A slot that starts as one repeated value takes no memory until it is used."""
+    """Return a tensor that repeats one value, as a new slot does, in a form that takes no memory."""
     if tensor.numel() > 1 and not any(tensor.stride()):
         return np.broadcast_to(to_numpy(tensor[(0,) * tensor.ndim].clone()), tuple(tensor.shape))
     return tensor
 
 
 def _with_input_names(reference: Reference, signature: Signature) -> Reference:
-    """A reference recorded from another function has that function's names for the same inputs."""
+    """Rename the inputs of a reference that was recorded from a function with other argument names."""
     names = [spec.name for spec in signature.inputs]
     if any(len(case.inputs) != len(names) for case in reference.cases):
         raise ExportError(f"the reference was not recorded with the step's {len(names)} input tensors")

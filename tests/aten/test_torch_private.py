@@ -1,10 +1,13 @@
 """Fails first, and by name, when a private PyTorch API that capture relies on moves."""
 
+import collections
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.optim.radam import radam
 
+from trainhlo.artifact.tree import registered_types
 from trainhlo.aten import torch_private
 
 aten = torch.ops.aten
@@ -36,7 +39,7 @@ def test_modes_can_be_paused_and_python_functions_entered():
 
     x = torch.ones(2)
     with Ops(), Functions():
-        with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
+        with torch_private.without_modes():
             x.sin()
         torch_private.past_torch_function(F.relu)(x)
     assert seen == [torch.relu, aten.relu.default]
@@ -87,3 +90,25 @@ def test_switches_exist():
         assert torch.backends.mkldnn.enabled != was_enabled
     finally:
         torch_private.enable_backend(torch.backends.mkldnn, was_enabled)
+
+
+def test_decompositions_and_list_ops():
+    assert torch_private.decomposition(aten.hardswish.default)(torch.tensor(4.0)) == 4
+    assert torch_private.decomposition(aten.mm.default) is None
+    methods = torch_private.foreach_methods()
+    assert methods[torch._foreach_add_] == methods[aten._foreach_add_] == "add_"
+
+
+def test_a_compiled_function_runs_as_written():
+    graphs = []
+    compiled = torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)
+    with torch_private.without_torch_compile():
+        assert compiled(torch.ones(())) == 2
+    assert not graphs
+
+
+def test_the_pytree_registry_is_where_the_tree_walker_looks():
+    entry = registered_types()[collections.deque]
+    children, context = entry.flatten_fn(collections.deque([1, 2]))
+    assert entry.unflatten_fn(children, context) == collections.deque([1, 2])
+    assert len(entry.flatten_with_keys_fn(collections.deque([1, 2]))[0]) == 2

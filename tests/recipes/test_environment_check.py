@@ -6,7 +6,7 @@ import pytest
 from recipe_runs import ROOT, run_python
 from torch_xla.examples import __main__ as command
 from torch_xla.examples.support import smoke
-from torch_xla.examples.support.catalog import find_recipes
+from torch_xla.examples.support.smoke import find_recipes
 
 LEARNS = "print('step 0: loss 2.0\\nstep 10: loss 1.0\\nheld-out accuracy 50.0%')"
 

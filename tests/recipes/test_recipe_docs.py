@@ -6,7 +6,7 @@ import re
 
 import pytest
 from recipe_runs import ROOT, run_python
-from torch_xla.examples.support.catalog import find_recipes
+from torch_xla.examples.support.smoke import find_recipes
 
 SECTIONS = dict(re.findall(r"^## (train_\w+)\n(.*?)(?=^## |\Z)", (ROOT / "docs/recipes.md").read_text(), re.M | re.S))
 

@@ -11,11 +11,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 # The short module paths that have been released, and the module that each one stands for.
-_ALIASES = {
+_ALIASES = {f"{__name__}.catalog": f"{__name__}.support.smoke"} | {
     f"{__name__}.{name}": f"{__name__}.support.{name}"
     for name in (
-        *("batch_norm", "bundled_torchax", "catalog", "data", "decoder", "flags", "image_folder", "lazy_graph"),
-        *("models", "output", "replicas", "smoke", "step_state", "trace_report"),
+        *("batch_norm", "bundled_torchax", "data", "decoder", "flags", "image_folder", "lazy_graph", "models"),
+        *("output", "replicas", "smoke", "step_state", "trace_report"),
     )
 }
 

@@ -3,8 +3,7 @@
 import argparse
 import signal
 
-from torch_xla.examples.support.catalog import PACKAGE, find_recipes
-from torch_xla.examples.support.smoke import smoke
+from torch_xla.examples.support.smoke import PACKAGE, find_recipes, smoke
 
 
 def main() -> int:

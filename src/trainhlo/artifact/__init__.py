@@ -1,1 +1,1 @@
-"""The saved step: its signature, module, state and files. Nothing here needs torch."""
+"""A saved step as data: its signature, state, reference and files. Nothing here needs PyTorch or reads MLIR."""

@@ -1,4 +1,4 @@
-"""Element types, and NumPy views of the arrays that NumPy, JAX, PyTorch and runtimes hand over."""
+"""Names element types, and converts the arrays of NumPy, JAX, PyTorch and users' runtimes to NumPy."""
 
 import functools
 import sys
@@ -41,7 +41,7 @@ def type_text(dtype: str, shape: Sequence[int]) -> str:
 
 
 def describe(value: Any) -> str:
-    """What a value is, for an error message."""
+    """Return a short description of a value for an error message, such as `float32[8,3]`."""
     if is_array(value):
         return type_text(dtype_name(value), value.shape)
     if value is None or isinstance(value, bool | int | float | str):
@@ -50,12 +50,12 @@ def describe(value: Any) -> str:
 
 
 def spans_processes(array: Any) -> bool:
-    """Whether this is a JAX array of which this process holds only a part."""
+    """Return whether this is a JAX array of which this process holds only a part."""
     return not getattr(array, "is_fully_addressable", True) and not array.is_fully_replicated
 
 
 def to_numpy(array: Any) -> np.ndarray:
-    """The array's values on the host. The result may share its memory."""
+    """Return the values of any library's array on the host. The result may share the array's memory."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
         if extended := getattr(ml_dtypes, dtype_name(array), None):  # bfloat16 and float8, which NumPy lacks
@@ -68,7 +68,7 @@ def to_numpy(array: Any) -> np.ndarray:
 
 
 def frozen(array: Any) -> np.ndarray:
-    """A read-only array that no later training step can change. One that is read-only already is not copied."""
+    """Return a read-only copy, which no training step can change. A read-only NumPy array is not copied."""
     if isinstance(array, np.ndarray) and not array.flags.writeable:
         return array
     values = np.array(to_numpy(array), order="C")
@@ -77,7 +77,7 @@ def frozen(array: Any) -> np.ndarray:
 
 
 def cast_if_fits(values: np.ndarray, dtype: str) -> np.ndarray | None:
-    """The values in another type, or None if that would change an integer or overflow a float."""
+    """Return the values in another dtype, or None if that would change an integer or overflow a float."""
     if values.dtype.kind in "OSU" or (values.dtype.kind == "c" and not dtype.startswith("complex")):
         return None
     with np.errstate(all="ignore"):

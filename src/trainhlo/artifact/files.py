@@ -1,4 +1,4 @@
-"""Writing files and folders so that an interruption loses nothing, and reading tensors from them."""
+"""Writes files and folders so that an interruption loses nothing, and reads and writes safetensors files."""
 
 import contextlib
 import ctypes
@@ -20,7 +20,7 @@ PathLike = str | os.PathLike[str]
 
 @contextlib.contextmanager
 def reporting(action: str, path: Path) -> Iterator[None]:
-    """Turns a failure of the file system or of safetensors into a message that names the file."""
+    """Turn a failure of the file system or of safetensors into an `ArtifactError` that names the file."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -41,19 +41,19 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[
 
 
 def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """A safetensors file's tensors and metadata."""
+    """Return a safetensors file's tensors and metadata."""
     with reporting("read", path), safe_open(path, framework="numpy") as file:
         return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
 
 
 def sibling(path: Path) -> Path:
-    """An unused hidden name beside a path: on the same file system, so that renaming is atomic."""
+    """Return an unused hidden path beside `path`. Being on the same file system, it can be renamed atomically."""
     return path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp")
 
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Gives a file to write, which takes the place of `path` only once it is whole."""
+    """Yield a temporary file to write, and rename it to `path` once the block has succeeded."""
     with reporting("save to", Path(path)):
         target = Path(path).resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 
 def flush(path: Path) -> None:
-    """Waits until a file, or a folder's list of names, is on the disk."""
+    """Wait until a file, or a folder's list of names, is on the disk."""
     if os.name == "nt":  # Windows can open neither a folder, nor a file for syncing without writing
         return
     descriptor = os.open(path, os.O_RDONLY)
@@ -79,7 +79,7 @@ def flush(path: Path) -> None:
 
 
 def exchange(first: Path, second: Path) -> None:
-    """Swaps two folders: in one step where the system can, and otherwise by renames that are undone on failure."""
+    """Swap two folders: in one step where the system can, and otherwise by renames that a failure undoes."""
     if _exchange_atomically(os.fsencode(first), os.fsencode(second)):
         return
     aside = sibling(second)

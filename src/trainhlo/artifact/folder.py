@@ -1,4 +1,4 @@
-"""The artifact on disk: four files in a folder. `docs/format.md` is the specification."""
+"""Writes and reads an artifact, which is a folder of four files. `docs/format.md` specifies them."""
 
 import contextlib
 import shutil
@@ -20,6 +20,8 @@ MAX_MODULE_BYTES = 2 * 2**30
 
 
 class Contents(NamedTuple):
+    """What an artifact holds, in memory."""
+
     module: bytes
     signature: Signature
     state: dict[str, np.ndarray]
@@ -27,9 +29,10 @@ class Contents(NamedTuple):
 
 
 def write(contents: Contents, stablehlo_version: str, path: files.PathLike) -> None:
+    """Write an artifact beside `path`, and then swap it into place."""
     with files.reporting("save to", Path(path)):
+        check_destination(path)
         folder = Path(path).resolve()
-        check_replaceable(folder)
         folder.parent.mkdir(parents=True, exist_ok=True)
         staging = files.sibling(folder)
         staging.mkdir()
@@ -44,8 +47,20 @@ def write(contents: Contents, stablehlo_version: str, path: files.PathLike) -> N
             _clear(staging, folder)
 
 
-def check_replaceable(folder: Path) -> None:
-    """Refuses a path that holds anything but an artifact or an empty folder."""
+def check_destination(path: files.PathLike) -> None:
+    """Check that `ExportedStep.save` may write to a path, so that a script can fail before a long export.
+
+    Args:
+        path: Where the artifact is to go. Nothing is written.
+
+    Raises:
+        ArtifactError: The path holds something other than an artifact or an empty folder, or cannot be read.
+    """
+    with files.reporting("save to", Path(path)):
+        _check_replaceable(Path(path).resolve())
+
+
+def _check_replaceable(folder: Path) -> None:
     if not folder.exists():
         return
     if not folder.is_dir():
@@ -62,7 +77,7 @@ def check_replaceable(folder: Path) -> None:
 
 
 def _clear(staging: Path, folder: Path) -> None:
-    """Removes a half-written or replaced artifact. What the user kept beside the old one moves to the new one."""
+    """Remove a half-written or replaced artifact. Files that the user kept in the old one move to the new one."""
     if not staging.exists():
         return
     if (staging / SIGNATURE).exists():
@@ -92,6 +107,7 @@ def _write_files(contents: Contents, stablehlo_version: str, folder: Path) -> No
 
 
 def read(path: files.PathLike, check_module: Callable[[bytes, Signature], None]) -> Contents:
+    """Read an artifact and check all of it. The caller supplies `check_module`, since that needs MLIR."""
     folder = Path(path)
     with files.reporting("load", folder):
         if not folder.is_dir():

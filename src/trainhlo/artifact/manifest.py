@@ -1,4 +1,4 @@
-"""`signature.json`: the signature, the versions, and the checksums of an artifact's files."""
+"""Encodes and decodes `signature.json`, which holds the signature, the versions and the files' checksums."""
 
 import hashlib
 import json
@@ -6,16 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from trainhlo.artifact.signature import MAX_TENSORS, Signature, TensorSpec
+from trainhlo.artifact.state_names import KINDS
 from trainhlo.errors import ArgumentError, ArtifactError
 from trainhlo.version import __version__
 
 FORMAT = "trainhlo"
 FORMAT_VERSION = 1
 MAX_BYTES = 64 * 2**20
-_OPTIONAL = ("aliases", "nonzero", "narrowed")
+_OPTIONAL = ("aliases", "nonzero", "narrowed", "kind", "owner")
 
 
 def encode(signature: Signature, stablehlo_version: str, files: dict[str, Any]) -> bytes:
+    """Return the bytes of `signature.json`. `files` has each other file's size and checksum."""
+
     def entries(specs: tuple[TensorSpec, ...], role: str) -> list[dict[str, Any]]:
         return [
             {"name": spec.name, "role": role, "shape": spec.shape, "dtype": spec.dtype}
@@ -41,7 +44,7 @@ def encode(signature: Signature, stablehlo_version: str, files: dict[str, Any]) 
 
 
 def _layout(value: Any) -> str:
-    """JSON with one tensor or file to a line."""
+    """Return JSON with one tensor or file to a line."""
     if isinstance(value, dict):
         return "{\n" + ",\n".join(f"    {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items()) + "\n  }"
     if isinstance(value, list):
@@ -50,13 +53,13 @@ def _layout(value: Any) -> str:
 
 
 def checksum(manifest: dict[str, Any]) -> str:
-    """Of the content and not of the bytes, so that an editor may change the encoding, line ends and indentation."""
+    """Hash a manifest's content, not its bytes, so that an editor may change the encoding or the layout."""
     content = {key: value for key, value in manifest.items() if key != "sha256"}
     return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The manifest of any format version, otherwise unchecked."""
+    """Parse a `signature.json` of any format version, and check only that trainhlo wrote it."""
     if (size := path.stat().st_size) > MAX_BYTES:
         raise ArtifactError(f"{path} has {size:,} bytes, over the limit of {MAX_BYTES:,}")
     try:
@@ -71,7 +74,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def decode(path: Path) -> tuple[Signature, dict[str, tuple[int, str]]]:
-    """The signature, and each file's size and checksum."""
+    """Check a `signature.json`, and return the signature and each listed file's size and checksum."""
     manifest = read_json(path)
     version = manifest.get("format_version")
     if type(version) is int and version > FORMAT_VERSION:
@@ -105,10 +108,12 @@ def _split(entries: list[dict[str, Any]], other_role: str) -> tuple[tuple[Tensor
     count = roles.count("state")
     if roles != ["state"] * count + [other_role] * (len(roles) - count):
         raise ValueError(f"the roles are not state first and then {other_role}")
-    specs = tuple(
-        TensorSpec(
-            entry["name"], entry["shape"], entry["dtype"], **{key: entry[key] for key in _OPTIONAL if key in entry}
-        )
-        for entry in entries
-    )
+    specs = tuple(map(_spec, entries))
     return specs[:count], specs[count:]
+
+
+def _spec(entry: dict[str, Any]) -> TensorSpec:
+    optional = {key: entry[key] for key in _OPTIONAL if key in entry}
+    if optional.get("kind") not in KINDS:  # a later release may add a kind without changing the format
+        optional["kind"] = None
+    return TensorSpec(entry["name"], entry["shape"], entry["dtype"], **optional)

@@ -1,4 +1,4 @@
-"""Gives a step's signature, state and reference 32-bit types for 64-bit ones. `passes/narrowing.py` does its module."""
+"""Replaces 64-bit types by 32-bit ones in a signature, state and reference. `passes/narrowing.py` does the module."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""What eager PyTorch computed for a few steps, kept so that any runtime can be judged without PyTorch."""
+"""Holds what eager PyTorch computed for a few steps, so that a runtime can be judged without PyTorch."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,27 +14,57 @@ from trainhlo.errors import ArgumentError
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Case:
-    """One step of eager PyTorch, with every tensor under its name in the signature."""
+    """One step as eager PyTorch took it. Every tensor stands under its name in the signature.
+
+    Attributes:
+        inputs: The batch.
+        state: The state before the step, without the entries that equal the initial state.
+        expected: The state after the step, and the outputs.
+        tolerance: For each expected tensor, the L2 norm that a runtime's error may have. Integers and booleans must be
+            exact whatever it says.
+    """
 
     inputs: dict[str, Any]
-    state: dict[str, Any]  # the starting state, less the entries that equal the initial state
-    expected: dict[str, Any]  # the new state and the outputs
-    tolerance: dict[str, float]  # bounds the L2 norm of the error; integers and booleans must be exact
+    state: dict[str, Any]
+    expected: dict[str, Any]
+    tolerance: dict[str, float]
 
     def arguments(self, signature: Signature, initial_state: Mapping[str, Any]) -> list[np.ndarray]:
-        """The arguments of `@main` for this case."""
+        """List the arguments of `@main` for this case.
+
+        Args:
+            signature: The step's signature, which gives the order.
+            initial_state: The step's initial state, which supplies what `state` leaves out.
+
+        Returns:
+            The state's arrays, and then the batch's.
+        """
         values = {**initial_state, **self.state, **self.inputs}
         return [values[spec.name] for spec in signature.arguments]
 
 
 @dataclass(frozen=True)
 class Reference:
-    """The cases that `verify` runs: the first step and a later one."""
+    """Eager PyTorch's results for a step, which `verify` compares a runtime with.
+
+    Attributes:
+        cases: The steps that were recorded: normally the first and a later one.
+    """
 
     cases: tuple[Case, ...]
 
     def checked(self, signature: Signature) -> "Reference":
-        """A copy in read-only NumPy arrays. Refuses a reference that belongs to another signature."""
+        """Check that the reference belongs to a signature.
+
+        Args:
+            signature: The step's signature.
+
+        Returns:
+            A copy whose tensors are read-only NumPy arrays.
+
+        Raises:
+            ArgumentError: There is no case, or a tensor or tolerance is missing, unknown or of another type.
+        """
         if not self.cases:
             raise ArgumentError("a reference needs at least one case")
         return Reference(tuple(_checked_case(case, signature, i) for i, case in enumerate(self.cases)))
@@ -59,7 +89,7 @@ def _checked_case(case: Case, signature: Signature, index: int) -> Case:
 
 
 def checked_arrays(arrays: Mapping[str, Any], specs: Sequence[TensorSpec], what: str) -> dict[str, np.ndarray]:
-    """Read-only copies of the arrays, which must be exactly those that the specs describe."""
+    """Return read-only copies of the arrays. Raises `ArgumentError` unless they match `specs` exactly."""
     if unknown := arrays.keys() - {spec.name for spec in specs}:
         raise ArgumentError(f"{min(map(str, unknown))} is in {what}, but not in the signature")
     for spec in specs:

@@ -1,4 +1,7 @@
-"""Bringing arrays that are sharded over processes to the first one's host, through files: no device holds one whole."""
+"""Gathers arrays that are sharded over processes on the first process's host.
+
+The pieces travel through files, so that no device has to hold a whole array.
+"""
 
 import json
 from collections.abc import Callable, Mapping
@@ -13,7 +16,7 @@ from trainhlo.errors import ArtifactError
 
 
 def collect(arrays: Mapping[str, jax.Array], path: Path, use: Callable[[dict[str, np.ndarray]], None]) -> None:
-    """Every process calls this. The first passes the whole arrays to `use`; if one process fails, all do."""
+    """Call `use(whole_arrays)` in the first process. Every process must call this; if one fails, all do."""
     parts = [path.with_name(f".{path.name}.part{process}") for process in range(jax.process_count())]
     own = parts[jax.process_index()]
 

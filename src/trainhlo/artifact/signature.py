@@ -1,13 +1,15 @@
-"""The names, shapes and types of what a step takes and returns, and the checks that a call must pass."""
+"""Describes what a step takes and returns, and checks each call against that."""
 
+import dataclasses
 import difflib
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from trainhlo.artifact import state_names
 from trainhlo.artifact.arrays import (
     DTYPES,
     NARROWER,
@@ -26,14 +28,31 @@ MAX_TENSORS = 200_000
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """One argument or result of `@main`."""
+    """The description of one argument or result of a step.
+
+    Attributes:
+        name: Its name in the state, or among the inputs or outputs.
+        shape: Its fixed sizes.
+        dtype: Its element type, such as "float32".
+        aliases: The other names of a tied tensor.
+        nonzero: Whether the program assumes that this scalar is not 0, as it does of a momentum that was on.
+        narrowed: Whether it has 64 bits in PyTorch and 32 here.
+        kind: For state, one of "parameter", "buffer", "slot", "hyper-parameter", "flag" and "key". Otherwise None.
+        owner: The key in `state=` of the module, optimizer or tensor that it belongs to, if there is one.
+
+    Raises:
+        ArgumentError: A field has a value that the format cannot hold.
+    """
 
     name: str
     shape: tuple[int, ...]
     dtype: str
-    aliases: tuple[str, ...] = ()  # the other names of a tied tensor
-    nonzero: bool = False  # a scalar that the program assumes is not 0
-    narrowed: bool = False  # 64 bits wide in PyTorch; such values are taken if they fit
+    aliases: tuple[str, ...] = ()
+    nonzero: bool = False
+    narrowed: bool = False
+    # Not compared: they describe the tensor, and two routes to one program need not know them equally well.
+    kind: str | None = field(default=None, compare=False)
+    owner: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))
@@ -46,19 +65,42 @@ class TensorSpec:
             raise ArgumentError(f"{self.name} has the shape {self.shape}, but a step needs fixed sizes")
         if self.dtype not in DTYPES:
             raise ArgumentError(f"{self.name} is {self.dtype}, but a step takes and returns {', '.join(DTYPES)}")
+        if self.kind not in (None, *state_names.KINDS):
+            raise ArgumentError(f"{self.name} has the kind {self.kind!r}: use one of {', '.join(state_names.KINDS)}")
+        if not isinstance(self.owner, str | None):
+            raise ArgumentError(f"{self.name} has the owner {self.owner!r}: use its key in state=")
 
     def __str__(self) -> str:
         return type_text(self.dtype, self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The tensor's size in bytes."""
         return int(np.prod(self.shape, dtype=object)) * np.dtype(self.dtype).itemsize
 
     def matches(self, value: Any) -> bool:
+        """Compare a value with this spec.
+
+        Args:
+            value: Anything.
+
+        Returns:
+            Whether it is an array of exactly this shape and dtype.
+        """
         return is_array(value) and tuple(value.shape) == self.shape and dtype_name(value) == self.dtype
 
     def accept(self, value: Any) -> Any:
-        """The value as the step takes it: a number becomes an array, and anything that does not fit is refused."""
+        """Check a value that is passed for this tensor.
+
+        Args:
+            value: An array of any library or, for a scalar, a number.
+
+        Returns:
+            The array itself, or a NumPy array for a number and for a 64-bit array that a narrowed step is given.
+
+        Raises:
+            ArgumentError: The shape or dtype is wrong, the value does not fit, or it is 0 and must not be.
+        """
         if not self.matches(value):
             value = self._convert(value)
         if self.nonzero and not to_numpy(value).all():
@@ -96,12 +138,22 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Signature:
-    """`@main(*state, *inputs) -> (*state, *outputs)`, and how inputs and outputs nest in Python."""
+    """What a step takes and returns: `@main(*state, *inputs) -> (*state, *outputs)`.
+
+    Attributes:
+        state: The tensors that each call passes on to the next. A spec without a kind gets one from its name.
+        inputs: The batch's tensors.
+        outputs: The other results.
+        nesting: How "args", "kwargs" and "outputs" are arranged in Python, as `docs/format.md` describes.
+
+    Raises:
+        ArgumentError: Two tensors share a name, there are too many, or the nesting contradicts the lists.
+    """
 
     state: tuple[TensorSpec, ...]
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    nesting: dict[str, Nesting]  # of "args", "kwargs" and "outputs"
+    nesting: dict[str, Nesting]
 
     def __post_init__(self) -> None:
         specs = (*self.state, *self.inputs, *self.outputs)
@@ -114,6 +166,9 @@ class Signature:
         listed = [spec.name for spec in self.inputs], [spec.name for spec in self.outputs]
         if (nested["args"] + nested["kwargs"], nested["outputs"]) != listed:
             raise ArgumentError("the nesting does not name the inputs and outputs in their order")
+        if any(spec.kind is None for spec in self.state):
+            optimizers = state_names.optimizer_keys(spec.name for spec in self.state)
+            object.__setattr__(self, "state", tuple(_with_kind(spec, optimizers) for spec in self.state))
 
     @classmethod
     def from_example(
@@ -126,16 +181,43 @@ class Signature:
         aliases: Mapping[str, Sequence[str]] | None = None,
         nonzero: Collection[str] = (),
         arg_names: Sequence[str] = (),
+        kinds: Mapping[str, str] | None = None,
+        owners: Mapping[str, str] | None = None,
     ) -> "Signature":
-        """The signature of a step that takes and returns values like these; only their shapes and dtypes are read.
+        """Describe a step that takes and returns values like these. Only their shapes and dtypes are read.
 
-        Inputs are named after `arg_names` and their keywords, and otherwise `args.0`, `args.1` and so on.
+        Args:
+            state: The state's arrays by name, in the order of `@main`.
+            args: The positional arguments, which may be nested.
+            kwargs: The keyword arguments. Their tensors are named after the keywords.
+            outputs: What the step returns beside the state.
+            aliases: The other names of tied tensors, by state name.
+            nonzero: The names of the scalars that must not be set to 0.
+            arg_names: The names of the positional arguments. By default `args.0`, `args.1` and so on.
+            kinds: `TensorSpec.kind` by state name. One that is left out is worked out from the name.
+            owners: `TensorSpec.owner` by state name, likewise.
+
+        Returns:
+            The signature.
+
+        Raises:
+            ArgumentError: A value is of a type that a step cannot take or return, or a name is not in the state.
         """
-        aliases = aliases or {}
+        aliases, kinds, owners = aliases or {}, kinds or {}, owners or {}
         if unknown := {*aliases, *nonzero} - state.keys():
             raise ArgumentError(f"{min(unknown)} has aliases or is marked nonzero, but is not in the state")
+        if unknown := {*kinds, *owners} - state.keys():
+            raise ArgumentError(f"{min(unknown)} has a kind or an owner, but is not in the state")
         state_specs = tuple(
-            _spec_of(name, value, tuple(aliases.get(name, ())), name in nonzero) for name, value in state.items()
+            _spec_of(
+                name,
+                value,
+                aliases=aliases.get(name, ()),
+                nonzero=name in nonzero,
+                kind=kinds.get(name),
+                owner=owners.get(name),
+            )
+            for name, value in state.items()
         )
         taken = {name for spec in state_specs for name in (spec.name, *spec.aliases)}
         specs: list[TensorSpec] = []
@@ -162,14 +244,27 @@ class Signature:
 
     @property
     def arguments(self) -> tuple[TensorSpec, ...]:
+        """The arguments of `@main`: the state, then the inputs."""
         return self.state + self.inputs
 
     @property
     def results(self) -> tuple[TensorSpec, ...]:
+        """The results of `@main`: the state, then the outputs."""
         return self.state + self.outputs
 
     def flatten_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> list[Any]:
-        """A call's arrays in the order of `inputs`, each one checked."""
+        """Check a batch, and list its arrays.
+
+        Args:
+            args: The call's positional arguments, without the state.
+            kwargs: Its keyword arguments.
+
+        Returns:
+            The arrays, in the order of `inputs`.
+
+        Raises:
+            ArgumentError: The nesting, a constant, a shape or a dtype is not that of the export.
+        """
         values = [
             *flatten(self.nesting["args"], tuple(args), "args"),
             *flatten(self.nesting["kwargs"], kwargs or {}, "kwargs"),
@@ -177,15 +272,40 @@ class Signature:
         return [spec.accept(value) for spec, value in zip(self.inputs, values, strict=True)]
 
     def unflatten_inputs(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The `(args, kwargs)` of a call, from arrays in the order of `inputs`."""
+        """Arrange a batch's arrays as the step is called with them.
+
+        Args:
+            arrays: One array for each of `inputs`.
+
+        Returns:
+            The positional arguments and the keyword arguments.
+        """
         remaining = iter(arrays)
         return unflatten(self.nesting["args"], remaining), unflatten(self.nesting["kwargs"], remaining)
 
     def unflatten_outputs(self, arrays: Sequence[Any]) -> Any:
+        """Arrange a call's outputs as the step function returned them.
+
+        Args:
+            arrays: One array for each of `outputs`.
+
+        Returns:
+            The arrays in their tuples, lists, dicts and records.
+        """
         return unflatten(self.nesting["outputs"], iter(arrays))
 
     def flatten_state(self, state: Mapping[str, Any]) -> list[Any]:
-        """The state's values in the order of `state`. Checks the names; `TensorSpec.accept` checks a value."""
+        """Check a state's names, and list its values. `TensorSpec.accept` checks each value.
+
+        Args:
+            state: The values by name.
+
+        Returns:
+            The values, in the order of the signature's `state`.
+
+        Raises:
+            ArgumentError: A name is missing or unknown.
+        """
         if not isinstance(state, Mapping):
             raise ArgumentError(f"the state is {describe(state)}, not a dict: call step(state, *batch)")
         if len(state) == len(self.state):
@@ -204,13 +324,20 @@ class Signature:
             if name in spec.aliases:
                 return f"{name} is tied to {spec.name}, and the state holds it under that name only"
         message = f"the step has no state named {name}"
-        if ".param_groups." in name:
+        if state_names.optimizer_keys([name]):
             message += " (a hyper-parameter that was 0 or off at export is not in the program)"
         close = difflib.get_close_matches(name, [spec.name for spec in self.state], n=1)
         return message + (f"; the nearest name is {close[0]}" if close else "")
 
 
-def _spec_of(name: str, value: Any, aliases: tuple[str, ...] = (), nonzero: bool = False) -> TensorSpec:
+def _spec_of(name: str, value: Any, **fields: Any) -> TensorSpec:
     if not is_array(value):
         raise ArgumentError(f"{name} is {describe(value)}, not an array")
-    return TensorSpec(name, tuple(map(int, value.shape)), dtype_name(value), aliases, nonzero)
+    return TensorSpec(name, tuple(map(int, value.shape)), dtype_name(value), **fields)
+
+
+def _with_kind(spec: TensorSpec, optimizers: list[str]) -> TensorSpec:
+    if spec.kind is not None:
+        return spec
+    kind, owner = state_names.kind_and_owner(spec.name, spec.dtype, optimizers)
+    return dataclasses.replace(spec, kind=kind, owner=spec.owner or owner)

@@ -1,4 +1,4 @@
-"""Keeping a run's progress: the state alone, as one safetensors file."""
+"""Saves and loads a run's progress, which is the state alone, as one safetensors file."""
 
 import hashlib
 from collections.abc import Mapping
@@ -16,9 +16,17 @@ _CHECKSUM = "trainhlo.state.sha256"
 
 
 def save_state(state: Mapping[str, Any], path: files.PathLike) -> None:
-    """Writes a step's state to a safetensors file, atomically. Replaces only a file that `save_state` wrote.
+    """Write a state to a safetensors file. An interrupted save leaves what was there before.
 
     If the state is sharded over processes, each of them calls this with the same path on a shared file system.
+
+    Args:
+        state: Arrays and numbers by name, such as a compiled step returns.
+        path: The file. If it exists, it must be one that `save_state` wrote.
+
+    Raises:
+        ArgumentError: A value is not numeric, or was donated to a later call of the step.
+        ArtifactError: The path holds something else, or cannot be written.
     """
     if not isinstance(state, Mapping):
         raise ArgumentError(f"the state is {describe(state)}, not a dict: call save_state(state, path)")
@@ -40,7 +48,17 @@ def _write(tensors: Mapping[str, np.ndarray], path: files.PathLike) -> None:
 
 
 def load_state(path: files.PathLike) -> dict[str, np.ndarray]:
-    """Reads a state that `save_state` wrote, or any other safetensors file."""
+    """Read a saved state.
+
+    Args:
+        path: A file that `save_state` wrote, or any other safetensors file.
+
+    Returns:
+        NumPy arrays by name, which a compiled step and `restore` take.
+
+    Raises:
+        ArtifactError: The file is missing, is damaged or does not match its checksum.
+    """
     if not Path(path).is_file():
         found = "is not a file" if Path(path).exists() else "does not exist"
         raise ArtifactError(f"{path} {found}: name a file that save_state wrote")
@@ -61,6 +79,7 @@ def _host_array(name: str, value: Any) -> np.ndarray:
 
 
 def check_alive(name: str, value: Any) -> None:
+    """Raise `ArgumentError` if a step has reused this array's memory for its results."""
     if hasattr(value, "is_deleted") and value.is_deleted():
         raise ArgumentError(
             f"{name} was donated to an earlier step, which reused its memory: use the state that the step returned"

@@ -1,4 +1,4 @@
-"""Conversion between torch tensors and NumPy arrays, bfloat16 and float8 included."""
+"""Converts NumPy's arrays and dtypes to and from PyTorch's, bfloat16 and float8 included."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def to_torch(array: Any) -> torch.Tensor:
-    """A torch tensor as it is, or a copy of anything that NumPy converts."""
+    """Return a torch tensor as it is, and a copy of anything else that NumPy converts."""
     if isinstance(array, torch.Tensor):
         return array
     array = np.array(array, order="C")

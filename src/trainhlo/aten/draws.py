@@ -1,4 +1,4 @@
-"""PyTorch's random ops, written in terms of one uniform draw. Tracing and the eager reference both use them."""
+"""Writes PyTorch's random ops in terms of uniform draws, so that the program and the reference draw alike."""
 
 from __future__ import annotations
 
@@ -9,10 +9,34 @@ from typing import Any
 import torch
 
 from trainhlo.aten import schemas
-from trainhlo.aten.source import Untraceable
+from trainhlo.aten.source import refuse
 
 Uniform = Callable[[Any], torch.Tensor]  # shape -> float32 in [0, 1)
 _SEED = 0x7261696E
+
+aten = torch.ops.aten
+
+# The distribution of each random op that the program can draw from.
+_DISTRIBUTIONS = {
+    packet: distribution
+    for distribution, packets in {
+        "bernoulli": (aten.bernoulli, aten.bernoulli_),
+        "cauchy": (aten.cauchy, aten.cauchy_),
+        "dropout": (aten.native_dropout,),
+        "exponential": (aten.exponential, aten.exponential_),
+        "geometric": (aten.geometric, aten.geometric_),
+        "log_normal": (aten.log_normal, aten.log_normal_),
+        "multinomial": (aten.multinomial,),
+        "normal": (aten.normal, aten.normal_, aten.normal_functional),
+        "rand": (aten.rand, aten.rand_like),
+        "randint": (aten.randint, aten.randint_like),
+        "randn": (aten.randn, aten.randn_like),
+        "random": (aten.random, aten.random_),
+        "randperm": (aten.randperm,),
+        "uniform": (aten.uniform, aten.uniform_),
+    }.items()
+    for packet in packets
+}
 
 
 class Ordinals:
@@ -27,19 +51,20 @@ class Ordinals:
         self._seen: dict[int, int] = {}
 
     def next(self) -> int:
+        """Return the number of the draw that is about to happen. Refuses a step that has reseeded the generator."""
         token = int(torch.randint(2**62, (), device="cpu"))
         if token not in self._seen:
             if token != int(torch.randint(2**62, (), generator=self._expected, device="cpu")):
-                raise Untraceable(
+                refuse(
                     "the step seeds PyTorch's generator", "Seed the program once, with trainhlo.export(..., seed=...)."
                 )
             self._seen[token] = len(self._seen)
         return self._seen[token]
 
     def check_moved_on(self) -> None:
-        """A step that ends by rewinding the generator repeats its draws in eager, and would not in the program."""
+        """Refuse a step that ends by rewinding the generator: eager would repeat its draws."""
         if not torch.equal(torch.get_rng_state(), self._expected.get_state()) and self._seen:
-            raise Untraceable(
+            refuse(
                 "the step draws random numbers and then resets PyTorch's generator",
                 "Remove the reset (fork_rng, set_rng_state or manual_seed), or pass fixed noise as an argument.",
             )
@@ -105,37 +130,40 @@ def _sample(name: str, uniform: Uniform, shape: Any, dtype: torch.dtype, given: 
     return None
 
 
-def is_random(op: Any) -> bool:
-    # Attention kernels carry the tag for their dropout, which the CPU's does not have.
-    return torch.Tag.nondeterministic_seeded in op.tags and not any(
-        kernel in op.name() for kernel in ("attention", "rnn", "lstm", "gru")
-    )
+def is_random(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether a call of an op draws random numbers."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    # Fused attention and RNN kernels carry the tag for the sake of a dropout that is usually off.
+    given = schemas.bind(op, args, kwargs)
+    is_off = given.get("dropout_p", given.get("dropout")) == 0 or given.get("train") is False
+    return op.overloadpacket in _DISTRIBUTIONS or not is_off
 
 
 def draw(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], source: Callable[[Any, Any], torch.Tensor]) -> Any:
-    """Does what the random op does, with `source(shape, device)` for its uniform numbers."""
+    """Do what a random op does, with `source(shape, device)` as the supply of uniform numbers."""
     given = schemas.bind(op, args, kwargs)
     if given.get("generator") not in (None, torch.default_generator):
-        raise Untraceable(
+        refuse(
             "the step draws from a torch.Generator of its own, whose state the program cannot carry",
             "Leave out generator=, and seed the program with trainhlo.export(..., seed=...).",
         )
-    name = op.overloadpacket.__name__.removesuffix("_").removesuffix("_like").removesuffix("_functional")
+    name = _DISTRIBUTIONS.get(op.overloadpacket, "")
     tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
     device = given.get("device") or (tensors[0].device if tensors else "cpu")
 
     def uniform(shape: Any) -> torch.Tensor:
         return source(tuple(shape), device)
 
-    if name == "native_dropout":
+    if name == "dropout":
         x, p = given["input"], 0.0 if given["train"] is False else given["p"]
         keep = uniform(x.shape) < 1 - p
         return x * keep * (1 / (1 - p) if p < 1 else 0.0), keep
-    if op in (torch.ops.aten.rrelu_with_noise.default, torch.ops.aten.rrelu_with_noise_.default):
+    if op in (aten.rrelu_with_noise.default, aten.rrelu_with_noise_.default):
         x, low, high = given["self"], given["lower"], given["upper"]
         slope = uniform(x.shape) * (high - low) + low if given["training"] else torch.full_like(x, (low + high) / 2)
         noise = given["noise"].copy_(torch.where(x > 0, 1.0, slope))
-        return x * noise if op is torch.ops.aten.rrelu_with_noise.default else x.mul_(noise)
+        return x * noise if op is aten.rrelu_with_noise.default else x.mul_(noise)
 
     target = next((given[argument] for argument in schemas.written_arguments(op)), None)
     if name in ("randint", "randperm") and not tensors:
@@ -147,7 +175,7 @@ def draw(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], source: Callabl
     shape = given["size"] if "size" in given else torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
     value = None if dtype.is_complex else _sample(name, uniform, shape, dtype, given)
     if value is None:
-        raise Untraceable(
+        refuse(
             f"the random op {op} has no counterpart in the program",
             "Build the draw from torch.rand or torch.randn, or draw outside the step and pass it as an argument.",
         )

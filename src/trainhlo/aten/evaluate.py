@@ -1,4 +1,4 @@
-"""Runs part of a graph in eager PyTorch, when tracing needs a value."""
+"""Computes a node's value with eager PyTorch, for when Python needs one during tracing."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ aten = torch.ops.aten
 
 
 def settled(node: g.Node) -> bool | None:
-    """The answer to `torch.rand([]) < 0`, which LayerDrop asks even when it is turned off."""
+    """Return False for `torch.rand([]) < 0`, which LayerDrop asks even when it is off, and otherwise None."""
     if node.target is aten.lt.Scalar and node.args[0].target == g.UNIFORM and node.args[1] <= 0:
         return False
     return None
 
 
 def evaluate(result: g.Node, known: Mapping[g.Node, torch.Tensor]) -> torch.Tensor:
-    """`known` has the value of every input that `result` needs."""
+    """Return a node's value. `known` must have the value of every input that it needs."""
     values: dict[g.Node, Any] = dict(known)
     for node in g.ancestors([result], stop=known):
         if node in known:

@@ -11,7 +11,7 @@ from trainhlo.aten.graph import Graph, Node
 
 
 def free_nodes(results: Sequence[Node], edge: Sequence[Node], is_inside: Callable[[Node], bool]) -> list[Node]:
-    """What `results` need from outside, beyond `edge`. Constants count as inside. Keys of random draws come last."""
+    """List what `results` need from outside, beyond `edge`. Constants count as inside; draw keys come last."""
     seen, pending, free = set(edge), list(results), []
     while pending:
         node = pending.pop()
@@ -34,7 +34,10 @@ def outline(
     results: Sequence[Node],
     own_marks: Sequence[Node] = (),
 ) -> list[Node]:
-    """Nodes equal to `results`, computed by one composite from `edge`. Each of `own_marks` stands for its operand."""
+    """Return nodes that equal `results`, computed by one composite node whose operands are `edge`.
+
+    A `MARK` node that is among `own_marks` is left out, and the composite gets the node behind it.
+    """
     parameters = [graph.input(("parameter", index), node.meta) for index, node in enumerate(edge)]
     body = g.Function(tuple(parameters), tuple(graph.substitute(results, dict(zip(edge, parameters, strict=True)))))
     region = g.Region(name, json.dumps(attributes), version, body)

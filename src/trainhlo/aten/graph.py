@@ -1,6 +1,6 @@
-"""The captured program: a pure graph of ATen ops in which equal computations are one node.
+"""Defines the graph that capture builds: pure ATen ops, in which equal computations are one node.
 
-Sharing equal nodes makes "did two traces compute the same?" a matter of identity.
+Two traces have therefore computed the same exactly if their results are the same node objects.
 """
 
 from __future__ import annotations
@@ -32,6 +32,8 @@ _REARRANGEMENTS = {aten.view.default, aten.t.default, aten.transpose.int, aten.p
 
 
 class Meta(NamedTuple):
+    """The shape and dtype of a tensor."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -42,6 +44,8 @@ class Meta(NamedTuple):
 
 @dataclass(eq=False, slots=True, repr=False)
 class Node:
+    """One op with its arguments, among which other nodes stand for tensors. Only `Graph.add` makes one."""
+
     target: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -56,12 +60,15 @@ class Node:
 
 
 class Literal:
-    """A tensor that compares by value."""
+    """The value of a constant. Unlike a tensor, it is hashable and compares by its contents."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         content = self.tensor.flatten().view(torch.uint8).numpy().tobytes()
         self._key = (Meta.of(tensor), hashlib.sha256(content).digest())
+
+    def __repr__(self) -> str:
+        return str(self.tensor.tolist()) if self.tensor.numel() <= 8 else "..."
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -70,20 +77,26 @@ class Literal:
         return isinstance(other, Literal) and self._key == other._key
 
 
+class SymbolicNumber:
+    """Base class of the objects that pass for Python numbers while a step is traced, and hold a node."""
+
+
 @dataclass(frozen=True)
 class Function:
+    """The part of a graph that leads from some input nodes to some result nodes."""
+
     parameters: tuple[Node, ...]
     results: tuple[Node, ...]
 
 
 @dataclass(frozen=True)
 class Region:
-    """What a composite node stands for. Equal regions share one decomposition."""
+    """The name, attributes and body of a composite node. Equal regions share one decomposition."""
 
     name: str
     attributes: str  # JSON
     version: int
-    body: Function
+    body: Function = field(repr=False)
 
 
 def fingerprint(
@@ -102,7 +115,7 @@ def fingerprint(
 
 
 def ancestors(results: Iterable[Node], stop: Collection[Node] = ()) -> list[Node]:
-    """The nodes that `results` need, operands first. Nodes in `stop` are included but not entered."""
+    """List the nodes that `results` need, operands first. Nodes in `stop` are included but not entered."""
     seen = set(results)
     pending = list(seen)
     while pending:
@@ -116,12 +129,15 @@ def ancestors(results: Iterable[Node], stop: Collection[Node] = ()) -> list[Node
 
 @dataclass
 class Graph:
+    """Makes nodes, and returns the existing one when the same computation is asked for again."""
+
     origin: Origin = field(default_factory=Origin)  # given to the nodes that are added next
     listeners: list[set[Node]] = field(default_factory=list)  # each collects the nodes that are asked for
     used: set[Node] = field(default_factory=set)  # the operands of any node
     _nodes: dict[Any, Node] = field(default_factory=dict)
 
     def add(self, target: Any, args: tuple[Any, ...], meta: Any, kwargs: dict[str, Any] | None = None) -> Node:
+        """Return the node for `target(*args, **kwargs)`, whose result has the shape and dtype `meta`."""
         if target in _REARRANGEMENTS and args[0].target is aten.full.default:
             return self.full(args[0].args[1], meta)
         kwargs = kwargs or {}
@@ -166,11 +182,13 @@ class Graph:
         return self.add(PICK, (node, index), node.meta[index])
 
     def with_operands(self, node: Node, replace: Callable[[Node], Node]) -> Node:
+        """Return the node that does what `node` does, on `replace(operand)` for each of its operands."""
         self.origin = node.origin
         args, kwargs = tree.map_leaves(replace, (node.args, node.kwargs), of=Node)
         return self.add(node.target, args, node.meta, kwargs)
 
     def substitute(self, results: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+        """Return `results` as they would be if each key of `replacements` were its value."""
         results = list(results)
         origin, mapped = self.origin, dict(replacements)
         for node in ancestors(results, stop=replacements):

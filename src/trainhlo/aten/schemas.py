@@ -1,4 +1,4 @@
-"""What an op's schema says: its arguments in one form, what it writes, and its pure counterpart."""
+"""Answers questions from an op's schema: what its arguments are, which it writes, and what its pure form is."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _parameters(op: Any) -> list[tuple[str, bool, Any]]:
 
 
 def bind(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Every argument by name, in the schema's order."""
+    """Return every argument of a call by name, in the schema's order and with defaults filled in."""
     return {
         name: args[position] if position < len(args) else kwargs.get(name, default)
         for position, (name, _, default) in enumerate(_parameters(op))
@@ -29,7 +29,7 @@ def bind(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, An
 
 
 def unbind(op: Any, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments as a lowering gets them."""
+    """Turn the result of `bind` into the `(args, kwargs)` that a lowering gets."""
     kept = [(name, by_keyword) for name, by_keyword, _ in _parameters(op) if name not in PLACEMENT]
     args = tuple(named[name] for name, by_keyword in kept if not by_keyword)
     return args, {name: named[name] for name, by_keyword in kept if by_keyword}
@@ -48,7 +48,7 @@ def returns_what_it_writes(op: Any) -> bool:
 
 @functools.cache
 def pure_counterpart(op: Any) -> Any:
-    """`add.Tensor` for `add_.Tensor` and for `add.out`; None if there is no such op."""
+    """Return the op that computes the same without writing, such as `add` for `add_`, or None."""
     name = op.overloadpacket.__name__
     if name.startswith("__i"):
         name = "__" + name[3:]
@@ -69,5 +69,5 @@ def pure_counterpart(op: Any) -> Any:
 
 
 def with_lists(args: tuple[Any, ...]) -> list[Any]:
-    """Nodes keep lists as tuples, and PyTorch's Python kernels expect lists."""
+    """Turn tuples among the arguments into lists, which PyTorch's Python kernels expect."""
     return [list(arg) if isinstance(arg, tuple) else arg for arg in args]

@@ -1,7 +1,7 @@
-"""The random bits of an exported step: Threefry-2x32 with 20 rounds (Salmon et al., SC 2011).
+"""Generates the random bits of an exported step: Threefry-2x32 with 20 rounds (Salmon et al., SC 2011).
 
-The functions take NumPy or JAX arrays alike, so the eager reference draws exactly what the program draws.
-`jax.random` is not used: its bits depend on global settings, and it lowers differently on each platform.
+The functions take NumPy or JAX arrays alike, with `xp` as that library, so the eager reference draws exactly what the
+program draws. `jax.random` is not used: its bits depend on global settings, and it lowers differently on each platform.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
 def threefry(key: Any, left: Any, right: Any) -> tuple[Any, Any]:
-    """Encrypts two uint32 vectors with a uint32[2] key."""
+    """Encrypt two uint32 vectors with a uint32[2] key."""
     words = (key[:1], key[1:], key[:1] ^ key[1:] ^ np.uint32(0x1BD11BDA))
     left, right = left + words[0], right + words[1]
     for block in range(1, 6):
@@ -24,7 +24,7 @@ def threefry(key: Any, left: Any, right: Any) -> tuple[Any, Any]:
 
 
 def first_rng(seed: int) -> np.ndarray:
-    """The state `rng`: the seed, and the number of steps taken."""
+    """Return the initial value of the state `rng`: the seed, and 0 for the number of steps taken."""
     return np.array([seed, 0], np.uint32)
 
 
@@ -33,10 +33,11 @@ def next_rng(rng: Any) -> Any:
 
 
 def draw_key(xp: Any, rng: Any, ordinal: int) -> Any:
+    """Return the key of a step's draw number `ordinal`."""
     return xp.concatenate(threefry(rng, np.array([ordinal], np.uint32), np.zeros(1, np.uint32)))
 
 
 def uniform(xp: Any, key: Any, shape: tuple[int, ...]) -> Any:
-    """float32 multiples of 2**-24 in [0, 1)."""
+    """Draw float32 multiples of 2**-24 in [0, 1)."""
     bits, _ = threefry(key, xp.arange(int(np.prod(shape)), dtype=np.uint32), np.zeros(1, np.uint32))
     return ((bits >> np.uint32(8)).astype(np.float32) * np.float32(2**-24)).reshape(shape)

@@ -1,15 +1,17 @@
-"""Every private PyTorch API that capture needs. tests/aten/test_torch_private.py notices when one moves."""
+"""Wraps the private PyTorch APIs that trainhlo needs. tests/aten/test_torch_private.py fails when one moves."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import sys
 import types
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
+from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensor,
@@ -30,22 +32,50 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 class PlainDispatchMode(TorchDispatchMode):
+    """A `TorchDispatchMode` that does not import Dynamo."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # The default wraps the handler for Dynamo's sake, which costs seconds of imports.
         return False
 
 
-def without_dispatch_modes() -> AbstractContextManager[Any]:
-    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
-
-
-def without_function_modes() -> AbstractContextManager[Any]:
+def without_function_modes() -> contextlib.AbstractContextManager[Any]:
+    """Turn off `__torch_function__`, of modes and of subclasses."""
     return torch._C.DisableTorchFunction()
 
 
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Turn off function and dispatch modes, so that our own calls of PyTorch are not recorded."""
+    is_dispatching = torch._C._len_torch_dispatch_stack()
+    with without_function_modes(), _disable_current_modes() if is_dispatching else contextlib.nullcontext():
+        yield
+
+
+def without_torch_compile() -> contextlib.AbstractContextManager[Any]:
+    """Run compiled models as they are written, so that their ops are seen."""
+    # Nothing is compiled unless Dynamo is imported, and importing it takes seconds.
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+
+
+def decomposition(op: Any) -> Callable[..., Any] | None:
+    """Return the Python function in which PyTorch writes an op in terms of simpler ones, if it has one."""
+    return decomposition_table.get(op)
+
+
+@functools.cache
+def foreach_methods() -> dict[Any, str]:
+    """Map each of PyTorch's ops on lists of tensors, as a function and as an op, to the method that it applies."""
+    names = [name for name in dir(torch) if name.startswith("_foreach_")]
+    holders = (torch, torch.ops.aten)
+    return {
+        getattr(each, name): name.removeprefix("_foreach_") for name in names for each in holders if hasattr(each, name)
+    }
+
+
 def fake_strided(mode: FakeTensorMode, like: torch.Tensor) -> torch.Tensor:
-    """A fake with storage of its own, and `like`'s shape, strides, offset, dtype and device."""
+    """Make a fake tensor with storage of its own, and `like`'s shape, strides, offset, dtype and device."""
     offset = int(like.storage_offset())
     span = offset + 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
     memory = torch.empty(max(span, 0), dtype=like.dtype, device="meta")
@@ -65,7 +95,7 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor under `torch.func.grad`'s wrappers."""
+    """Return the tensor under `torch.func.grad`'s wrappers."""
     while torch._C._functorch.is_gradtrackingtensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
@@ -77,7 +107,7 @@ def schema(op: Any) -> Any:
 
 @functools.cache
 def composite_kernel(op: Any) -> Callable[..., Any] | None:
-    """The C++ kernel of an op that eager only ever runs as other ops."""
+    """Return the C++ kernel of an op that eager only ever runs as other ops, or None for another op."""
     if not torch._C._dispatch_has_kernel(op.name()):
         return None
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
@@ -87,12 +117,12 @@ def composite_kernel(op: Any) -> Callable[..., Any] | None:
 
 
 def newest_autograd_node() -> int:
-    """The sequence number of the autograd node that was created last."""
+    """Return the sequence number of the autograd node that was created last."""
     return torch.autograd._get_sequence_nr() - 1
 
 
 def running_autograd_node() -> int | None:
-    """The sequence number of the autograd node whose backward is running."""
+    """Return the sequence number of the autograd node whose backward is running, if one is."""
     node: Any = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
 
@@ -102,13 +132,13 @@ def gradient_hooks(tensor: torch.Tensor) -> dict[str, Any]:
 
 
 def module_stores(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """The dicts that hold a module's own parameters, buffers and children."""
+    """Return the dicts that hold a module's own parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules
 
 
 @functools.cache
 def past_torch_function(function: Any) -> Callable[..., Any]:
-    """A copy of one of torch's Python functions that runs its body although a function mode is on."""
+    """Copy one of torch's Python functions, so that it runs its body although a function mode is on."""
     checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     namespace = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
     copy = types.FunctionType(function.__code__, namespace, None, function.__defaults__, function.__closure__)
@@ -117,13 +147,13 @@ def past_torch_function(function: Any) -> Callable[..., Any]:
 
 
 def enable_backend(backend: Any, enabled: bool) -> None:
-    """Works also where PyTorch's test tools have frozen the flags. `backend.flags()` would reset the other ones."""
+    """Switch one back end, also if PyTorch's test tools have frozen it. `flags()` would reset other flags."""
     with torch.backends.__allow_nonbracketed_mutation():
         backend.enabled = enabled
 
 
 def tracing_overrides() -> list[tuple[Any, str, Any]]:
-    """(owner, attribute, value) to set while tracing."""
+    """List the private attributes to set while tracing, as (owner, attribute, value)."""
     from torch.optim import asgd, radam
 
     # An optimizer then skips its check that the parameters are on a GPU and the step counts beside them.

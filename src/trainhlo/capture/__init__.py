@@ -1,1 +1,1 @@
-"""A step function becomes a pure ATen graph. Needs torch, never jax."""
+"""Turns a Python step into a pure graph of ATen ops. Start with `driver.py`."""

@@ -1,51 +1,36 @@
-"""The state during tracing: what each place holds when a call begins, and what a call leaves there."""
+"""Makes each piece of a step's state an input of the graph, and reads what a traced call leaves in its place."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from trainhlo.artifact.state_names import HYPER_PARAMETER, SLOT
 from trainhlo.aten.functionalize.storage import Storage
 from trainhlo.aten.graph import Meta, Node
-from trainhlo.aten.source import Untraceable
+from trainhlo.aten.source import refuse
 from trainhlo.capture.trace.dispatch_mode import Tracer
-from trainhlo.capture.trace.real_tensors import identity, unusable
+from trainhlo.capture.trace.inputs import StateInput
 from trainhlo.capture.trace.scalars import Number
 from trainhlo.eager import naming
 from trainhlo.eager.step_function import Step
+from trainhlo.eager.tensors import identity, unusable
 
 
-@dataclass(eq=False)
-class Variable:
-    """One piece of state, under all its names."""
+class StateInputs:
+    """The `StateInput`s of one export, in the order of the signature."""
 
-    entries: list[naming.Entry]
-    node: Node
-    initial: torch.Tensor | None  # None for a slot that the first call creates
-    storage: Storage | None = None  # None for a Python number
-    known: float | None = None
-
-    @property
-    def name(self) -> str:
-        return self.entries[0].name
-
-    @property
-    def kind(self) -> str:
-        return self.entries[0].kind
-
-
-class Variables:
     def __init__(self, step: Step, tracer: Tracer) -> None:
         self._step, self._tracer = step, tracer
-        self._all: list[Variable] = []
+        self._all: list[StateInput] = []
         self._tensors: dict[naming.Entry, torch.Tensor] = {}  # what each place holds when a call begins
         self.constants: dict[str, Any] = {}  # numbers that are not state, unless the first call changes them
-        entries = sorted(naming.entries(step.objects).values(), key=lambda entry: entry.kind == "attribute")
-        self._is_wide = any(entry.get().dtype is torch.float64 for entry in entries if entry.kind == "tensor")
-        by_identity: dict[Any, Variable] = {}
+        entries = sorted(naming.entries(step.objects).values(), key=lambda entry: entry.is_attribute)
+        weights = (entry for entry in entries if entry.kind not in (SLOT, HYPER_PARAMETER) and not entry.is_attribute)
+        self._is_wide = any(entry.get().dtype is torch.float64 for entry in weights)
+        by_identity: dict[Any, StateInput] = {}
         for entry in filter(self._is_state, entries):
             value = entry.get()
             if isinstance(value, torch.Tensor):
@@ -56,7 +41,7 @@ class Variables:
             by_identity[key].entries.append(entry)
         self._all = list(by_identity.values())
 
-    def __iter__(self) -> Iterator[Variable]:
+    def __iter__(self) -> Iterator[StateInput]:
         return iter(self._all)
 
     def _is_state(self, entry: naming.Entry) -> bool:
@@ -66,61 +51,61 @@ class Variables:
                 self.constants[entry.name] = value
             return naming.can_vary(entry)
         problem = unusable(value)
-        if problem and entry.kind != "attribute" and not self._step.is_optional(entry.name):
-            raise Untraceable(f"{entry.name} is {problem[0]}", problem[1])
+        if problem and not entry.is_attribute and not self._step.is_optional(entry.name):
+            refuse(f"{entry.name} is {problem[0]}", problem[1])
         return not problem
 
-    def _declare(self, entry: naming.Entry) -> Variable:
+    def _declare(self, entry: naming.Entry) -> StateInput:
         value, initial = entry.get(), naming.as_tensor(entry, self._is_wide)
         if isinstance(value, torch.Tensor):
-            twin = self._tracer.twin(value)
-            return Variable([], twin.start, initial, twin.storage)
+            stand_in = self._tracer.real_tensors.stand_in(value)
+            return StateInput([], stand_in.start, initial, stand_in.storage)
         node = self._tracer.graph.input(entry.name, Meta.of(initial))
-        self._tracer.pinnable[node] = initial
-        return Variable([], node, initial, known=float(value) if entry.kind == "hyper" else None)
+        self._tracer.assumptions.allow_pinning(node, initial)
+        return StateInput([], node, initial, known=float(value) if entry.kind == HYPER_PARAMETER else None)
 
     def adopt_new_slots(self) -> None:
-        """What the first call has added to the optimizers is state from the second on."""
+        """Make inputs of what the first call has added to the optimizers, for the later calls."""
         tracer = self._tracer
-        named = {entry.name for variable in self for entry in variable.entries}
-        by_place: dict[Any, Variable] = {}
+        named = {entry.name for piece in self for entry in piece.entries}
+        by_place: dict[Any, StateInput] = {}
         for name, entry in naming.entries(self._step.objects).items():
             value = entry.get()
             unchanged = type(value) in (int, float) and name in self.constants and value == self.constants[name]
-            if name in named or entry.kind not in ("slot", "hyper") or unchanged:
+            if name in named or entry.kind not in (SLOT, HYPER_PARAMETER) or unchanged:
                 continue
             if _place(entry) not in by_place:
-                variable = by_place[_place(entry)] = Variable(
+                piece = by_place[_place(entry)] = StateInput(
                     [], tracer.graph.input(name, self.node_of(value).meta), None
                 )
                 if isinstance(value, torch.Tensor):
-                    self._tensors[entry] = tracer.tensor_like(variable.node, value)
-                    variable.storage = tracer.storage_of(self._tensors[entry])
-            variable = by_place[_place(entry)]
-            variable.entries.append(entry)
-            if variable.storage is not None:
-                self._tensors[entry] = self._tensors[variable.entries[0]]
+                    self._tensors[entry] = tracer.tensor_like(piece.node, value)
+                    piece.storage = tracer.storage_of(self._tensors[entry])
+            piece = by_place[_place(entry)]
+            piece.entries.append(entry)
+            if piece.storage is not None:
+                self._tensors[entry] = self._tensors[piece.entry]
         self._all += by_place.values()
 
     def lasting_storages(self) -> dict[Storage, Node]:
-        """Those that `rewind` resets, and to what. Any other is left over from an earlier call."""
-        twins = (twin for twin in self._tracer.twins.values() if not self._tracer.is_gradient(twin))
-        return {twin.storage: twin.start for twin in twins} | {each.storage: each.node for each in self if each.storage}
+        """Map each storage that `rewind` resets to its start value. Any other is a call's leftover."""
+        return {each.storage: each.start for each in self._tracer.real_tensors.lasting()} | {
+            each.storage: each.node for each in self if each.storage
+        }
 
     def rewind(self) -> None:
-        """Puts the state back to what a call starts from. The rest of Python's state stays as the last call left it."""
-        self._tracer.forget_rebinding()
+        """Make the state hold its input nodes again. Python's other objects stay as the last call left them."""
+        self._tracer.real_tensors.forget_rebinding()
         for storage, node in self.lasting_storages().items():
             storage.reset(node)
         current = naming.entries(self._step.objects)
-        for variable in self:
-            for entry in variable.entries:
-                start = (
-                    self._tensors[entry] if variable.storage else Number(self._tracer, variable.node, variable.known)
-                )
+        for piece in self:
+            for entry in piece.entries:
+                start = self._tensors[entry] if piece.storage else Number(self._tracer, piece.node, piece.known)
                 current.get(entry.name, entry).set(start)
 
     def node_of(self, value: Any, dtype: torch.dtype | None = None) -> Node:
+        """Return the node for a tensor, a `Number` or a plain number. `dtype` applies to the last two."""
         graph = self._tracer.graph
         if isinstance(value, torch.Tensor):
             return self._tracer.node(value)
@@ -129,32 +114,32 @@ class Variables:
         real = torch.float64 if self._is_wide else torch.float32
         return graph.full(value, Meta((), dtype or (real if isinstance(value, float) else torch.int64)))
 
-    def read(self) -> tuple[dict[Variable, Node | None], dict[Variable, Storage]]:
-        """Each variable's value now, or None if it is gone or has another type; and the storage that holds it."""
+    def read(self) -> tuple[dict[StateInput, Node | None], dict[StateInput, Storage]]:
+        """Return each piece's present node, or None if it is gone or has another type; and its storage."""
         current = naming.entries(self._step.objects)
-        finals: dict[Variable, Node | None] = {}
-        storages: dict[Variable, Storage] = {}
-        for variable in self:
-            values = [current[entry.name].get() if entry.name in current else None for entry in variable.entries]
-            dtype = variable.node.meta.dtype
-            if variable.storage is None and not dtype.is_floating_point and isinstance(values[0], float):
-                raise Untraceable(f"{variable.name} starts as an int and becomes a float", "Start it as a float: 0.0.")
+        finals: dict[StateInput, Node | None] = {}
+        storages: dict[StateInput, Storage] = {}
+        for piece in self:
+            values = [current[entry.name].get() if entry.name in current else None for entry in piece.entries]
+            dtype = piece.node.meta.dtype
+            if piece.storage is None and not dtype.is_floating_point and isinstance(values[0], float):
+                refuse(f"{piece.name} starts as an int and becomes a float", "Start it as a float: 0.0.")
             nodes = [None if value is None else self.node_of(value, dtype) for value in values]
-            parted = [entry for entry, node in zip(variable.entries, nodes, strict=True) if node is not nodes[0]]
-            if any(entry.kind != "attribute" for entry in parted):
-                raise Untraceable(
-                    f"{variable.name} is tied to {parted[0].name}, and the step unties them", "Update it in place."
-                )
+            parted = [entry for entry, node in zip(piece.entries, nodes, strict=True) if node is not nodes[0]]
+            if any(not entry.is_attribute for entry in parted):
+                refuse(f"{piece.name} is tied to {parted[0].name}, and the step unties them", "Update it in place.")
             # An attribute that has gone its own way is ordinary Python state from here on.
-            variable.entries = [entry for entry in variable.entries if entry not in parted]
-            finals[variable] = nodes[0] if nodes[0] is not None and nodes[0].meta == variable.node.meta else None
-            if isinstance(values[0], torch.Tensor) and variable.storage is not None:
-                storages[variable] = self._tracer.storage_of(values[0])
+            piece.entries = [entry for entry in piece.entries if entry not in parted]
+            finals[piece] = nodes[0] if nodes[0] is not None and nodes[0].meta == piece.node.meta else None
+            if isinstance(values[0], torch.Tensor) and piece.storage is not None:
+                storages[piece] = self._tracer.storage_of(values[0])
         return finals, storages
 
     def labels(self) -> dict[Node, str]:
-        """The last part of the name of each slot, and then of each hyper-parameter."""
-        entries = {each.node: each.entries[0] for kind in ("slot", "hyper") for each in self if each.kind == kind}
+        """Return short names for the inputs of slots and then of hyper-parameters, such as `exp_avg`."""
+        entries = {
+            each.node: each.entry for kind in (SLOT, HYPER_PARAMETER) for each in self if each.entry.kind == kind
+        }
         return {
             node: str(entry.key) if entry.position is None else f"{entry.key}.{entry.position}"
             for node, entry in entries.items()

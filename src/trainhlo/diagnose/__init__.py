@@ -1,1 +1,1 @@
-"""Checking a runtime against eager PyTorch, and finding out what a step needs or why it fails. No torch here."""
+"""Checks a runtime against eager PyTorch's results, and finds out what a step needs or why it fails."""

@@ -1,7 +1,7 @@
-"""Finding the first op that a runtime rejects or gets wrong.
+"""Finds the first op that a runtime rejects or gets wrong.
 
-Each op runs alone, on the values that a trusted runtime computed for it, so that no error hides or feeds another.
-A fault that needs several ops, as one of fusion does, is then found by halving the run of ops that the runtime gets.
+Each op runs alone, on the values that a trusted runtime computed for it, so that no error hides or feeds another. A
+fault that needs several ops, as one of fusion does, is then found by halving the run of ops that the runtime gets.
 """
 
 import bisect as binary_search
@@ -33,12 +33,19 @@ _ROUNDED_ONCE = {"add", "subtract", "multiply"}
 
 @dataclass(frozen=True)
 class Fault:
-    """The op, or the run of ops, that a runtime rejects or gets wrong. Print it for a summary."""
+    """The op, or the run of ops, that a runtime rejects or gets wrong. Print it for a summary.
+
+    Attributes:
+        ops: The ops' names.
+        problem: The runtime's error, or how far its result is off.
+        origin: The layer and source line of the last op.
+        reproducer: A step made of these ops alone, with their real inputs and expected outputs as its reference.
+    """
 
     ops: tuple[str, ...]
     problem: str
-    origin: Origin  # of the last op
-    reproducer: ExportedStep  # the ops alone, with their real inputs and expected outputs as its reference
+    origin: Origin
+    reproducer: ExportedStep
 
     def __str__(self) -> str:
         origin, signature = self.origin, self.reproducer.signature
@@ -56,7 +63,14 @@ class Fault:
         return "\n".join([f"First fault: {what} ({inputs}) -> ({outputs})", *lines])
 
     def save(self, path: files.PathLike) -> None:
-        """Writes the reproducer as an artifact, with its module also as text in `module.mlir`."""
+        """Write the reproducer as an artifact, with its module also as text in `module.mlir`.
+
+        Args:
+            path: The folder, as for `ExportedStep.save`.
+
+        Raises:
+            ArtifactError: The path holds something else, or cannot be written.
+        """
         self.reproducer.save(path)
         with files.replacing(Path(path, "module.mlir")) as staging:
             staging.write_text(self.reproducer.mlir_module(), encoding="utf-8")
@@ -65,7 +79,22 @@ class Fault:
 def bisect(
     exported: ExportedStep, runtime: Runtime, device: Any = None, *, against: Runtime | None = None
 ) -> Fault | None:
-    """The first fault of a runtime on this step, or None if it passes `verify`. `against` is the runtime to trust."""
+    """Find the first op of a step that a runtime rejects or gets wrong.
+
+    Args:
+        exported: The step. It must have a reference.
+        runtime: The runtime to examine, as for `ExportedStep.compile`.
+        device: A device of that runtime.
+        against: The runtime to trust. By default XLA on the CPU or, to examine that, StableHLO's interpreter.
+
+    Returns:
+        The fault, which can be printed and saved as a reproducer, or None if the runtime passes `verify`.
+
+    Raises:
+        VerificationError: There is no reference, the trusted runtime fails too, or no run of ops shows the fault.
+        CompileError: A runtime cannot be loaded.
+        ArgumentError: A runtime's name is unknown.
+    """
     find_factory(runtime)
     try:
         mismatches = compare(exported, runtime, device).mismatches
@@ -93,6 +122,8 @@ def bisect(
 
 
 class _Runner:
+    """Compiles and runs excerpts of a module on one runtime."""
+
     def __init__(self, runtime: Runtime, device: Any) -> None:
         self.runtime, self.device = runtime, device
         # A network repeats its ops, so most are compiled once.
@@ -109,6 +140,8 @@ class _Runner:
 
 
 class _Search:
+    """Looks for the ops on which the suspect runtime departs from the trusted one, in one reference case."""
+
     def __init__(
         self, module: ir.Module, exported: ExportedStep, index: int, suspect: _Runner, trusted: _Runner
     ) -> None:
@@ -118,7 +151,7 @@ class _Search:
         self._arguments = self._case.arguments(exported.signature, exported.initial_state)
 
     def _open(self, name: str, arguments: Sequence[np.ndarray]) -> tuple[list[ir.Op], dict[ir.Value, np.ndarray]]:
-        """A function's ops, its return last, and the values of its arguments."""
+        """Return a function's ops, ending with its return, and the values of its arguments."""
         block = ir.body(self._functions[name])
         return [op.operation for op in block.operations], dict(zip(block.arguments, arguments, strict=True))
 
@@ -127,7 +160,7 @@ class _Search:
         return found if isinstance(found, Fault) else None
 
     def _walk(self, name: str, arguments: Sequence[np.ndarray], caller: Origin) -> Fault | list[np.ndarray]:
-        """Runs a function op by op. Returns the first fault, or the function's results."""
+        """Run a function op by op. Return the first fault, or the function's results."""
         ops, values = self._open(name, arguments)
         last_use = {value: op for op in ops for value in values_read([op])}
         for op in ops[:-1]:
@@ -170,7 +203,7 @@ class _Search:
         return ""
 
     def shortest_run(self) -> Fault | None:
-        """The shortest run of ops that fails `verify` on the suspect, when the trusted runtime does the rest."""
+        """Find the shortest run of ops that fails `verify` when the trusted runtime does the rest."""
         ops, arguments = self._open("main", self._arguments)
 
         def advance(runner: _Runner, start: int, stop: int, values: dict[ir.Value, np.ndarray]) -> Excerpt:
@@ -210,7 +243,7 @@ class _Search:
 
 
 def _tolerance(kind: str, expected: np.ndarray, magnitude: np.ndarray) -> float:
-    """How far two correct runtimes can be apart on one op."""
+    """Return how far two correct runtimes can be apart on one op."""
     if is_exact(expected.dtype.name):
         return 0.0
     info = ml_dtypes.finfo(expected.dtype)

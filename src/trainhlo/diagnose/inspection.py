@@ -1,4 +1,4 @@
-"""What a step asks of a runtime: its signature, its ops, its composites and its work."""
+"""Summarizes what a step asks of a runtime: its signature, its ops, its composites and its FLOPs."""
 
 import dataclasses
 import math
@@ -19,7 +19,7 @@ _STATE_SHOWN = 12
 def executed_ops(
     module: ir.Module, has_kernel: Callable[[str], bool] = lambda name: False
 ) -> Iterator[tuple[ir.Op, Origin]]:
-    """The ops that `@main` reaches, a function's once for each call. Leaves out the composites that have a kernel."""
+    """Yield the ops that `@main` runs, a function's once for each call. Skip composites that have a kernel."""
     bodies = {name: ir.walk(function) for name, function in ir.functions(module).items()}
 
     def visit(name: str, caller: Origin) -> Iterator[tuple[ir.Op, Origin]]:
@@ -39,7 +39,7 @@ def executed_ops(
 
 
 def summarize(exported: ExportedStep) -> dict[str, Any]:
-    """The facts that `trainhlo inspect --json` prints."""
+    """Return the facts that `trainhlo inspect --json` prints."""
     ops: dict[str, Counter[str]] = defaultdict(Counter)
     composites: Counter[tuple[Any, ...]] = Counter()
     flops = 0
@@ -71,7 +71,7 @@ def _types(values: Any) -> tuple[str, ...]:
 
 
 def _dtype_label(op: ir.Op) -> str:
-    """The type that an op computes in. A change of type is another kernel, so it shows both."""
+    """Return the dtype that an op computes in. A change of dtype needs another kernel, so both are shown."""
     operand, result = ([ir.shape_and_dtype(x.type)[1] for x in list(xs)[:1]] for xs in (op.operands, op.results))
     if op.name in ("stablehlo.compare", "stablehlo.is_finite"):
         return operand[0]
@@ -93,6 +93,8 @@ def _flops(op: ir.Op) -> int:
 
 
 def format_summary(summary: dict[str, Any]) -> str:
+    """Return what `trainhlo inspect` prints for the result of `summarize`."""
+
     def tensors(specs: list[dict[str, Any]]) -> list[str]:
         return table([(spec["name"], type_text(spec["dtype"], spec["shape"])) for spec in specs])
 
@@ -132,6 +134,7 @@ def format_summary(summary: dict[str, Any]) -> str:
 
 
 def table(rows: list[tuple[Any, ...]]) -> list[str]:
+    """Return the rows as indented lines with aligned columns."""
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     return [
         "  " + "  ".join(f"{cell:{width}}" for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows

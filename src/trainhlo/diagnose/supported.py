@@ -1,4 +1,4 @@
-"""Comparing a step's ops with the list of those that a runtime has."""
+"""Compares a step's ops with a user's list of the ops that a runtime has."""
 
 import json
 import re
@@ -18,13 +18,13 @@ _LAYERS_SHOWN = 4
 
 
 def _key(name: str) -> str:
-    """The same for `stablehlo.dot_general`, `DOT-GENERAL` and `DotGeneralOp`."""
+    """Normalize an op's name, so that `stablehlo.dot_general`, `DOT-GENERAL` and `DotGeneralOp` are equal."""
     name = re.sub(r"^(stablehlo|mhlo|vhlo)(\.|::)", "", name.lower())
     return re.sub(r"[-_]", "", name).removesuffix("op")
 
 
 def read_op_list(path: Path) -> list[str]:
-    """The names in a file, whatever stands between them. `#` and `//` start a comment."""
+    """Return the names in a file, whatever stands between them. `#` and `//` start a comment."""
     with files.reporting("read", path), path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
@@ -36,7 +36,7 @@ def read_op_list(path: Path) -> list[str]:
 
 
 def find_missing(exported: ExportedStep, path: Path) -> dict[str, Any]:
-    """The ops that the step needs and the list lacks. A composite's name in the list stands for its decomposition."""
+    """Find the ops that the step needs and the list lacks. A listed composite needs no decomposition."""
     names = read_op_list(path)
     listed = set(map(_key, names))
     known = {_key(cls.OPERATION_NAME) for cls in vars(stablehlo).values() if hasattr(cls, "OPERATION_NAME")}
@@ -59,6 +59,8 @@ def find_missing(exported: ExportedStep, path: Path) -> dict[str, Any]:
 
 
 def format_missing(found: dict[str, Any]) -> str:
+    """Return what `trainhlo inspect --supported` prints for the result of `find_missing`."""
+
     def some(layers: list[str]) -> str:
         more = f" and {len(layers) - _LAYERS_SHOWN} more" if len(layers) > _LAYERS_SHOWN else ""
         return ", ".join(layers[:_LAYERS_SHOWN]) + more

@@ -1,4 +1,7 @@
-"""Judging a runtime: one step from the same state as eager PyTorch, tensor by tensor."""
+"""Judges a runtime by one step from the same state as eager PyTorch, tensor by tensor.
+
+Whole runs cannot be compared: training amplifies rounding errors, so two correct runs drift apart.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +22,7 @@ _SHOWN = 10
 
 @dataclass(frozen=True)
 class Comparison:
-    """One tensor of one reference case."""
+    """How far a runtime's result is from eager's, for one tensor of one reference case."""
 
     case: int
     name: str
@@ -75,7 +78,7 @@ class Report:
 
 
 def distance(got: np.ndarray, expected: np.ndarray) -> float:
-    """The L2 norm of the difference; infinite unless NaNs and infinities are in the same places."""
+    """Return the L2 norm of the difference, or infinity if NaNs and infinities are not in the same places."""
     if is_exact(expected.dtype.name):
         differs = got != expected
         # Large integers that differ can be equal as floats.
@@ -98,7 +101,22 @@ def verify(
     device: Any = None,
     kernels: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Report:
-    """Runs the reference cases on a runtime. Raises `VerificationError`, naming the tensors, unless all agree."""
+    """Check that a runtime computes what eager PyTorch computed at export.
+
+    Args:
+        exported: The step. It must have a reference.
+        runtime: The runtime to check, as for `ExportedStep.compile`.
+        device: A device of that runtime, or a `DataParallel`.
+        kernels: JAX functions to run in place of composites, by the composites' names.
+
+    Returns:
+        A report to print, which says how much of its tolerance the worst tensor uses.
+
+    Raises:
+        VerificationError: A tensor differs, or there is no reference. The message names the tensors.
+        CompileError: The runtime is missing, or cannot compile or run the module.
+        ArgumentError: An argument is wrong.
+    """
     report = compare(exported, runtime, device, kernels)
     if report.mismatches:
         raise VerificationError(str(report))
@@ -111,6 +129,7 @@ def compare(
     device: Any = None,
     kernels: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Report:
+    """Do what `verify` does, but return the report also if tensors differ."""
     if not isinstance(exported, ExportedStep):
         raise ArgumentError(
             f"expected an ExportedStep, not a {type(exported).__name__}: open a path with trainhlo.load"
@@ -126,6 +145,7 @@ def compare(
 
 
 def run_once(executable: Executable, arguments: Sequence[np.ndarray], runtime: Runtime) -> Sequence[Any]:
+    """Call an executable on copies of the arguments. Its failure becomes a `CompileError`."""
     try:
         return executable(*(np.array(array, order="C") for array in arguments))
     except Exception as error:
@@ -134,6 +154,7 @@ def run_once(executable: Executable, arguments: Sequence[np.ndarray], runtime: R
 
 
 def compare_case(signature: Signature, case: Case, index: int, results: Sequence[Any]) -> list[Comparison]:
+    """Compare the results of `@main` with those of reference case number `index`."""
     check_results(results, signature.results)
     return [
         Comparison(

@@ -1,1 +1,1 @@
-"""Working with the user's live PyTorch objects: finding, naming, running and restoring them. Nothing is traced here."""
+"""Finds, names, runs and restores the user's live PyTorch objects. Nothing is traced here."""

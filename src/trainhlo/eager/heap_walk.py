@@ -1,4 +1,4 @@
-"""The Python state that a step can reach: what is there, whether it changed, and how to put it back."""
+"""Finds the Python objects that a step can reach, and tells whether they have changed between two walks."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ import numpy as np
 import torch
 
 from trainhlo.aten import torch_private
-from trainhlo.aten.source import owner
-from trainhlo.capture.trace.scalars import Number
-from trainhlo.eager import snapshot
+from trainhlo.aten.graph import SymbolicNumber
+from trainhlo.aten.source import written_by
 
 # A data set in a list must not make export slow. Past this, only a container's length is watched.
 MAX_ITEMS = 10_000
-_MAX_ARRAY_BYTES = 2**26
+MAX_ARRAY_BYTES = 2**26
+UNSET = "<unset>"  # the value of a variable that has none
 _PLAIN = (type(None), numbers.Number, str, bytes, range, datetime.date, datetime.timedelta, torch.dtype, np.generic)
 _CLOSED_PACKAGES = ("jax", "jaxlib", "sympy", "_pytest", "pluggy", "numpy", "torch.fx.graph", "torch._", "trainhlo.")
 _OPEN_STANDARD_TYPES: tuple[type, ...] = (
@@ -51,6 +51,8 @@ _OPEN_STANDARD_TYPES += (collections.ChainMap, queue.Queue, threading.local)
 
 @dataclass(slots=True)
 class Found:
+    """One object that a walk has reached, and the way to it, such as `trainer.model.fc`."""
+
     value: Any
     path: str
     key: str  # its own variable or attribute name
@@ -59,7 +61,7 @@ class Found:
 
 @functools.lru_cache(maxsize=4096)
 def _names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals that a function and its inner functions name, and all their names."""
+    """Return the globals that a function and its inner functions use, and all the names that they use."""
     found = [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
     names = list(code.co_names)
     for inner in code.co_consts:
@@ -69,8 +71,8 @@ def _names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(dict.fromkeys(found)), tuple(dict.fromkeys(names))
 
 
-def _generator_state(value: Any) -> tuple[Any, Callable[[Any], Any]] | None:
-    """A random generator's state, and its setter."""
+def generator_state(value: Any) -> tuple[Any, Callable[[Any], Any]] | None:
+    """Return a random generator's state and the function that sets it, or None for another object."""
     if value is random or (isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)):
         return value.getstate(), value.setstate
     if value is np.random or isinstance(value, np.random.RandomState):
@@ -82,8 +84,8 @@ def _generator_state(value: Any) -> tuple[Any, Callable[[Any], Any]] | None:
 
 
 def summary(value: Any) -> Any:
-    """What must stay the same about a value, its children aside."""
-    if type(value) is Number:
+    """Return something comparable that changes when the value itself does. Its children are not looked at."""
+    if isinstance(value, SymbolicNumber):
         return "number"
     if isinstance(value, _PLAIN):
         return repr(value)
@@ -91,9 +93,9 @@ def summary(value: Any) -> Any:
         is_fake = isinstance(value, torch_private.FakeTensor)
         return ("tensor", tuple(value.shape)) if is_fake else ("tensor", id(value), value.requires_grad)
     if isinstance(value, np.ndarray):
-        sample = value.flat[:: 1 + value.nbytes // _MAX_ARRAY_BYTES]
+        sample = value.flat[:: 1 + value.nbytes // MAX_ARRAY_BYTES]
         return value.shape, hashlib.sha256(sample.tobytes()).digest()
-    if generator := _generator_state(value):
+    if generator := generator_state(value):
         return pickle.dumps(generator[0])
     if isinstance(value, (set, frozenset, bytearray)):
         return frozenset(value) if isinstance(value, (set, frozenset)) else bytes(value)
@@ -115,8 +117,12 @@ def summary(value: Any) -> Any:
     return value.__code__ if isinstance(value, types.FunctionType) else type(value)
 
 
-class Reach:
-    """A walk from the step function through variables, attributes and items, made once, when it is created."""
+class HeapWalk:
+    """A record of all that a step function reaches through variables, attributes and items.
+
+    The walk happens once, in the constructor. It starts from the objects `declared` in `state=`, so that those give the
+    paths.
+    """
 
     def __init__(self, step_fn: Callable[..., Any], declared: Mapping[str, Any]) -> None:
         self._home = (getattr(inspect.unwrap(step_fn), "__module__", None) or "").partition(".")[0]
@@ -124,7 +130,6 @@ class Reach:
         self.found: list[Found] = []
         self.places: dict[str, tuple[Any, Found]] = {}  # path -> (summary, what is there)
         self.namespaces: dict[int, dict[str, Any]] = {}  # the globals of the user's functions
-        self._undo: list[Callable[[], Any]] = []
         self._paths: dict[int, str] = {}
         roots: list[Mapping[str, Any]] = [
             declared,
@@ -141,14 +146,13 @@ class Reach:
             value, path = found.value, found.path
             while path in self.places:
                 path += "'"
-            is_leaf = type(value) is Number or isinstance(value, _PLAIN)
+            is_leaf = isinstance(value, (SymbolicNumber, *_PLAIN))
             first_path = None if is_leaf or isinstance(value, (torch.Tensor, tuple)) else self._paths.get(id(value))
             self.places[path] = (("same as", first_path) if first_path is not None else summary(value), found)
             if is_leaf or id(value) in self._paths:
                 continue
             self._paths[id(value)] = path
             self.found.append(found)
-            self._remember(value)
             for style, label, child in self.children(value):
                 bare = style == "variable" or not found.path
                 key = label if bare or style == "attribute" else f"{found.key}.{label}"
@@ -158,33 +162,29 @@ class Reach:
         return [found for found in self.found if isinstance(found.value, torch.Tensor)]
 
     def array_memory(self) -> dict[str, range]:
-        """The addresses of each NumPy array, which a tensor may share."""
+        """Return the addresses of each NumPy array by its path. A tensor may share that memory."""
         arrays = (found for found in self.found if isinstance(found.value, np.ndarray))
         return {found.path: range(*np.lib.array_utils.byte_bounds(found.value)) for found in arrays}
 
-    def changes(self, earlier: Reach) -> list[tuple[Found | None, Found | None]]:
-        """(earlier, now) for each place that differs."""
-        absent = (snapshot.UNSET, None)
+    def changes(self, earlier: HeapWalk) -> list[tuple[Found | None, Found | None]]:
+        """List (what `earlier` found, what this walk found) for each path at which they differ."""
+        absent = (UNSET, None)
         pairs = [
             (earlier.places.get(path, absent), self.places.get(path, absent)) for path in earlier.places | self.places
         ]
         return [(old[1], new[1]) for old, new in pairs if old[0] != new[0]]
 
-    def put_back(self) -> None:
-        """Undoes changes to containers, attributes, variables and generators. Tensors' values are not its job."""
-        for action in self._undo:
-            action()
-
-    def _is_users(self, value: Any) -> bool:
+    def is_users(self, value: Any) -> bool:
+        """Return whether a function, class or module is the user's code, or of the step's own package."""
         name = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None) or ""
         is_function = isinstance(value, types.FunctionType)
         file = value.__code__.co_filename if is_function else getattr(sys.modules.get(name), "__file__", None)
         if file is None:
             return name == "__main__"
-        return owner(file) == "user" or (owner(file) == "package" and name.partition(".")[0] == self._home)
+        return written_by(file) == "user" or (written_by(file) == "package" and name.partition(".")[0] == self._home)
 
-    def _is_open(self, value: Any) -> bool:
-        """Whether an instance's attributes are worth a look."""
+    def is_open(self, value: Any) -> bool:
+        """Return whether the walk enters an object's attributes. It keeps out of libraries' internals."""
         if isinstance(value, (*_OPEN_STANDARD_TYPES, torch.nn.Module, types.FunctionType)):
             return True
         module = type(value).__module__ or ""
@@ -193,7 +193,7 @@ class Reach:
         return module == "__main__" or module.partition(".")[0] not in sys.stdlib_module_names
 
     def children(self, value: Any) -> Iterator[tuple[str, str, Any]]:
-        """(style, label, child), where the style is "variable", "attribute" or "item"."""
+        """Yield (style, label, child) for what a value holds. A style is "variable", "attribute" or "item"."""
         if isinstance(value, torch_private.FakeTensor):
             return
         if isinstance(value, dict):
@@ -219,25 +219,25 @@ class Reach:
         elif type(value).__module__ in ("builtins", "itertools") and isinstance(value, Iterator):
             inner = (each for each in gc.get_referents(value) if isinstance(each, Iterator))
             yield from (("item", str(i), each) for i, each in enumerate(inner))
-        elif isinstance(value, type) and self._is_users(value):
+        elif isinstance(value, type) and self.is_users(value):
             for name, item in vars(value).items():
                 if not name.startswith("__") or isinstance(item, types.FunctionType):
                     yield "attribute", name, item
         elif isinstance(value, torch.Tensor):
             for name, hooks in torch_private.gradient_hooks(value).items():
                 yield "attribute", name, hooks or None
-        if self._is_open(value):
+        if self.is_open(value):
             yield from self._attributes(value)
 
     def _attributes(self, value: Any) -> Iterator[tuple[str, str, Any]]:
         stores = torch_private.module_stores(value) if isinstance(value, torch.nn.Module) else ()
-        for store in (*stores, _instance_dict(value), _slots(value)):
+        for store in (*stores, instance_dict(value), slot_values(value)):
             for name, item in list(store.items()):
                 is_graph_constant = isinstance(value, torch.fx.GraphModule) and name.startswith("_tensor_constant")
                 if not is_graph_constant and not any(item is each for each in stores):
                     yield "attribute", name, item
         for cls in type(value).__mro__:
-            if self._is_users(cls):
+            if self.is_users(cls):
                 yield "variable", cls.__name__, cls
 
     def _partial_children(self, value: functools.partial[Any]) -> Iterator[tuple[str, str, Any]]:
@@ -252,76 +252,44 @@ class Reach:
     def _function_children(self, function: types.FunctionType) -> Iterator[tuple[str, str, Any]]:
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            yield "variable", name, _cell_value(cell)
+            yield "variable", name, cell_value(cell)
         defaults = zip(
             reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
         )
         yield from (("variable", name, item) for name, item in (*defaults, *(function.__kwdefaults__ or {}).items()))
-        for prefix, namespace, names in self._global_names(function):
+        for prefix, namespace, names in self.global_names(function):
             yield from (("variable", prefix + name, namespace[name]) for name in names if name in namespace)
 
-    def _global_names(self, function: types.FunctionType) -> Iterator[tuple[str, dict[str, Any], tuple[str, ...]]]:
-        """The namespaces that the user's function reads: its own globals, and those of the user's modules."""
-        if not self._is_users(function):
+    def global_names(self, function: types.FunctionType) -> Iterator[tuple[str, dict[str, Any], tuple[str, ...]]]:
+        """Yield (prefix, namespace, names) for the globals that a user's function may use, in any module."""
+        if not self.is_users(function):
             return
         named, all_names = _names(function.__code__)
         self.namespaces[id(function.__globals__)] = function.__globals__
         yield "", function.__globals__, named
         pending = [function.__globals__.get(name, sys.modules.get(name)) for name in all_names]
-        pending += [_cell_value(cell) for cell in function.__closure__ or ()]
+        pending += [cell_value(cell) for cell in function.__closure__ or ()]
         seen: set[int] = set()
         while pending:
             module: Any = pending.pop()
-            if _is_module(module) and id(module) not in seen and self._is_users(module):
+            if _is_module(module) and id(module) not in seen and self.is_users(module):
                 seen.add(id(module))
                 yield f"{module.__name__}.", vars(module), all_names
                 pending += [vars(module).get(name) for name in all_names]
-
-    def _remember(self, value: Any) -> None:
-        keep = self._undo.append
-        if isinstance(value, (dict, list, set, collections.deque, bytearray)):
-            keep(snapshot.for_container(value))
-        elif isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= _MAX_ARRAY_BYTES:
-            keep(functools.partial(np.copyto, value, value.copy()))
-        elif generator := _generator_state(value):
-            keep(functools.partial(generator[1], generator[0]))
-        elif isinstance(value, types.FunctionType):
-            for cell in value.__closure__ or ():
-                if (held := _cell_value(cell)) is not snapshot.UNSET:
-                    keep(functools.partial(setattr, cell, "cell_contents", held))
-            for _, namespace, names in self._global_names(value):
-                keep(
-                    functools.partial(
-                        snapshot.rebind, namespace, {name: namespace.get(name, snapshot.UNSET) for name in names}
-                    )
-                )
-        elif isinstance(value, type) and self._is_users(value):
-            keep(functools.partial(snapshot.reset_class, value, dict(vars(value))))
-        elif isinstance(value, torch.Tensor) and value.is_leaf and not isinstance(value, torch_private.FakeTensor):
-            keep(functools.partial(snapshot.reset_leaf, value, value.requires_grad, value.grad))
-            for name, hooks in torch_private.gradient_hooks(value).items():
-                if not hooks:
-                    keep(lambda name=name: (torch_private.gradient_hooks(value)[name] or {}).clear())  # type: ignore[misc]
-        if self._is_open(value):
-            stores = torch_private.module_stores(value) if isinstance(value, torch.nn.Module) else ()
-            self._undo += [
-                snapshot.for_container(store) for store in (_instance_dict(value), *stores) if isinstance(store, dict)
-            ]
-            self._undo += [functools.partial(object.__setattr__, value, *slot) for slot in _slots(value).items()]
 
 
 def _is_module(value: Any) -> bool:
     return issubclass(type(value), types.ModuleType)
 
 
-def _cell_value(cell: types.CellType) -> Any:
+def cell_value(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
-        return snapshot.UNSET
+        return UNSET
 
 
-def _instance_dict(value: Any) -> dict[str, Any]:
+def instance_dict(value: Any) -> dict[str, Any]:
     try:
         found = vars(value) if isinstance(value, threading.local) else object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -329,7 +297,7 @@ def _instance_dict(value: Any) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def _slots(value: Any) -> dict[str, Any]:
+def slot_values(value: Any) -> dict[str, Any]:
     held = {}
     for cls in type(value).__mro__:
         if "__slots__" in vars(cls):

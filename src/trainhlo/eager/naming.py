@@ -1,4 +1,4 @@
-"""The names of a step's state, and the places in modules and optimizers that they stand for."""
+"""Gives each tensor and hyper-parameter of a step its state name, and knows where in PyTorch's objects it lives."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,13 +14,12 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from trainhlo.artifact import tree
+from trainhlo.artifact.state_names import BUFFER, HYPER_PARAMETER, PARAMETER, RNG, SLOT
 from trainhlo.aten import torch_private
-from trainhlo.capture.trace.scalars import Number
-from trainhlo.eager.heap_walk import Found, Reach
+from trainhlo.aten.graph import SymbolicNumber
+from trainhlo.eager.heap_walk import Found, HeapWalk
 from trainhlo.errors import ExportError
 
-RNG = "rng"
-STEPPED = "stepped"  # `<optimizer>.stepped` is False until an optimizer whose first step differs has taken it
 _ALWAYS_REAL = ("lr", "momentum", "weight_decay")
 
 SCHEDULER_WAY_OUT = (
@@ -31,16 +30,18 @@ SCHEDULER_WAY_OUT = (
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """`holder[key]`, or item `position` of the tuple there.
+    """One place in a module, optimizer or container that can hold state, with its state name.
 
-    A "tensor" or a "slot" is always in the state. An "attribute" or a "hyper" is there only if the step uses it.
+    The place is `holder[key]` or, if `position` is set, that item of the tuple there, as for Adam's `betas`.
     """
 
     name: str
-    kind: Literal["tensor", "attribute", "slot", "hyper"]
+    kind: str  # one of `state_names.KINDS`
+    owner: str  # its key in `state=`
     holder: Any
     key: Any
     position: int | None = None
+    is_attribute: bool = False  # a tensor that a module holds without registering it: state only if the step writes it
 
     def get(self) -> Any:
         value = self.holder[self.key]
@@ -54,7 +55,7 @@ class Entry:
 
 
 def entries(objects: Mapping[str, Any]) -> dict[str, Entry]:
-    """Everything in `objects` that can be state, as it is now."""
+    """Return every place in `objects` that can be state, by its state name."""
     found: list[Entry] = []
     for key, value in objects.items():
         if not isinstance(key, str) or not key or key == RNG:
@@ -64,7 +65,7 @@ def entries(objects: Mapping[str, Any]) -> dict[str, Entry]:
         elif isinstance(value, torch.optim.lr_scheduler.LRScheduler):
             raise ExportError(f"state[{key!r}] is a scheduler, which runs on the host. {SCHEDULER_WAY_OUT}")
         elif not isinstance(value, Optimizer):
-            loose = [each for each in _nested(key, "tensor", objects, key) if isinstance(each.get(), torch.Tensor)]
+            loose = [each for each in _nested(key, None, key, objects, key) if isinstance(each.get(), torch.Tensor)]
             if not loose:
                 raise ExportError(
                     f"state[{key!r}] is a {type(value).__name__}: give modules, optimizers, tensors, "
@@ -76,14 +77,14 @@ def entries(objects: Mapping[str, Any]) -> dict[str, Entry]:
         for index, group in enumerate(optimizer.param_groups):
             prefix = f"{key}.param_groups.{index}"
             strays = [i for i, parameter in enumerate(group["params"]) if id(parameter) not in known]
-            found += [Entry(f"{prefix}.params.{i}", "tensor", group["params"], i) for i in strays]
+            found += [Entry(f"{prefix}.params.{i}", PARAMETER, key, group["params"], i) for i in strays]
             for hyper in (name for name in group if name not in ("params", "param_names")):
-                found += _nested(f"{prefix}.{hyper}", "hyper", group, hyper)
+                found += _nested(f"{prefix}.{hyper}", HYPER_PARAMETER, key, group, hyper)
         names = parameter_names(optimizer, objects)
         for parameter, slots in optimizer.state.items():
             label = names.get(id(parameter), parameter if isinstance(parameter, str) else None)
             if label is not None:
-                found += _nested(f"{key}.state.{label}", "slot", optimizer.state, parameter)
+                found += _nested(f"{key}.state.{label}", SLOT, key, optimizer.state, parameter)
             elif slots:
                 raise ExportError(f"{key}.state holds something for a tensor that is not among its parameters")
     by_name: dict[str, Entry] = {}
@@ -98,7 +99,10 @@ def optimizers(objects: Mapping[str, Any]) -> dict[str, Optimizer]:
 
 
 def parameter_names(optimizer: Optimizer, objects: Mapping[str, Any]) -> dict[int, str]:
-    """By id: the name within the module that has all the optimizer's parameters, or else the whole state name."""
+    """Map the id of each of an optimizer's parameters to the name that its slots are listed under.
+
+    That is its name within the module that has all of them or, if no module does, its whole state name.
+    """
     names = {
         id(parameter): f"param_groups.{g}.params.{i}"
         for g, group in enumerate(optimizer.param_groups)
@@ -112,25 +116,25 @@ def parameter_names(optimizer: Optimizer, objects: Mapping[str, Any]) -> dict[in
                 return {identity: own[identity] for identity in names}
             whole = {identity: f"{key}.{name}" for identity, name in own.items()} | whole
         elif not isinstance(value, Optimizer):
-            whole = {id(entry.get()): entry.name for entry in _nested(key, "tensor", objects, key)} | whole
+            whole = {id(entry.get()): entry.name for entry in _nested(key, None, key, objects, key)} | whole
     return {identity: whole.get(identity, fallback) for identity, fallback in names.items()}
 
 
 def _module_entries(key: str, root: Module) -> Iterator[Entry]:
     for prefix, module in root.named_modules(prefix=key, remove_duplicate=False):
         parameters, buffers, _ = torch_private.module_stores(module)
-        for kind, store in (("tensor", parameters), ("tensor", buffers), ("attribute", vars(module))):
+        for kind, store in ((PARAMETER, parameters), (BUFFER, buffers), (BUFFER, vars(module))):
             for name, value in store.items():
                 if isinstance(value, torch.Tensor):
-                    yield Entry(f"{prefix}.{name}", kind, store, name)  # type: ignore[arg-type]
+                    yield Entry(f"{prefix}.{name}", kind, key, store, name, is_attribute=store is vars(module))
 
 
-def _nested(name: str, kind: Any, holder: Any, key: Any) -> list[Entry]:
-    """The tensors and numbers in `holder[key]`, at any depth of dicts and lists."""
+def _nested(name: str, kind: str | None, owner: str, holder: Any, key: Any) -> list[Entry]:
+    """List the tensors and numbers in `holder[key]`, at any depth of dicts and lists."""
     found = []
 
     def is_fixed(container: Any) -> bool:
-        return isinstance(container, tuple) or (isinstance(container, list) and kind == "hyper")
+        return isinstance(container, tuple) or (isinstance(container, list) and kind == HYPER_PARAMETER)
 
     def add(path: tree.Path, value: Any) -> None:
         keys = (key, *path)
@@ -140,18 +144,28 @@ def _nested(name: str, kind: Any, holder: Any, key: Any) -> list[Entry]:
         full_name = ".".join(map(str, (name, *path)))
         if not (path and is_fixed(holders[-1])):
             if not isinstance(value, bool):
-                found.append(Entry(full_name, kind, holders[-1], keys[-1]))
-        elif isinstance(value, (torch.Tensor, float)) or (kind == "hyper" and keys[-2] == "betas"):
-            found.append(Entry(full_name, kind, holders[-2], keys[-2], keys[-1]))
+                found.append(Entry(full_name, kind or kind_of_tensor(value), owner, holders[-1], keys[-1]))
+        elif isinstance(value, (torch.Tensor, float)) or (kind == HYPER_PARAMETER and keys[-2] == "betas"):
+            found.append(Entry(full_name, kind or kind_of_tensor(value), owner, holders[-2], keys[-2], keys[-1]))
 
     tree.walk(holder[key], add, of=(torch.Tensor, int, float, np.floating))
     return found
 
 
+def kind_of_tensor(value: Any) -> str:
+    """Return the kind of a tensor that no module or optimizer holds."""
+    return PARAMETER if isinstance(value, torch.nn.Parameter) or getattr(value, "requires_grad", False) else BUFFER
+
+
+def is_unclaimed(entry: Entry, objects: Mapping[str, Any]) -> bool:
+    """Return whether an entry is a parameter that only its optimizer holds, and no module or key of `objects`."""
+    return entry.kind == PARAMETER and isinstance(objects[entry.owner], Optimizer)
+
+
 def can_vary(entry: Entry) -> bool:
-    """Whether a number is state from the start. A zero turns a feature off, and a whole number is usually a count."""
+    """Return whether a number is state from the start. A zero turns a feature off, and an int is often a count."""
     value = entry.get()
-    if entry.kind == "slot" or type(value) is Number:
+    if entry.kind == SLOT or isinstance(value, SymbolicNumber):
         return True
     if entry.key == "lr" or entry.position is not None:
         return True
@@ -159,11 +173,11 @@ def can_vary(entry: Entry) -> bool:
 
 
 def as_tensor(entry: Entry, wide: bool = False) -> torch.Tensor:
-    """An entry's value. A float is float32, unless `wide` or unless that would spoil it or its distance from 1."""
+    """Return an entry's value. A float is float32, unless `wide` or that spoils it or its distance from 1."""
     value = entry.get()
     if isinstance(value, torch.Tensor):
         return value.detach()
-    if isinstance(value, int) and not (entry.kind == "hyper" and can_vary(entry)):
+    if isinstance(value, int) and not (entry.kind == HYPER_PARAMETER and can_vary(entry)):
         return torch.tensor(value)
     value = float(value)
     error = abs(torch.tensor(value, dtype=torch.float32).item() - value)
@@ -172,13 +186,24 @@ def as_tensor(entry: Entry, wide: bool = False) -> torch.Tensor:
 
 
 def named_state(objects: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """Parameters, buffers, existing optimizer slots and hyper-parameters, by their state names. Tied ones come once."""
+    """List the state of PyTorch objects under the names that an export gives it, for use in other export routes.
+
+    Args:
+        objects: Modules, optimizers and tensors by key, as for `export(..., state=)`.
+
+    Returns:
+        The parameters, buffers, existing optimizer slots and hyper-parameters. Tensors are detached, not copied. A tied
+            tensor is listed once.
+
+    Raises:
+        ExportError: An object cannot be state, or two things would get one name.
+    """
     named: dict[str, torch.Tensor] = {}
     seen: set[int] = set()
     for name, entry in entries(objects).items():
         value = entry.get()
         if isinstance(value, torch.Tensor):
-            if entry.kind != "attribute" and id(value) not in seen:
+            if not entry.is_attribute and id(value) not in seen:
                 seen.add(id(value))
                 named[name] = value.detach()
         elif can_vary(entry):
@@ -187,7 +212,10 @@ def named_state(objects: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 
 def discover(step_fn: Callable[..., Any]) -> tuple[dict[str, Any], set[str]]:
-    """The modules, optimizers and tensors that a step can reach, and the keys of those tensors."""
+    """Find a step's state when `state=` is left out.
+
+    Returns the modules, optimizers and loose tensors that the step can reach, by key, and the keys of those tensors.
+    """
     root = getattr(step_fn, "__self__", step_fn)
 
     def is_within(found: Found | None) -> bool:
@@ -196,12 +224,10 @@ def discover(step_fn: Callable[..., Any]) -> tuple[dict[str, Any], set[str]]:
                 return True
         return False
 
-    reach = Reach(step_fn, {})
+    heap = HeapWalk(step_fn, {})
     objects: dict[str, Any] = {}
     paths: dict[str, str] = {}
-    candidates = [
-        each for each in reach.found if isinstance(each.value, (Module, Optimizer)) and each.value is not root
-    ]
+    candidates = [each for each in heap.found if isinstance(each.value, (Module, Optimizer)) and each.value is not root]
     outermost = [each for each in candidates if isinstance(each.value, Optimizer) or not is_within(each)]
     for found in outermost:
         if any(found.value is not other.value and _contains(other.value, found.value) for other in outermost):
@@ -212,10 +238,10 @@ def discover(step_fn: Callable[..., Any]) -> tuple[dict[str, Any], set[str]]:
                 'name them yourself, with state={"model": ..., "optimizer": ...}'
             )
         paths[found.key] = found.path
-    covered = {id(entry.get()) for entry in entries(objects).values() if ".params." not in entry.name}
+    covered = {id(entry.get()) for entry in entries(objects).values() if not is_unclaimed(entry, objects)}
     loose = {
         found.path: found.value
-        for found in reach.tensors()
+        for found in heap.tensors()
         if id(found.value) not in covered and found.path not in objects and found.path != RNG and _is_named(found, root)
     }
     return objects | loose, set(loose)
@@ -226,7 +252,7 @@ def _contains(outer: Any, inner: Any) -> bool:
 
 
 def _is_named(found: Found, root: Any) -> bool:
-    """Whether a tensor is the step's own variable or attribute, or an item of one, and not part of a model."""
+    """Return whether a tensor is the step's own variable or attribute, or an item of one, and not a model's."""
     parent = found.parent
     while parent is not None and isinstance(parent.value, (dict, list, tuple)):
         parent = parent.parent

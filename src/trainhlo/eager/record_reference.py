@@ -15,19 +15,22 @@ from trainhlo.artifact.arrays import to_numpy
 from trainhlo.artifact.nesting import flatten
 from trainhlo.artifact.reference import Case, Reference
 from trainhlo.artifact.signature import Signature
+from trainhlo.artifact.state_names import HYPER_PARAMETER, RNG, STEPPED
 from trainhlo.aten import draws, threefry, torch_private
 from trainhlo.aten.convert import to_torch
-from trainhlo.aten.source import Untraceable, refusal
-from trainhlo.capture.trace.patches import plain_kernels, without_torch_compile
-from trainhlo.capture.trace.real_tensors import identity, unusable
+from trainhlo.aten.source import RefusalScope, refuse
 from trainhlo.eager import naming
-from trainhlo.eager.heap_walk import Reach
-from trainhlo.eager.step_function import Step, globals_kept
+from trainhlo.eager.backends import plain_kernels
+from trainhlo.eager.snapshot import Snapshot
+from trainhlo.eager.step_function import Step
+from trainhlo.eager.tensors import identity
 from trainhlo.errors import Error, ExportError
 
 
 @dataclass(frozen=True)
 class _Allowance:
+    """The figures that set the tolerances, for one precision."""
+
     nudge: float  # how far each weight is moved, relative to its size, to see eager's own noise
     of_update: float
 
@@ -42,14 +45,17 @@ _OF_VALUE = 2**-22
 
 
 class _Eager(torch_private.PlainDispatchMode):
-    """Runs real ops, but gives random ops the draws that the program makes from `rng`."""
+    """A dispatch mode that runs real ops, but gives random ops the draws that the program makes from `rng`."""
 
     def __init__(self, rng: np.ndarray) -> None:
         super().__init__()
         self.rng, self.ordinals, self.saw_half_precision = rng, draws.Ordinals(), False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if draws.is_random(op):
+        if draws.is_random(op, args, kwargs or {}):
+            if kernel := torch_private.composite_kernel(op):  # these come here whole in inference mode
+                with self:
+                    return kernel(*args, **(kwargs or {}))
             return draws.draw(op, args, kwargs or {}, self._uniform)
         result = op(*args, **(kwargs or {}))
         if not self.saw_half_precision:
@@ -62,28 +68,6 @@ class _Eager(torch_private.PlainDispatchMode):
         return torch.from_numpy(threefry.uniform(np, key, shape)).to(device)
 
 
-class _Checkpoint:
-    """All that the step can change, to go back to."""
-
-    def __init__(self, step: Step) -> None:
-        self._step, self._objects = step, dict(step.objects)
-        self._reach = Reach(step.function, step.objects)
-        tensors = [entry.get() for entry in naming.entries(step.objects).values()]
-        tensors = [each for each in tensors if isinstance(each, torch.Tensor) and not unusable(each)]
-        leaves = (found.value for found in self._reach.tensors() if found.value.is_leaf)
-        tensors += [leaf.grad for leaf in leaves if leaf.grad is not None and not unusable(leaf.grad)]
-        self._values = [(each, each.data, each.detach().clone()) for each in {id(t): t for t in tensors}.values()]
-
-    def go_back(self) -> None:
-        for tensor, memory, value in self._values:
-            if identity(tensor) != identity(memory):
-                tensor.data = memory
-            if 0 not in memory.stride() or not torch.equal(memory, value):
-                memory.copy_(value)
-        self._reach.put_back()
-        self._step.objects.update(self._objects)
-
-
 def record_reference(
     step_fn: Callable[..., Any],
     args: tuple[Any, ...],
@@ -93,35 +77,43 @@ def record_reference(
     initial_state: Mapping[str, Any],
     signature: Signature | None = None,
 ) -> Reference:
-    """Eager PyTorch's results for a step that was exported another way, with `initial_state` as its state.
+    """Record eager PyTorch's results for a step that was exported by another route, so that `verify` can judge it.
 
-    The objects in `state` must be as they were at that export, and are left so. Inputs and outputs are named as in
-    `signature`, or else as `Signature.from_example` names them by default.
+    Args:
+        step_fn: The unmodified PyTorch step.
+        args: Its positional arguments for a real batch.
+        kwargs: Its keyword arguments.
+        state: The modules and optimizers by key, as they were at that export. They are left so.
+        initial_state: The exported step's initial state, by state name.
+        signature: The exported step's signature. By default, tensors are named as by `Signature.from_example`.
+
+    Returns:
+        The first and the second step, with a tolerance for each tensor.
+
+    Raises:
+        ExportError: The step fails in eager PyTorch, or `initial_state` does not fit the objects.
     """
     return record(Step.of(step_fn, args, kwargs, state), initial_state, signature)
 
 
 def record(step: Step, initial_state: Mapping[str, Any], signature: Signature | None) -> Reference:
-    start = _Checkpoint(step)
+    """Record a first and a second step from `initial_state`, and leave the step's objects as they were."""
     # Copies: these may be the model's own tensors, which the steps below change.
     initial = {name: to_torch(value).to("cpu", copy=True) for name, value in initial_state.items()}
     recording = _Recording(step, initial, signature)
-    try:
-        with globals_kept(), without_torch_compile():
-            first = recording.case(start, (step.args, step.kwargs))
-            recording.halve_learning_rates()
-            # Other data, so that a program with the example batch baked in does not pass.
-            batch = tree.map_leaves(_slightly_different, (step.args, step.kwargs))
-            return Reference((first, recording.case(_Checkpoint(step), batch)))
-    except Untraceable as problem:
-        raise refusal(*problem.args, step.definition()) from None  # type: ignore[call-arg]
-    except Error:
-        raise
-    except Exception as error:
-        cause = f"the step fails in eager PyTorch on the example batch, with {type(error).__name__}: {error}"
-        raise refusal(cause, "Export with a real batch.", step.definition()) from error
-    finally:
-        start.go_back()
+    with Snapshot(step, with_values=True) as start, RefusalScope(step.definition()):
+        try:
+            with torch_private.without_torch_compile():
+                first = recording.case(start, (step.args, step.kwargs))
+                recording.halve_learning_rates()
+                # Other data, so that a program with the example batch baked in does not pass.
+                batch = tree.map_leaves(_slightly_different, (step.args, step.kwargs))
+                return Reference((first, recording.case(Snapshot(step, with_values=True), batch)))
+        except Error:
+            raise
+        except Exception as error:
+            cause = f"the step fails in eager PyTorch on the example batch, with {type(error).__name__}: {error}"
+            refuse(cause, "Export with a real batch.", error=error)
 
 
 def _slightly_different(leaf: torch.Tensor) -> torch.Tensor:
@@ -131,25 +123,27 @@ def _slightly_different(leaf: torch.Tensor) -> torch.Tensor:
 
 
 class _Recording:
+    """Takes eager steps one after the other, and makes a `Case` of each."""
+
     def __init__(self, step: Step, initial: dict[str, torch.Tensor], signature: Signature | None) -> None:
         self.step, self.initial, self.signature = step, initial, signature
         self.steps_taken = 0
 
-    def case(self, start: _Checkpoint, batch: Any) -> Case:
-        """Takes one step, and stays after it."""
+    def case(self, start: Snapshot, batch: Any) -> Case:
+        """Take one step from `start`, and again with nudged weights to measure its noise. End after the first."""
         before = self._read_state()
         expected, is_half = self._run(batch)
         allowance, noise = _HALF_PRECISION if is_half else _FULL_PRECISION, dict.fromkeys(expected, 0.0)
-        after = _Checkpoint(self.step)
+        after = Snapshot(self.step, with_values=True)
         for trial in range(2 * _NUDGE_PAIRS):
-            start.go_back()
+            start.put_back()
             self._nudge(trial // 2, allowance.nudge * (-1) ** trial)
             moved = self._read_state()
             for name, value in self._run(batch)[0].items():
                 if value.is_floating_point() or value.is_complex():
                     shift = _wide(moved[name]) - _wide(before[name]) if name in before else 0
                     noise[name] = max(noise[name], _norm(_wide(value) - _wide(expected[name]) - shift))
-        after.go_back()
+        after.put_back()
         self.steps_taken += 1
 
         def tolerance(name: str, value: torch.Tensor) -> float:
@@ -168,13 +162,13 @@ class _Recording:
         )
 
     def halve_learning_rates(self) -> None:
-        """So that a program which ignores the learning rate in its state does not pass."""
+        """Change the rates, so that a program which ignores those in its state fails."""
         for name, entry in naming.entries(self.step.objects).items():
-            if entry.kind == "hyper" and entry.key == "lr" and name in self.initial:
+            if entry.kind == HYPER_PARAMETER and entry.key == "lr" and name in self.initial:
                 entry.set(entry.get() / 2)
 
     def _rng(self, steps: int) -> np.ndarray:
-        rng = to_numpy(self.initial[naming.RNG]) if naming.RNG in self.initial else threefry.first_rng(0)
+        rng = to_numpy(self.initial[RNG]) if RNG in self.initial else threefry.first_rng(0)
         for _ in range(steps):
             rng = threefry.next_rng(rng)
         return rng
@@ -182,11 +176,11 @@ class _Recording:
     def _read_state(self, steps: int | None = None) -> dict[str, torch.Tensor]:
         steps = self.steps_taken if steps is None else steps
         entries, found = naming.entries(self.step.objects), {}
-        flags = {f"{key}.{naming.STEPPED}" for key in naming.optimizers(self.step.objects)}
+        flags = {f"{key}.{STEPPED}" for key in naming.optimizers(self.step.objects)}
         for name, initial in self.initial.items():
             if name in entries:
                 value = naming.as_tensor(entries[name], wide=True)
-            elif name == naming.RNG:
+            elif name == RNG:
                 value = to_torch(self._rng(steps))
             else:  # a flag, a slot that does not exist yet, or a tensor that the step only reads
                 value = torch.tensor(steps > 0) if name in flags else initial
@@ -200,7 +194,7 @@ class _Recording:
     def _run(self, batch: Any) -> tuple[dict[str, torch.Tensor], bool]:
         args, kwargs = tree.map_leaves(lambda leaf: leaf.detach().clone().requires_grad_(leaf.requires_grad), batch)
         # Fused kernels draw their dropout masks where we cannot feed them.
-        kernels = plain_kernels() if naming.RNG in self.initial else contextlib.nullcontext()
+        kernels = plain_kernels() if RNG in self.initial else contextlib.nullcontext()
         with kernels, _Eager(self._rng(self.steps_taken)) as mode:
             outputs = self.step.call(args, kwargs)
         if self.signature is None:
@@ -228,6 +222,6 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _norm(tensor: torch.Tensor) -> float:
-    """Of the finite elements; `verify` compares the others by position."""
+    """Return the L2 norm of the finite elements. `verify` compares the others by position."""
     wide = tensor.to(torch.promote_types(tensor.dtype, torch.float64))
     return float(torch.linalg.vector_norm(wide.nan_to_num(0.0, 0.0, 0.0)))

@@ -1,4 +1,4 @@
-"""Puts a run's state back into PyTorch objects."""
+"""Copies a trained state back into PyTorch's modules and optimizers."""
 
 from __future__ import annotations
 
@@ -9,17 +9,26 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from trainhlo.artifact import state_names
 from trainhlo.aten.convert import to_torch
-from trainhlo.capture.trace.real_tensors import identity
 from trainhlo.eager import naming
 from trainhlo.eager.naming import Entry
+from trainhlo.eager.tensors import identity
 from trainhlo.errors import ArgumentError, ExportError
 
 Write = Callable[[], Any]
 
 
 def restore(state: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
-    """Copies `state` into the modules, optimizers and tensors in `objects`, in place. Checks everything first."""
+    """Copy a state into PyTorch objects, in place, so that PyTorch can evaluate the model or train on.
+
+    Args:
+        state: What a compiled step or `load_state` returned.
+        objects: Modules, optimizers and tensors, under the keys of the export: `{"model": model}`.
+
+    Raises:
+        ArgumentError: A key, a name or a shape does not fit. All is checked first, so nothing has changed then.
+    """
     if not isinstance(state, Mapping) or not isinstance(objects, Mapping):
         raise ArgumentError('restore takes two dicts: restore(state, {"model": model, "optimizer": optimizer})')
     try:
@@ -28,19 +37,20 @@ def restore(state: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
         raise ArgumentError(str(error)) from None
     owned: dict[str, dict[str, Any]] = {key: {} for key in objects}
     for name, value in state.items():
-        if keys := [key for key in objects if name == key or name.startswith(f"{key}.")]:
-            owned[max(keys, key=len)][name] = value
+        if key := state_names.owner_of(name, objects):
+            owned[key][name] = value
     writes: list[Write] = []
     for key, values in owned.items():
         if not values and not _needs_nothing(key, objects[key], entries, state):
             known = ", ".join(dict.fromkeys(name.partition(".")[0] for name in state))
             raise ArgumentError(f"the state has nothing under {key!r}; use the keys of the export: {known}")
         if isinstance(objects[key], Optimizer):
-            slots = {name: values.pop(name) for name in list(values) if name.startswith(f"{key}.state.")}
-            stepped = bool(to_torch(values.pop(f"{key}.{naming.STEPPED}", True)))
+            kinds = {name: state_names.kind_in_optimizer(name, key) for name in values}
+            slots = {name: values.pop(name) for name, kind in kinds.items() if kind == state_names.SLOT}
+            stepped = bool(to_torch(values.pop(f"{key}.{state_names.STEPPED}", True)))
             writes += _slot_writes(key, objects[key], objects, slots, stepped)
         writes += [_write(name, value, entries, objects[key]) for name, value in values.items()]
-    _check_complete(entries, state)
+    _check_complete(entries, state, objects)
     with torch.no_grad():
         for write in writes:
             write()
@@ -52,20 +62,20 @@ def _restored(entries: dict[str, Entry], state: Mapping[str, Any]) -> set[Any]:
 
 
 def _needs_nothing(key: str, owner: Any, entries: dict[str, Entry], state: Mapping[str, Any]) -> bool:
-    """Whether it is no mistake that the state has no name under `key`."""
+    """Return whether it is no mistake that the state has no name under `key`."""
     if isinstance(owner, Optimizer):
-        return not any(".param_groups." in name for name in state)
-    own = [entry.get() for name, entry in entries.items() if name == key or name.startswith(f"{key}.")]
+        return not state_names.optimizer_keys(state)
+    own = [entry.get() for entry in entries.values() if entry.owner == key]
     restored = _restored(entries, state)
     return all(isinstance(value, torch.Tensor) and identity(value) in restored for value in own)
 
 
-def _check_complete(entries: dict[str, Entry], state: Mapping[str, Any]) -> None:
+def _check_complete(entries: dict[str, Entry], state: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
     restored = _restored(entries, state)
     for name, entry in entries.items():
         value = entry.get()
         is_missing = isinstance(value, torch.nn.Parameter) and value.requires_grad and identity(value) not in restored
-        if is_missing and entry.kind == "tensor" and ".params." not in name:
+        if is_missing and entry.kind == state_names.PARAMETER and not naming.is_unclaimed(entry, objects):
             raise ArgumentError(
                 f"the state has no {name}: restore into the model that was exported, with the same tied weights"
             )
@@ -99,7 +109,7 @@ def _write(name: str, value: Any, entries: dict[str, Entry], owner: Any) -> Writ
 
 
 def _number(tensor: torch.Tensor) -> Any:
-    """The shortest decimal that rounds to it: 0.05, not 0.05000000074505806."""
+    """Return a scalar as the shortest decimal that rounds to it: 0.05, not 0.05000000074505806."""
     return float(str(tensor.cpu().numpy())) if tensor.dtype is torch.float32 else tensor.item()
 
 

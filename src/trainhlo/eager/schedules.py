@@ -6,23 +6,34 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from trainhlo.artifact.state_names import HYPER_PARAMETER, optimizer_keys
 from trainhlo.eager.naming import entries
 from trainhlo.errors import ArgumentError
 
 
 def step_scheduler(scheduler: Any, state: Mapping[str, Any], *metrics: Any, key: str | None = None) -> dict[str, Any]:
-    """Calls `scheduler.step(*metrics)`, and returns the state with the hyper-parameters that it set.
+    """Advance a learning-rate scheduler, and copy the hyper-parameters that it sets into a state.
 
-    `key` is the optimizer's name in the state, needed only if there are several.
+    Args:
+        scheduler: A scheduler of the exported optimizer, created before the export.
+        state: The present state. It is not changed.
+        *metrics: The arguments of `scheduler.step`, such as the loss for `ReduceLROnPlateau`.
+        key: The optimizer's key in the state. Needed only if there are several.
+
+    Returns:
+        A new dict, for the next call of the step.
+
+    Raises:
+        ArgumentError: The optimizer is ambiguous, or the scheduler sets a value that is not in the state.
     """
-    keys = list(dict.fromkeys(name.partition(".param_groups.")[0] for name in state if ".param_groups." in name))
+    keys = optimizer_keys(state)
     if key not in keys and (key is not None or len(keys) != 1):
         raise ArgumentError(f"the state has the optimizers {keys}: say which one the scheduler drives, with key=")
     key = key or keys[0]
 
     def settings() -> dict[str, float]:
         found = entries({key: scheduler.optimizer})
-        return {name: float(entry.get()) for name, entry in found.items() if entry.kind == "hyper"}
+        return {name: float(entry.get()) for name, entry in found.items() if entry.kind == HYPER_PARAMETER}
 
     before = settings()
     with warnings.catch_warnings():

@@ -1,11 +1,11 @@
-"""A step function with its example batch and the objects that it may change."""
+"""Bundles a step function with its example batch and the objects that it may change."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 
 from trainhlo.artifact import tree
 from trainhlo.artifact.nesting import flatten, nesting_of
+from trainhlo.artifact.state_names import owner_of
 from trainhlo.aten.source import Line
 from trainhlo.eager import naming
 from trainhlo.errors import ExportError
@@ -20,7 +21,11 @@ from trainhlo.errors import ExportError
 
 @dataclass
 class Step:
-    """With `carry`, the carried arguments sit in `objects` like any loose tensor, and `call` threads them through."""
+    """What `export` was asked to export.
+
+    With `carry=`, the carried arguments are kept in `objects` like any other tensor, and `call` passes them in and
+    stores the updated ones. The rest of the library thus sees one kind of step.
+    """
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -33,6 +38,7 @@ class Step:
 
     @classmethod
     def of(cls, function: Any, args: Any, kwargs: Any, objects: Mapping[str, Any] | None, carry: int = 0) -> Step:
+        """Check the arguments of `export`, and find the step's objects if `objects` is None."""
         if not callable(function):
             raise ExportError(f"step_fn is a {type(function).__name__}: pass the function that takes one step")
         if not isinstance(args, (tuple, list)):
@@ -67,13 +73,14 @@ class Step:
         # Copies, so that the carried tensors are not also those of a model that the function closes over.
         values = [leaf.detach().clone().requires_grad_(leaf.requires_grad) for leaf in tree.leaves(arguments)]
         self.objects = dict(zip(paths, values, strict=True)) | {
-            f"{key}_" if any(path == key or path.startswith(f"{key}.") for path in paths) else key: value
+            f"{key}_" if any(owner_of(path, [key]) for path in paths) else key: value
             for key, value in self.objects.items()
         }
         self.optional = {key if key in self.objects and key not in paths else f"{key}_" for key in self.optional}
         self.carried, self.carried_names = arguments, tuple(paths)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Take one step on a batch, and return its outputs."""
         if not self.carried:
             return self.function(*args, **kwargs)
         names, count = iter(self.carried_names), len(self.carried)
@@ -92,10 +99,10 @@ class Step:
         return rest[0] if len(rest) == 1 else rest or None
 
     def is_optional(self, name: str) -> bool:
-        return any(name == key or name.startswith(f"{key}.") for key in self.optional)
+        return owner_of(name, self.optional) is not None
 
     def definition(self) -> list[Line]:
-        """Where the step is defined, for refusals that no single line causes."""
+        """Return the line that defines the step, for refusals that no single line causes."""
         function = getattr(self.function, "func", self.function)
         function = inspect.unwrap(function.forward if isinstance(function, torch.nn.Module) else function)
         code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
@@ -117,11 +124,3 @@ def _argument_names(function: Any, count: int) -> tuple[str, ...]:
     if isinstance(function, torch.fx.GraphModule):  # make_fx appends _1 to each name
         names = [re.sub(r"_1$", "", name) for name in names]
     return tuple(names[i] if i < len(names) else f"args.{i}" for i in range(count))
-
-
-@contextlib.contextmanager
-def globals_kept() -> Iterator[None]:
-    """Leaves PyTorch's generators and gradient mode as they were."""
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices=list(devices)), torch.set_grad_enabled(torch.is_grad_enabled()):
-        yield

@@ -1,1 +1,1 @@
-"""Helpers for reading, editing and writing StableHLO modules with MLIR. No torch here."""
+"""Reads, edits and writes StableHLO modules with MLIR. Nothing here needs PyTorch."""

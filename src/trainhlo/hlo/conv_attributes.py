@@ -1,4 +1,4 @@
-"""The attributes and shapes of a `stablehlo.convolution`, as plain Python values."""
+"""Reads the attributes and shapes of a `stablehlo.convolution` into plain Python values."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from trainhlo.hlo.jax_private import stablehlo
 
 @dataclass(frozen=True)
 class Axis:
-    """One spatial dimension."""
+    """The sizes and the window of a convolution along one spatial dimension."""
 
     size: int
     kernel: int
@@ -23,7 +23,7 @@ class Axis:
     reversed: bool
 
     def reads(self) -> np.ndarray:
-        """For each output and kernel position, the input position that it reads, or -1 for padding."""
+        """Return the input position that each output and kernel position reads, or -1 for padding."""
         outputs, taps = np.ogrid[: self.out, : self.kernel]
         position, hole = np.divmod(outputs * self.stride + taps * self.kernel_dilation - self.low, self.input_dilation)
         return np.where((hole == 0) & (position >= 0) & (position < self.size), position, -1)
@@ -31,6 +31,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Convolution:
+    """All that defines a convolution but its operands' values. It is hashable, so equal ones share a rewrite."""
+
     # Where the dimensions stand, as in `lax.ConvDimensionNumbers`.
     lhs_order: tuple[int, ...]  # batch, feature, *spatial
     rhs_order: tuple[int, ...]  # output feature, input feature, *spatial
@@ -80,11 +82,11 @@ class Convolution:
 
     @property
     def is_weight_gradient(self) -> bool:
-        """It sums over the layer's batch, so the batch and feature dimensions have changed places. Only a hint."""
+        """Whether batch and features have changed places, as in a weight's gradient. Only a hint."""
         return self.lhs_order[0] > self.lhs_order[1]
 
     @property
     def flops(self) -> int:
-        """Two for each product of real values; those with padding or dilation are left out."""
+        """Two operations for each product of real values. Products with padding are left out."""
         pairs = math.prod(int((axis.reads() >= 0).sum()) for axis in self.axes)
         return 2 * self.batch * self.groups * self.in_features * self.out_features * pairs

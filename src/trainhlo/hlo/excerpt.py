@@ -1,4 +1,4 @@
-"""Cutting a run of ops out of a function, as a module of their own."""
+"""Copies a run of ops out of a function into a module of their own, which can be compiled alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,20 +9,22 @@ from trainhlo.hlo.jax_private import func, mlir
 
 @dataclass(frozen=True)
 class Excerpt:
+    """Such a module, and the values of the original function that its arguments and results stand for."""
+
     module: bytes  # without locations, so that equal ops give equal bytes
     inputs: list[ir.Value]  # the values of the original that `@main` takes
     outputs: list[ir.Value]  # and those that it returns
 
 
 def values_read(ops: Sequence[ir.Op]) -> list[ir.Value]:
-    """The values that the ops, or the ops in their regions, take from elsewhere."""
+    """Return the values that the ops, or the ops in their regions, take from elsewhere."""
     inner = [nested for op in ops for nested in ir.walk(op)]
     defined = {value for op in inner for value in (*op.results, *ir.block_arguments(op))}
     return list(dict.fromkeys(value for op in inner for value in op.operands if value not in defined))
 
 
 def cut(ops: Sequence[ir.Op], outputs: Sequence[ir.Value], functions: dict[str, ir.Op]) -> Excerpt:
-    """Copies the ops with the functions that they call. Constants stay constants, as a compiler may rely on that."""
+    """Copy the ops with the functions that they call. Constants stay constants, as a compiler may rely on that."""
     read = values_read(ops)
     constants = [value.owner.operation for value in read if ir.producer(value) == "stablehlo.constant"]
     inputs = [value for value in read if ir.producer(value) != "stablehlo.constant"]

@@ -5,7 +5,7 @@ from trainhlo.hlo.jax_private import mlir
 
 
 def inline_calls(module: ir.Module) -> ir.Module:
-    """Leaves no call in `@main`, and no function that only calls used. An inlined op has the location of its call."""
+    """Replace each call in `@main` by its function's ops, which get the call's location."""
     functions = ir.functions(module)
     main = functions.pop("main")
     while calls := [op for op in ir.walk(main) if op.name == "func.call"]:

@@ -1,4 +1,4 @@
-"""Reading, walking and writing StableHLO modules, through the MLIR bindings that jaxlib ships."""
+"""Parses, walks and serializes StableHLO modules, through the MLIR bindings that jaxlib ships."""
 
 import contextlib
 import functools
@@ -40,7 +40,7 @@ _DTYPES = {
 
 @contextlib.contextmanager
 def opened(source: str | bytes) -> Iterator[Module]:
-    """Parses text, MLIR bytecode or portable bytecode, and makes its context current."""
+    """Yield the module in some text, MLIR bytecode or portable bytecode, with its MLIR context current."""
     with new_context(), mlir.Location.unknown():
         yield parse(source)
 
@@ -50,7 +50,7 @@ def _context() -> Any:
 
 
 def parse(source: str | bytes) -> Module:
-    """Parses into the current context."""
+    """Parse a module into the current context."""
     with diagnostics() as messages:
         try:
             if isinstance(source, bytes) and source.startswith(_BYTECODE) and b"StableHLO_v" in source[:32]:
@@ -62,7 +62,7 @@ def parse(source: str | bytes) -> Module:
 
 @contextlib.contextmanager
 def diagnostics() -> Iterator[list[str]]:
-    """Collects what MLIR would print to stderr."""
+    """Yield a list that collects what MLIR would print to stderr."""
     messages: list[str] = []
 
     def collect(diagnostic: Any) -> bool:
@@ -77,7 +77,7 @@ def diagnostics() -> Iterator[list[str]]:
 
 
 def serialize(module: Module, version: str | None = None) -> bytes:
-    """Portable bytecode for a StableHLO version; by default the installed one. Changes the module."""
+    """Return portable bytecode for a StableHLO version, by default the installed one. This spoils `module`."""
     with diagnostics() as messages:
         try:
             return stablehlo.serialize_portable_artifact(module, version or stablehlo.get_current_version())
@@ -87,7 +87,7 @@ def serialize(module: Module, version: str | None = None) -> bytes:
 
 
 def version_of(bytecode: bytes) -> str:
-    """The StableHLO version that portable bytecode was written for."""
+    """Return the StableHLO version that portable bytecode was written for, or "" for other bytes."""
     return bytecode[:64].partition(b"StableHLO_v")[2].partition(b"\0")[0].decode("ascii", "replace")
 
 
@@ -97,12 +97,13 @@ def _register_passes() -> None:
 
 
 def run_passes(module: Module, pipeline: str) -> None:
+    """Run MLIR's or StableHLO's built-in passes, named as on the command line of `stablehlo-opt`."""
     _register_passes()
     PassManager.parse(f"builtin.module({pipeline})").run(module.operation)
 
 
 def walk(root: Any) -> list[Op]:
-    """Every op under a module or op, itself included; an op comes after those in its regions."""
+    """List every op under a module or op, itself included. An op comes after those in its regions."""
     found = []
 
     def visit(op: Op) -> Any:
@@ -123,12 +124,12 @@ def main_function(module: Module) -> Op:
 
 
 def body(op: Op) -> Any:
-    """The block of a function, or of an op's first region."""
+    """Return the block of a function, or of an op's first region."""
     return op.regions[0].blocks[0]
 
 
 def operations(function: Op) -> list[Op]:
-    """The ops of a function's own block, without those in their regions."""
+    """List the ops of a function's own block, without those in their regions."""
     return [op.operation for op in body(function).operations]
 
 
@@ -137,12 +138,12 @@ def block_arguments(op: Op) -> list[Value]:
 
 
 def producer(value: Value) -> str:
-    """The name of the op that makes a value; empty for an argument."""
+    """Return the name of the op that makes a value, or "" for an argument."""
     return "" if isinstance(value.owner, mlir.Block) else value.owner.operation.name
 
 
 def is_just(region: Any, name: str) -> bool:
-    """Whether a region returns one op of this name on its arguments, in their order."""
+    """Return whether a region only applies the op `name` to its arguments, in their order."""
     block = region.blocks[0]
     first, *rest = (op.operation for op in block.operations)
     is_one_op = len(rest) == 1 and list(rest[0].operands) == list(first.results)
@@ -150,7 +151,7 @@ def is_just(region: Any, name: str) -> bool:
 
 
 def callee(op: Op) -> str | None:
-    """The function that a call or a composite runs."""
+    """Return the name of the function that a call or a composite runs, or None for another op."""
     key = {"func.call": "callee", "stablehlo.composite": "decomposition"}.get(op.name)
     return op.attributes[key].value if key else None
 
@@ -199,13 +200,14 @@ def clone_ops(ops: Iterable[Op], copies: dict[Value, Value]) -> list[Op]:
 
 
 def replace(op: Op, values: Sequence[Value]) -> None:
+    """Make the users of an op's results read `values`, and erase the op."""
     for result, value in zip(op.results, values, strict=True):
         result.replace_all_uses_with(value)
     op.erase()
 
 
 def location_name(location: Any) -> str:
-    """The name of a `NameLoc`, also behind the call sites that inlining adds; otherwise empty."""
+    """Return the name of a `NameLoc`, also behind the call sites that inlining adds, or else ""."""
     while hasattr(location, "callee"):
         location = location.callee
     return getattr(location, "name_str", "")
@@ -222,6 +224,6 @@ def ints(attribute: Any) -> list[int]:
 
 
 def main_types(module: Module) -> tuple[list[tuple[tuple[int, ...], str]], ...]:
-    """The shape and dtype of each argument of `@main`, and of each result."""
+    """Return two lists of (shape, dtype): for the arguments of `@main`, and for its results."""
     main = function_type(main_function(module))
     return list(map(shape_and_dtype, main.inputs)), list(map(shape_and_dtype, main.results))

@@ -1,4 +1,4 @@
-"""Where an op came from in the PyTorch program, read from the metadata in its location."""
+"""Reads where an op came from in the PyTorch program. `lower/metadata.py` wrote that into its location."""
 
 import functools
 import json
@@ -10,7 +10,7 @@ from trainhlo.hlo import ir
 
 @dataclass(frozen=True)
 class Origin:
-    """Every field is empty for a step that was exported without `export_node_metadata=True`."""
+    """An op's layer and source line. All fields are empty unless the export had `export_node_metadata=True`."""
 
     layer: str = ""  # the innermost module's path
     layer_type: str = ""

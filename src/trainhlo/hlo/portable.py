@@ -30,7 +30,7 @@ def serialize_step(module: ir.Module, state_count: int, version: str | None) -> 
 
 
 def oldest_form(newest: bytes) -> bytes:
-    """The module in StableHLO 1.0.0 or, if one of its ops has no form there, in the oldest version that has it."""
+    """Rewrite portable bytecode for StableHLO 1.0.0 or, failing that, the oldest version that has its ops."""
     for minor in range(version_numbers(stablehlo.get_current_version())[1]):
         try:
             return _downgrade(newest, f"1.{minor}.0")
@@ -44,6 +44,7 @@ def version_numbers(version: str) -> tuple[int, ...]:
 
 
 def check_version(version: str) -> None:
+    """Raise `ArgumentError` unless this jaxlib can write and read that StableHLO version."""
     oldest, newest = stablehlo.get_minimum_version(), stablehlo.get_current_version()
     well_formed = isinstance(version, str) and re.fullmatch(r"[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}", version)
     if not well_formed or not version_numbers(oldest) <= version_numbers(version) <= version_numbers(newest):
@@ -61,7 +62,7 @@ def _downgrade(bytecode: bytes, version: str) -> bytes:
 
 
 def _legalize(module: ir.Module) -> None:
-    """Rewrites the few foreign ops that have a plain meaning."""
+    """Rewrite the few ops of other dialects that have a meaning in plain StableHLO."""
     has_chlo = False
     for op in ir.walk(module):
         name = op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else op.name
@@ -85,7 +86,7 @@ def _takes_largest(top_k: ir.Op) -> bool:
 
 
 def _strip(module: ir.Module) -> None:
-    """Drops the tracer's own attributes, and all of a location but its name: the rest is the user's paths."""
+    """Drop the tracer's own attributes, and all of a location but its name: the rest holds the user's paths."""
     ops = ir.walk(module)
     names = [ir.location_name(op.location) for op in ops]
     ir.run_passes(module, "strip-debuginfo")

@@ -1,4 +1,4 @@
-"""Replacing ops of a module by JAX functions, which is how kernels and back ends' workarounds get in."""
+"""Replaces ops of a module by JAX functions. Passes and users' kernels can so be written in JAX, not in MLIR."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ def specs_of(values: Sequence[ir.Value]) -> list[jax.ShapeDtypeStruct]:
 
 
 class Splicer:
-    """Traces each distinct replacement once, and calls it wherever it is needed."""
+    """Puts JAX functions into one module. Each distinct replacement is traced once, and called where needed."""
 
     def __init__(self, module: ir.Module) -> None:
         self._module = module
@@ -27,7 +27,7 @@ class Splicer:
     def replace(
         self, op: ir.Op, fn: Callable[..., Any], key: Hashable, operands: Sequence[ir.Value] | None = None
     ) -> None:
-        """Replaces `op` by `fn(*operands)`. Equal keys mean the same function."""
+        """Replace `op` by `fn(*operands)`; by default its own operands. Equal keys must mean the same function."""
         operands = list(op.operands if operands is None else operands)
         result_types = [result.type for result in op.results]
         key = (key, *(value.type for value in operands), *result_types)
@@ -42,7 +42,7 @@ class Splicer:
 
 
 def as_module(fn: Callable[..., Any], operands: list[Any], results: list[Any]) -> ir.Module:
-    """A JAX function as the `@main` of a module in the current context."""
+    """Trace a JAX function into the `@main` of a new module in the current context."""
     # Only where it is needed: with x64 on, a NumPy constant turns a float32 kernel into a float64 one.
     with jax.enable_x64(any(spec.dtype.name in ("int64", "uint64", "float64") for spec in operands + results)):
         module = _lower(fn, operands)

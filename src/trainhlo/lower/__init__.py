@@ -1,1 +1,1 @@
-"""A pure ATen graph becomes StableHLO."""
+"""Lowers a step's graph of ATen ops to StableHLO, by tracing one JAX function for each op."""

@@ -1,11 +1,13 @@
-"""Ops without a lowering, written in terms of other ops. Nearly all of these are PyTorch's own decompositions."""
+"""Finds decompositions, which write an op without a lowering in terms of other ops. Nearly all are PyTorch's."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
+
+from trainhlo.aten import torch_private
+from trainhlo.lower.ops.resizing import RESIZING_OPS
 
 aten = torch.ops.aten
 
@@ -29,7 +31,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
 
 
 def find_decomposition(op: Any) -> Callable[..., Any] | None:
-    """A function with the op's signature that calls simpler ops. It may return NotImplemented."""
-    if "upsample" in op.name():
+    """Return a function with the op's arguments that calls simpler ops or returns NotImplemented."""
+    if op.overloadpacket in RESIZING_OPS:
         return None  # these would guess at just the cases that the lowerings refuse
-    return _OWN.get(op) or decomposition_table.get(op)
+    return _OWN.get(op) or torch_private.decomposition(op)

@@ -1,4 +1,4 @@
-"""One loop that walks a graph and calls each op's lowering on JAX tracers."""
+"""Walks a graph and calls each op's lowering on JAX tracers."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ _MAX_DECOMPOSITION_DEPTH = 24
 
 
 def spec_of(meta: Any) -> Any:
+    """Convert a node's `meta` to the `jax.ShapeDtypeStruct`, or tuple of them, that its lowering must give."""
     return tree.map_leaves(
         lambda each: jax.ShapeDtypeStruct(each.shape, numpy_dtype(each.dtype)), meta, of=g.Meta, freeze=True
     )
@@ -37,23 +38,25 @@ def spec_of(meta: Any) -> Any:
 
 class _DecompositionRecorder(Recorder):
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_random(op):
+        if is_random(op, args, kwargs):
             raise Unsupported(f"it draws random numbers through {op}")
         return super().dispatch(op, args, kwargs)
 
 
 @dataclass
 class Interpreter:
-    """Lowers functions. It goes on past an op that it cannot lower, so that `failures` ends up with all of them."""
+    """Lowers graphs. It goes on past an op that it cannot lower, so that `failures` lists all such ops."""
 
     lowerings: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     failures: list[tuple[g.Node, str]] = field(default_factory=list)
     nodes: dict[int, g.Node] = field(default_factory=dict)  # by the number in their name scope
     regions: list[g.Region] = field(default_factory=list)
+    ops_met: set[Any] = field(default_factory=set)  # overloads and their packets, also those inside decompositions
     _decompositions: dict[Any, tuple[g.Function, Any] | None] = field(default_factory=dict)
     _recorder: Recorder = field(default_factory=lambda: _DecompositionRecorder(g.Graph()))
 
     def run(self, function: g.Function, arrays: Sequence[Any], depth: int = 0) -> list[Any]:
+        """Return a function's results for these JAX arrays. `depth` counts the enclosing decompositions."""
         values = dict(zip(function.parameters, arrays, strict=True))
         for node in g.ancestors(function.results):
             if node in values:
@@ -76,6 +79,7 @@ class Interpreter:
         op, out = node.target, spec_of(node.meta)
         if isinstance(op, str):
             return self._lower_builtin(op, args, out)
+        self.ops_met |= {op, op.overloadpacket}
         if own := self.lowerings.get(op) or self.lowerings.get(op.overloadpacket):
             return _conform(own(*args, **kwargs), out)
         if all(0 in spec.shape for spec in tree.leaves(out, of=jax.ShapeDtypeStruct)):
@@ -145,7 +149,7 @@ def _zeros(out: Any) -> Any:
 
 
 def _conform(value: Any, out: Any) -> Any:
-    """Checks a lowering's results against PyTorch's shapes, and gives them PyTorch's dtypes."""
+    """Check a lowering's results against PyTorch's shapes, and give them PyTorch's dtypes."""
     if value is None or out is None:
         return None
     if isinstance(out, tuple):

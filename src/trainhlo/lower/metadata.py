@@ -1,4 +1,4 @@
-"""The location of an op: a JSON object followed by the ATen name, as torch_xla writes it."""
+"""Writes where an op came from as its location: a JSON object and the ATen name, in torch_xla's format."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from trainhlo.aten import graph as g
 
 
 def module_stack(node: g.Node, module_names: Mapping[int, str]) -> dict[str, str]:
-    """Each running module's name in the state, and its class; outermost first."""
+    """Map the name of each `nn.Module` that was running at a node to its class, outermost first."""
     return {
         module_names.get(id(module)) or type(module).__name__: f"{type(module).__module__}.{type(module).__qualname__}"
         for module in node.origin.modules
@@ -17,6 +17,7 @@ def module_stack(node: g.Node, module_names: Mapping[int, str]) -> dict[str, str
 
 
 def location_name(node: g.Node, module_names: Mapping[int, str]) -> str:
+    """Return the text that becomes the location of a node's ops."""
     origin, modules = node.origin, module_stack(node, module_names)
     fields = {
         "stack_trace": "\n".join(map(str, origin.stack)),

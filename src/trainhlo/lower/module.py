@@ -1,4 +1,4 @@
-"""A captured program as a StableHLO module."""
+"""Builds the StableHLO module of a captured program, with its composites and source metadata."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import io
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,8 +14,8 @@ import jax
 import torch
 
 from trainhlo.aten import graph as g
+from trainhlo.aten.program import Program
 from trainhlo.aten.source import own_line
-from trainhlo.capture.driver import Program
 from trainhlo.errors import ExportError
 from trainhlo.hlo import ir
 from trainhlo.hlo.inline import inline_calls
@@ -24,6 +25,7 @@ from trainhlo.lower.interpreter import REGION, SCOPE, Interpreter, spec_of
 
 
 def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_metadata: bool) -> bytes:
+    """Return a program as MLIR bytecode. Raises one `ExportError` that lists every op without a lowering."""
     interpreter = Interpreter(lowerings)
 
     def trace(function: g.Function) -> Any:
@@ -38,6 +40,13 @@ def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_me
         if interpreter.failures:
             raise _unsupported(interpreter.failures, program.module_names)
         modules = [module_of(each.lower(lowering_platforms=("cpu",))) for each in traced]
+    if unused := [f"torch.ops.{op}" for op in lowerings if op not in interpreter.ops_met]:
+        warnings.warn(
+            f"lowerings= has {', '.join(unused)}, which matches no op in the step. Check the overload. An op that "
+            "PyTorch runs as other ops (aten.linear as aten.addmm) or that works in place needs the key of those ops "
+            "or of its out-of-place form.",
+            stacklevel=3,  # the caller of export
+        )
     nodes = interpreter.nodes if with_metadata else {}
     names = {index: metadata.location_name(node, program.module_names) for index, node in nodes.items()}
     for module in modules:
@@ -68,12 +77,13 @@ def _bytecode(module: Any) -> bytes:
 
 
 def _matmul_precision() -> str:
-    """float32 products are as exact as PyTorch is set to make them. Left unsaid, a GPU or TPU would round them."""
+    """Return the precision that PyTorch is set to for float32 products. Unsaid, a GPU would round them."""
     is_reduced = getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "tf32"
     return "high" if is_reduced else "highest"
 
 
 def _link_composites(module: Any, regions: list[g.Region], bodies: list[bytes]) -> None:
+    """Replace the interpreter's placeholder calls by composites, with `bodies` as their decompositions."""
     symbols = [f"{region.name}.impl_{number}" for number, region in enumerate(regions)]
     for symbol, body in zip(symbols, bodies, strict=True):
         source = ir.parse(body)
@@ -110,7 +120,7 @@ def _attribute(value: Any) -> Any:
 
 
 def _locate(module: Any, names: dict[int, str]) -> None:
-    """Leaves no location but those in `names`, by node."""
+    """Give each op the location that `names` has for its node's index. Without names, remove all locations."""
     if not names:
         ir.run_passes(module, "strip-debuginfo")
         return

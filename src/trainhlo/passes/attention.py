@@ -1,4 +1,4 @@
-"""Swaps the `trainhlo.attention` composites for cuDNN's flash kernel.
+"""Replaces the `trainhlo.attention` composites by a flash kernel such as cuDNN's, which never stores the scores.
 
 Each distinct call is first run both ways on the device. One that the kernel rejects or gets wrong keeps its
 decomposition, with a warning.
@@ -43,12 +43,12 @@ def _is_backward(op: ir.Op) -> bool:
 
 
 def _output(op: ir.Op) -> ir.Value:
-    """Attention's result, or its gradient. Under autocast the operands may be wider."""
+    """Return attention's result, or its gradient. Under autocast the operands may have a wider dtype than that."""
     return op.operands[len(op.operands) - 1] if _is_backward(op) else op.results[0]
 
 
 def _suits_the_kernel(op: ir.Op) -> bool:
-    """Not with dropout, whose draws are the step's own, nor with an additive mask, which may hold anything."""
+    """Rule out dropout, whose draws are the step's own, and an additive mask, which may hold anything."""
     if op.name != "stablehlo.composite" or op.attributes["name"].value not in (FORWARD, BACKWARD):
         return False
     attributes, operands = python_attributes(op), specs_of(op.operands)

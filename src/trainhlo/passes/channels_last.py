@@ -1,8 +1,4 @@
-"""Moves the channel axis of convolutions' maps to the end, and keeps it there through the ops between them.
-
-XLA does so for each convolution alone, and fuses the transposes into the ops around it, which then read memory
-with a stride. Here a moved result is transposed back for its users; a user that can be moved reads past that.
-"""
+"""Moves the channel axis of convolutions' inputs and outputs to the end."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,6 +20,12 @@ _PER_AXIS = {
 
 
 def move_channels_last(module: ir.Module) -> ir.Module:
+    """Make convolutions work on channels-last tensors, and keep that layout through the ops between them.
+
+    XLA's CPU back end transposes around each convolution, and fuses the transposes into the neighbouring ops, which
+    then read memory with a stride. Here each moved result is transposed back for its users. A user that can be moved
+    too reads the moved result directly, which leaves most of those transposes unused.
+    """
     mover = _Mover()
     for op in ir.operations(ir.main_function(module)):
         if op.name == "stablehlo.convolution":
@@ -39,6 +41,8 @@ Rule = Callable[[ir.Op, int], int | None]
 
 
 class _Mover:
+    """Moves ops one after the other, and remembers which values have a channels-last form."""
+
     def __init__(self) -> None:
         self.moved: dict[ir.Value, tuple[ir.Value, int]] = {}  # a value: its moved form, and the axis
 
@@ -147,7 +151,7 @@ def _adapt_broadcast(op: ir.Op, axis: int) -> int:
 
 
 def _adapt_reshape(op: ir.Op, axis: int) -> int | None:
-    """The axis must come through whole, with as many values before it."""
+    """Move a reshape only if it keeps the axis whole, with as many values before it."""
     old, new = op.operands[0].type.shape, op.result.type.shape
     kept = (i for i, size in enumerate(new) if size == old[axis] and math.prod(new[:i]) == math.prod(old[:axis]))
     return next(kept, None)

@@ -1,8 +1,11 @@
-"""Convolutions as slices, matrix products and multiplications, for the forms that a back end runs badly.
+"""Rewrites convolutions as slices, matrix products and multiplications, where a back end runs those faster.
 
-A gradient is a convolution too. That of the input has a dilated input if the layer has a stride; that of the weight
-has a large kernel and a small result. The "taps" are the positions of whichever of these two is smaller. Every form
-is right for every convolution, unless it says otherwise; it is fast for maps whose channels are last.
+Each such rewrite is a *form*. A form is right for every convolution unless it says otherwise, and is fast when channels
+are last.
+
+Gradients are convolutions too. The input's gradient has a dilated input if the layer has a stride. The weight's has a
+large kernel and a small result. The *taps* are the positions of the kernel or, for a weight's gradient, of the result:
+a form does some work for each.
 """
 
 import dataclasses
@@ -31,7 +34,7 @@ _LARGEST_CONSTANT = 1 << 20  # a larger table of positions is built at each step
 
 
 class Taps(NamedTuple):
-    """What decides whether a form pays."""
+    """The sizes that decide which form, if any, is faster than a back end's own convolution."""
 
     is_weight_gradient: bool
     positions: int
@@ -48,7 +51,7 @@ def taps_of(conv: Convolution) -> Taps:
 
 
 def product_form(conv: Convolution) -> Form:
-    """The form with one matrix product that suits `conv` best."""
+    """Choose among the forms that consist of one matrix product."""
     if taps_of(conv).is_weight_gradient:
         return weight_product
     is_input_gradient = all((axis.reversed or axis.kernel == 1) and axis.stride == 1 for axis in conv.axes)
@@ -58,7 +61,10 @@ def product_form(conv: Convolution) -> Form:
 def rewrite_convolutions(
     module: ir.Module, choose: Callable[[Convolution], Form | None], *, fenced: bool = False
 ) -> ir.Module:
-    """Replaces each convolution for which `choose` gives a form. If `fenced`, no op moves into or out of the form."""
+    """Replace each convolution for which `choose` returns a form. Each runner has its own `choose`.
+
+    With `fenced`, barriers keep the compiler from moving ops into or out of the form.
+    """
     splicer = Splicer(module)
     for op in ir.walk(module):
         if op.name != "stablehlo.convolution" or any(0 in value.type.shape for value in (*op.operands, op.result)):
@@ -73,7 +79,7 @@ def rewrite_convolutions(
 
 
 def _absorb_reversal(conv: Convolution, rhs: ir.Value) -> tuple[Convolution, ir.Value]:
-    """Taking the taps in the other order costs nothing, and saves a copy of the weights."""
+    """Fold a `reverse` of the kernel into the order of the taps, which saves a copy of the weights."""
     if ir.producer(rhs) != "stablehlo.reverse":
         return conv, rhs
     flipped, spatial = ir.ints(rhs.owner.attributes["dimensions"]), conv.rhs_order[2:]
@@ -87,6 +93,7 @@ def _absorb_reversal(conv: Convolution, rhs: ir.Value) -> tuple[Convolution, ir.
 
 
 def apply(form: Form, conv: Convolution, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    """Compute a convolution by a form, converting from and to the op's own layout and dtype."""
     # Sums of 16-bit floats would round at every tap.
     dtype = "float32" if conv.dtype in ("float16", "bfloat16") else conv.dtype
     batch, feature, *space = conv.lhs_order
@@ -105,13 +112,13 @@ def _apply_fenced(form: Form, conv: Convolution, lhs: jax.Array, rhs: jax.Array)
 
 
 def _live(axis: Axis, dimension: int) -> range:
-    """The outputs (dimension 0) or kernel positions (1) that meet the input at all; one if none does."""
+    """Return the outputs (dimension 0) or kernel positions (1) that read more than padding; at least one."""
     found = np.flatnonzero((axis.reads() >= 0).any(axis=1 - dimension))
     return range(found[0], found[-1] + 1) if found.size else range(1)
 
 
 def _kernel_taps(conv: Convolution, w: jax.Array) -> tuple[list[Tap], jax.Array]:
-    """The kernel positions that matter, and their weights as [group, out, in, tap]."""
+    """Return the kernel positions that read more than padding, and their weights as [group, out, in, tap]."""
     positions = []
     for i, axis in enumerate(conv.axes):
         live = _live(axis, 1)
@@ -127,7 +134,7 @@ def _pad(x: jax.Array, spatial: Iterable[tuple[int, int, int]]) -> jax.Array:
 
 
 def _padded(axes: Sequence[Axis], x: jax.Array, taps: list[Tap]) -> jax.Array:
-    """All that the windows read from `x`, whose spatial dimensions follow the first."""
+    """Pad and dilate `x`, whose spatial dimensions follow its first, to all that the windows read."""
     padding = []
     for axis in axes:
         needed = (axis.out - 1) * axis.stride + (axis.kernel - 1) * axis.kernel_dilation
@@ -148,7 +155,7 @@ def _read(axes: Sequence[Axis], padded: jax.Array, tap: Tap) -> jax.Array:
 
 
 def _gather(axes: Sequence[Axis], x: jax.Array, taps: list[Tap]) -> jax.Array:
-    """What each tap reads, as [batch, position, tap, channel]. One gather is faster than slices, also to compile."""
+    """Return what each tap reads, as [batch, position, tap, channel]. One gather is faster than many slices."""
     x = _padded(axes, x, taps)
     batch, *space, groups, features = x.shape
     if len(taps) == 1:
@@ -164,7 +171,7 @@ def _total(terms: Iterable[jax.Array]) -> jax.Array:
 
 
 def _product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """A matrix product for each group; with one group a plain one, which back ends run better."""
+    """Multiply matrices group by group. One group gets a plain product, which back ends run better."""
     in_a, in_b, in_result = (term.index("g") for term in subscripts.replace("->", ",").split(","))
     if a.shape[in_a] > 1:
         return jnp.einsum(subscripts, a, b, precision="highest")
@@ -173,19 +180,19 @@ def _product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _patches(axes: Sequence[Axis], x: jax.Array, taps: list[Tap]) -> jax.Array:
-    """[position, group, in and tap]. A layer and its weight gradient build the same, so they share it."""
+    """Return the windows as [position, group, in and tap]. A layer and its weight's gradient share them."""
     return _gather(axes, x, taps).swapaxes(2, 3).reshape(-1, x.shape[-2], x.shape[-1] * len(taps))
 
 
 def gather_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
-    """Stacks what each kernel position reads, and multiplies once. Leaves a layer's weights in their layout."""
+    """Stack what each kernel position reads, and multiply once. The weights keep their layout."""
     taps, w = _kernel_taps(conv, w)
     y = _product("pgi,goi->pgo", _patches(conv.axes, x, taps), w.reshape(*w.shape[:2], -1))
     return y.reshape(conv.batch, *(axis.out for axis in conv.axes), *y.shape[1:])
 
 
 def depthwise_sum(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
-    """Multiplies and adds tap by tap. For groups with one input feature."""
+    """Multiply and add tap by tap. This suits groups with one input feature."""
     taps, w = _kernel_taps(conv, w)
     w = lax.optimization_barrier(w.transpose(3, 2, 0, 1))
     x = _padded(conv.axes, x, taps)
@@ -195,7 +202,7 @@ def depthwise_sum(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def scatter_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
-    """Multiplies once, then adds each kernel position's share into place. For input gradients: the stride must be 1."""
+    """Multiply once, then add each tap's share into place. For input gradients: the stride must be 1."""
     taps, w = _kernel_taps(conv, w.swapaxes(1, 2))
     shares = _product("pgi,gio->pgo", x.reshape(-1, *x.shape[-2:]), w.reshape(*w.shape[:2], -1))
     shares = shares.reshape(*x.shape[:-1], conv.out_features, len(taps))
@@ -212,7 +219,7 @@ def _scatter(conv: Convolution, share: jax.Array, tap: Tap) -> jax.Array:
 
 
 def group_by_group(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
-    """A loop of plain convolutions. It has no op for each tap, so it suits large kernels."""
+    """Loop over the groups with plain convolutions. It has no op for each tap, so it suits large kernels."""
     rank = len(conv.axes)
     channels_last = (0, rank + 1, *range(1, rank + 1))
     numbers = lax.ConvDimensionNumbers(channels_last, tuple(range(rank + 2)), channels_last)
@@ -226,7 +233,7 @@ def group_by_group(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def _as_layer(conv: Convolution, x: jax.Array, w: jax.Array) -> tuple[list[Axis], list[Tap], jax.Array, jax.Array]:
-    """A weight gradient in its layer's terms: the axes, the taps, the input and the gradient of the output."""
+    """Restate a weight's gradient in its layer's terms: the axes, taps, input and gradient of the output."""
     axes = [
         dataclasses.replace(a, kernel=a.out, out=a.kernel, stride=a.kernel_dilation, kernel_dilation=a.stride)
         for a in conv.axes
@@ -237,14 +244,14 @@ def _as_layer(conv: Convolution, x: jax.Array, w: jax.Array) -> tuple[list[Axis]
 
 
 def _place_outputs(conv: Convolution, y: jax.Array) -> jax.Array:
-    """From [group, out, batch, tap] to the whole result, with zeros for the outputs that read only padding."""
+    """Arrange [group, out, batch, tap] as the whole result, with zeros where only padding is read."""
     live = [_live(axis, 0) for axis in conv.axes]
     padding = [(span.start, axis.out - span.stop) for span, axis in zip(live, conv.axes, strict=True)]
     return jnp.moveaxis(jnp.pad(y.reshape(*y.shape[:3], *map(len, live)), [(0, 0)] * 3 + padding), (0, 1), (-2, -1))
 
 
 def weight_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
-    """Stacks what each output position reads, and multiplies once. For weight gradients."""
+    """Stack what each output position reads, and multiply once. This suits a weight's gradient."""
     axes, taps, x, grad = _as_layer(conv, x, w)
     patches, grad = _patches(axes, x, taps), grad.reshape(-1, *grad.shape[-2:])
     if len(patches) >= patches.shape[2] > conv.out_features:  # a long sum is faster with its wide operand on the left
@@ -255,7 +262,7 @@ def weight_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def depthwise_weight_sum(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
-    """Multiplies what each output position reads, and sums. For the weight gradient of `depthwise_sum`."""
+    """Multiply what each output position reads, and sum. For the weights of `depthwise_sum`."""
     axes, taps, x, grad = _as_layer(conv, x, w)
     patches = _gather(axes, x, taps)
     grad = lax.optimization_barrier(grad).reshape(*patches.shape[:2], 1, conv.groups, conv.out_features, 1)

@@ -1,8 +1,4 @@
-"""Tells XLA's CPU compiler which values to keep in memory.
-
-XLA copies a cheap op into each of its users, also where one user needs the value in memory anyway. A residual
-network then adds up all its earlier blocks again in every block, and an optimizer computes each moment twice.
-"""
+"""Puts barriers in a module where a compiler would fuse ops to its own harm."""
 
 import math
 from collections.abc import Iterator
@@ -26,6 +22,12 @@ _MAX_PARTS = 8
 
 
 def compute_once(module: ir.Module) -> ir.Module:
+    """Put a barrier after each value that is cheaper to keep in memory than to compute again for each user.
+
+    XLA's CPU back end copies a cheap op into each of its users, also where one user needs the value in memory anyway. A
+    residual network then adds up all its earlier blocks again in every block, and an optimizer computes each moment
+    twice.
+    """
     for op in ir.operations(ir.main_function(module)):
         is_fusible = op.name in ir.ELEMENTWISE or op.name == "stablehlo.pad"
         is_large = is_fusible and math.prod(op.result.type.shape) >= _LARGE

@@ -1,4 +1,4 @@
-"""Swapping a module's composites for the user's own JAX functions."""
+"""Replaces a module's composites by the user's own JAX functions."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -50,6 +50,7 @@ def _call_checked(
 
 
 def python_attributes(composite: ir.Op) -> dict[str, Any]:
+    """Return a composite's attributes as a dict of Python values."""
     return _to_python(ir.composite_attributes(composite))
 
 

@@ -1,4 +1,4 @@
-"""Ways round what IREE rejects, gets wrong or runs slowly. They apply to a copy of the module, at compile time."""
+"""Rewrites ops and types that a runtime rejects as others that it accepts."""
 
 import functools
 import itertools
@@ -27,7 +27,7 @@ def expand_max_pool_gradients(module: ir.Module) -> ir.Module:
 
 
 def _is_max_pool_gradient(op: ir.Op) -> bool:
-    """The one use that JAX and torch_xla have for `select_and_scatter`, which IREE rejects."""
+    """Recognize the one use that JAX and torch_xla have for `select_and_scatter`."""
     if not (ir.is_just(op.regions[0], "stablehlo.compare") and ir.is_just(op.regions[1], "stablehlo.add")):
         return False
     direction = ir.body(op).operations[0].attributes["comparison_direction"]

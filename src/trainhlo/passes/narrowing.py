@@ -1,4 +1,4 @@
-"""Replacing 64-bit types by 32-bit ones, for hardware that has none."""
+"""Replaces a module's 64-bit types by 32-bit ones, for hardware that has none."""
 
 from typing import Any
 

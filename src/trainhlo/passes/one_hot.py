@@ -1,7 +1,4 @@
-"""Turns a sum under a one-hot mask into a lookup.
-
-Cross-entropy has two such sums. XLA's CPU compiler would write each masked tensor, as large as the logits, to memory.
-"""
+"""Turns a sum under a one-hot mask into a lookup."""
 
 import functools
 
@@ -18,6 +15,11 @@ _LARGE = 1 << 16  # below this, compiling the lookup costs more than it ever sav
 
 
 def look_up_one_hot_sums(module: ir.Module) -> ir.Module:
+    """Replace each large `sum(where(iota == labels, values, 0), axis)` by a gather.
+
+    Cross-entropy has two such sums. XLA's CPU back end would write each masked tensor, which is as large as the logits,
+    to memory.
+    """
     splicer = Splicer(module)
     for op in ir.operations(ir.main_function(module)):
         if op.name == "stablehlo.reduce" and (found := _match(op)):
@@ -27,7 +29,7 @@ def look_up_one_hot_sums(module: ir.Module) -> ir.Module:
 
 
 def _match(reduce: ir.Op) -> tuple[int, ir.Value, ir.Value] | None:
-    """The axis, the values and the labels of `sum(where(iota == labels, values, 0), axis)`."""
+    """Return the axis, the values and the labels of a one-hot sum, or None for another reduction."""
     masked, axes = reduce.operands[0], ir.ints(reduce.attributes["dimensions"])
     if ir.producer(masked) != "stablehlo.select" or len(axes) != 1 or np.prod(masked.type.shape) < _LARGE:
         return None

@@ -1,4 +1,4 @@
-"""What XLA needs to run a step well on a GPU. It applies at compile time; the saved module stays as it is."""
+"""Changes the precision in which products and sums are computed, where a back end's own choice is poor."""
 
 import math
 
@@ -12,9 +12,9 @@ _LONG_SUM = 64
 
 
 def round_products_at_once(module: ir.Module) -> ir.Module:
-    """Gives half-precision products a half-precision result, where their float32 one would only be rounded.
+    """Give a half-precision product a half-precision result, where its float32 result would only be rounded.
 
-    The libraries sum in float32 either way. For a float32 result XLA would run a whole convolution in float32.
+    A GPU's libraries sum in float32 either way. For a float32 result, XLA would run a whole convolution in float32.
     """
     for op in ir.walk(module):
         if op.name not in _MAY_FOLLOW:

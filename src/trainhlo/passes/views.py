@@ -1,7 +1,4 @@
-"""Shortens each chain of reshapes and transposes to at most one transpose.
-
-XLA cancels two transposes only where they meet. With a reshape between them, it copies the tensor.
-"""
+"""Shortens chains of views, which are the ops that only rearrange a tensor."""
 
 import math
 from typing import NamedTuple
@@ -18,13 +15,17 @@ class _Run(NamedTuple):
 
 
 def is_view(op: ir.Op) -> bool:
-    """Whether an op only rearranges its operand."""
+    """Return whether an op only rearranges its operand."""
     if op.name == "stablehlo.broadcast_in_dim":
         return _size(op.operands[0]) == _size(op.result)
     return op.name in ("stablehlo.reshape", "stablehlo.transpose")
 
 
 def shorten_views(module: ir.Module) -> ir.Module:
+    """Replace each chain of reshapes and transposes by one that has at most one transpose.
+
+    XLA cancels two transposes only where they meet. With a reshape between them, it copies the tensor.
+    """
     # For each view: its source, and the nested loops that read the source in the view's order.
     views: dict[ir.Value, tuple[ir.Value, list[_Run]]] = {}
     for op in ir.operations(ir.main_function(module)):
@@ -51,7 +52,7 @@ def _size(value: ir.Value) -> int:
 
 
 def _order(view: ir.Op) -> list[int]:
-    """The operand's axes in the order that the result has them; empty for a reshape."""
+    """Return the operand's axes in the order that the result has them, or nothing for a reshape."""
     if view.name == "stablehlo.transpose":
         return ir.ints(view.attributes["permutation"])
     if view.name == "stablehlo.broadcast_in_dim":
@@ -61,7 +62,7 @@ def _order(view: ir.Op) -> list[int]:
 
 
 def _by_axis(runs: list[_Run], shape: list[int]) -> list[list[_Run]] | None:
-    """The loops cut at the edges of the axes, or None if an edge does not divide a loop."""
+    """Split the loops at the edges of the axes. Return None if an edge does not divide a loop."""
     waiting, axes = runs[::-1], []
     for size in shape:
         axis = []

@@ -1,1 +1,1 @@
-"""Running a step: one file for each runtime. Nothing here needs torch."""
+"""Compiles and runs a step on a runtime: XLA, IREE, StableHLO's interpreter or the user's own."""

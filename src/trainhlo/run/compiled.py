@@ -1,4 +1,4 @@
-"""The callable that trains: checks a call, runs the executable, and names and nests its results."""
+"""Defines the callable that trains. It checks each call, runs the executable, and names and nests the results."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +12,12 @@ from trainhlo.run.protocol import Executable, check_results
 
 
 class CompiledStep:
-    """`state, outputs = step(state, *batch)`. The state stays on the device, and the one passed in may be donated."""
+    """A step that is ready to train: `state, outputs = step(state, *batch)`.
+
+    Attributes:
+        signature: What a call takes and returns in this process.
+        executable: The runtime's own callable on flat arrays.
+    """
 
     def __init__(self, signature: Signature, executable: Executable) -> None:
         self.signature = signature
@@ -23,6 +28,20 @@ class CompiledStep:
         self._has_run = False
 
     def __call__(self, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], Any]:
+        """Take one training step.
+
+        Args:
+            state: `initial_state`, or what the last call returned. Its memory may be reused, so do not use it again.
+            *args: The batch, arranged as at export, in NumPy, JAX or PyTorch arrays.
+            **kwargs: The rest of the batch.
+
+        Returns:
+            The new state, which stays on the device, and what the step function returned.
+
+        Raises:
+            ArgumentError: A name, the nesting, a shape or a dtype is wrong. Nothing has run then.
+            CompileError: The runtime returned other results than the signature lists.
+        """
         signature = self.signature
         values = signature.flatten_state(state)
         inputs = signature.flatten_inputs(args, kwargs)

@@ -1,4 +1,8 @@
-"""Finding a runtime by its name, and compiling a module with it."""
+"""Finds a runtime by its name, and compiles a module with it.
+
+A runtime is a *factory*: a function from a module's bytes to an *executable*, which maps the arguments of `@main` to
+its results. The built-in runtimes follow the same protocol as a user's.
+"""
 
 import functools
 import pkgutil
@@ -29,6 +33,7 @@ def runtime_name(runtime: Runtime) -> str:
 
 
 def find_factory(runtime: Runtime) -> Factory:
+    """Return a runtime's factory, given the factory itself, a built-in name or "package.module:factory"."""
     if callable(runtime):
         return runtime
     if not isinstance(runtime, str) or (runtime not in BUILT_IN and ":" not in runtime):
@@ -45,6 +50,7 @@ def find_factory(runtime: Runtime) -> Factory:
 def compile_module(
     module: bytes, runtime: Runtime, device: Any = None, kernels: Mapping[str, Callable[..., Any]] | None = None
 ) -> Executable:
+    """Return a module's executable, with `kernels` in place of composites. Raises `CompileError` on failure."""
     factory = find_factory(runtime)
     if kernels:
         module = portable.oldest_form(apply_passes(module, [functools.partial(use_kernels, kernels=kernels)]))
@@ -61,6 +67,7 @@ def compile_module(
 
 
 def check_results(results: Any, specs: Sequence[TensorSpec]) -> None:
+    """Raise `CompileError` unless an executable has returned one fitting array for each spec."""
     if not isinstance(results, list | tuple) or len(results) != len(specs):
         found = f"{len(results)} results" if isinstance(results, list | tuple) else describe(results)
         raise CompileError(f"the runtime returned {found}, but must return a list of the {len(specs)} results of @main")

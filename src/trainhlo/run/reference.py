@@ -1,4 +1,4 @@
-"""StableHLO's reference interpreter: the specification's word on a small step, and very slow on a large one."""
+"""Runs a module on StableHLO's reference interpreter, which follows the specification and is very slow."""
 
 from typing import Any
 
@@ -22,6 +22,8 @@ _UNSUPPORTED = {
 
 
 class Interpreter:
+    """The executable of the "reference" runtime."""
+
     def __init__(self, module: bytes, device: Any = "cpu") -> None:
         if device != "cpu":
             raise ArgumentError(f"the reference interpreter runs on the CPU, not on {device!r}")

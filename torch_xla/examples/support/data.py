@@ -36,7 +36,7 @@ class Data:
 
 
 def load_data(args: Namespace) -> Data:
-    """Reads everything now: an error in the device loader's thread would only end the loop early."""
+    """Read all images now, since an error in the device loader's thread would only end the loop early."""
     if args.data == "digits":
         pixels, labels = _digits(args.image_size)
     elif args.data == "fake":
@@ -59,7 +59,7 @@ def _digits(side: int) -> Batch:
 
 
 def _noisy_patterns(side: int, count: int) -> Batch:
-    """One coarse pattern for each of ten classes, under noise, so that there is something to learn."""
+    """Make one coarse pattern for each of ten classes, under noise, so that there is something to learn."""
     generator = torch.Generator().manual_seed(0)
     patterns = F.interpolate(torch.rand(10, 3, 4, 4, generator=generator), size=side)
     labels = torch.arange(count) % 10

@@ -45,7 +45,7 @@ def next_token_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def load_text() -> tuple[Tensor, Tensor]:
-    """Python's own reference manual, which comes with the interpreter, as training and held-out rows of bytes."""
+    """Return Python's reference manual, which comes with the interpreter, as training and held-out byte rows."""
     text = " ".join(" ".join(sorted(set(topics.values()))).split())
     rows = torch.tensor(list(text.encode())).unfold(0, CONTEXT + 1, CONTEXT + 1)
     return rows[:-256], rows[-256:]

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from torch_xla.examples.support.models import RESNETS
 
-from trainhlo import ArtifactError
-from trainhlo.artifact.folder import check_replaceable
+import trainhlo
 
 
 def whole_number(least: int) -> Callable[[str], int]:
@@ -30,10 +29,10 @@ def positive_number(text: str) -> float:
 
 
 def artifact_folder(text: str) -> Path:
-    """Refuses now what `save` would refuse after the export."""
+    """Parse the output folder's flag, and refuse now what `save` would refuse after the export."""
     try:
-        check_replaceable(Path(text).resolve())
-    except (ArtifactError, OSError) as error:
+        trainhlo.check_destination(text)
+    except trainhlo.ArtifactError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return Path(text)
 

@@ -17,7 +17,7 @@ _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
 
 
 def read_image_folder(root: Path, side: int) -> tuple[Tensor, Tensor]:
-    """Pixels as uint8 (images, 3, side, side), and labels that number the subfolders in the order of their names."""
+    """Return uint8 pixels (images, 3, side, side), and labels that number the subfolders by name."""
     try:
         classes = [_image_files(folder) for folder in _class_folders(root)]
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Plumbing for the lazy route: a trainer's copy on the device, and @main's arguments in the signature's order."""
+"""Helps the export through torch_xla: copies a trainer to the device, and puts `@main`'s arguments in order."""
 
 import copy
 import itertools
@@ -8,24 +8,24 @@ from typing import Any
 import numpy as np
 import torch
 import torch_xla
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir as jax_mlir
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
 from torch import Tensor, nn
-from torch_xla.examples.trainer import Trainer
+from torch_xla.examples.support.step_state import AnyTrainer
 
 import trainhlo
 
 
 def to_device(tensor: Tensor) -> Tensor:
-    """A scalar travels with an axis: torch_xla makes a bare 0 or 1 a constant, and gives equal scalars one buffer."""
+    """Move a tensor. A scalar travels with an axis, or torch_xla would make it a constant or share its buffer."""
     if tensor.dim():
         return tensor.detach().to(torch_xla.device())
     return tensor.detach()[None].to(torch_xla.device())[0].clone()
 
 
-def copy_to_device(trainer: Trainer) -> Trainer:
-    """A copy with its parameters, buffers, optimizer slots and learning rates on the XLA device."""
+def copy_to_device(trainer: AnyTrainer) -> AnyTrainer:
+    """Copy a trainer, with its parameters, buffers, optimizer slots and learning rates on the XLA device."""
     slots = (slot for slots in trainer.optimizer.state.values() for slot in slots.values())
     moved: dict[int, Any] = {
         id(tensor): to_device(tensor) for tensor in itertools.chain(trainer.model.buffers(), slots)
@@ -41,7 +41,7 @@ def copy_to_device(trainer: Trainer) -> Trainer:
 
 
 def arrange_arguments(bytecode: bytes, sources: Sequence[str | Tensor], signature: trainhlo.Signature) -> str:
-    """Gives @main the signature's arguments. `sources` has, for each of its present ones, a name or a constant."""
+    """Give `@main` the signature's arguments. `sources` has a name or a constant for each present one."""
     with jax_mlir.make_ir_context() as context, ir.Location.unknown():
         module = stablehlo.deserialize_portable_artifact(context, bytecode)
         main = ir.SymbolTable(module.operation)["main"]

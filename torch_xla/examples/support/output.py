@@ -1,4 +1,4 @@
-"""What the export recipes write besides the artifact: its text, and their errors."""
+"""Writes what the export recipes show besides the artifact: its text, and their errors."""
 
 import contextlib
 from argparse import Namespace
@@ -8,7 +8,7 @@ import trainhlo
 
 
 def write_mlir(exported: trainhlo.ExportedStep, args: Namespace) -> None:
-    """Without --mlir, removes the text of an earlier export, which would describe another program."""
+    """Write the module's text if `--mlir` asks. Otherwise remove an earlier export's, which would be stale."""
     path = args.output / "module.mlir"
     if args.mlir:
         path.write_text(exported.mlir_module(), encoding="utf-8")
@@ -18,7 +18,7 @@ def write_mlir(exported: trainhlo.ExportedStep, args: Namespace) -> None:
 
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
-    """trainhlo's errors say what to do, so they are shown without a traceback."""
+    """Show trainhlo's errors without a traceback, since they say what to do."""
     try:
         yield
     except trainhlo.Error as error:

@@ -20,10 +20,10 @@ _barrier_for = functools.cache(threading.Barrier)
 
 @contextlib.contextmanager
 def one_compilation() -> Iterator[None]:
-    """Goes around a sync. Of the replicas that are threads of this process, one compiles and all run its executable.
+    """Wrap a sync so that, of the replicas that are threads of this process, one compiles and all run its executable.
 
-    XLA on CPU matches the sides of an all-reduce by the executable's id. Replicas that sync at the same moment
-    compile one each, and never meet. A lock is no cure, because the first sync ends only after the others start.
+    XLA on CPU matches the sides of an all-reduce by the executable's id. Replicas that sync at the same moment compile
+    one each, and never meet. A lock is no cure, because the first sync ends only after the others start.
     """
     with thread_lock:
         barrier = _barrier_for(min(xr.addressable_device_count(), xr.world_size()))
@@ -36,12 +36,12 @@ def one_compilation() -> Iterator[None]:
 
 
 def _cache_uses() -> int:
-    """Grows when a sync has stored its executable, or has found it."""
+    """Count the syncs that have stored their executable in the cache, or have found it there."""
     return xr.get_num_cached_compilation_graph() + (met.counter_value("CachedCompile") or 0)
 
 
 def use_cpu_replicas(count: int) -> None:
-    """Call before the device is opened."""
+    """Make torch_xla see this many CPU devices. Call it before the device is opened."""
     os.environ["CPU_NUM_DEVICES"] = str(count)
     os.environ["PJRT_CPU_ASYNC_CLIENT"] = "0"  # so that sync(wait=True) returns only when the step has run
     # A replica holds a thread while it waits in an all-reduce, and by default there is one thread for each core.
@@ -49,7 +49,7 @@ def use_cpu_replicas(count: int) -> None:
 
 
 def run_or_exit(index: int, train: Callable[[int, Namespace], None], args: Namespace) -> None:
-    """Runs one replica. `torch_xla.launch` waits for all replicas after an exception, but not after an exit."""
+    """Run one replica, and end the process if it raises: `torch_xla.launch` would wait for the others forever."""
     tqdm.set_lock(thread_lock)  # its default is a semaphore, which an exit would leak
     try:
         train(index, args)

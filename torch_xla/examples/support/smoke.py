@@ -1,5 +1,6 @@
-"""The environment check: runs each recipe for a few steps, in a process and a folder of its own."""
+"""The environment check: finds the recipes, and runs each for a few steps, in a process and a folder of its own."""
 
+import ast
 import contextlib
 import os
 import platform
@@ -11,20 +12,32 @@ import tempfile
 import time
 from collections.abc import Sequence
 from importlib import metadata
+from pathlib import Path
 
-from torch_xla.examples.support.catalog import PACKAGE
-
+PACKAGE = "torch_xla.examples"
 FLAGS = ("--model", "tiny", "--steps", "21")
 _DISTRIBUTIONS = ("trainhlo", "torch", "torch_xla", "torchvision", "jax", "jaxlib", "optax")
 _DESCRIBE_DEVICE = "import torch_xla; print(', '.join(torch_xla.real_devices()))"
 
 
 class Failure(Exception):
-    """Its message is the cause, in one line."""
+    """A recipe did not train. The message is the cause, in one line."""
+
+
+def find_recipes(folder: Path = Path(__file__).parents[1]) -> dict[str, str]:
+    """Return each `train_*` module's name and summary line. Imports none, so a broken recipe is still listed."""
+    return {path.stem: _summary(path) for path in sorted(folder.glob("train_*.py"))}
+
+
+def _summary(path: Path) -> str:
+    try:
+        return (ast.get_docstring(ast.parse(path.read_bytes())) or "").partition("\n")[0]
+    except SyntaxError as error:
+        return f"(cannot be read: {error.msg})"
 
 
 def run_python(arguments: Sequence[str], timeout: float) -> str:
-    """Returns what the process printed."""
+    """Run Python in a temporary folder, and return what it printed. Raises `Failure` if it fails or hangs."""
     with (
         tempfile.TemporaryDirectory() as folder,
         subprocess.Popen(
@@ -58,7 +71,7 @@ def _cause(errors: str) -> str:
 
 
 def judge(output: str) -> str:
-    """Returns the recipe's last line, if the output shows that it trained."""
+    """Return a recipe's last line if its output shows that it trained, and otherwise raise `Failure`."""
     losses = [float(loss) for loss in re.findall(r"step \d+: loss (\S+)", output)]
     if len(losses) < 2:
         raise Failure("printed fewer than two losses")
@@ -78,7 +91,7 @@ def _version(distribution: str) -> str:
 
 
 def smoke(recipes: Sequence[str], timeout: float) -> bool:
-    """Prints the table, and returns whether everything passed."""
+    """Run the recipes, print a line for each, and return whether all passed."""
     print(", ".join([f"Python {platform.python_version()}", *(f"{name} {_version(name)}" for name in _DISTRIBUTIONS)]))
     try:
         # In a child, because the process that opens an accelerator keeps it from the recipes.

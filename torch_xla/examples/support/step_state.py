@@ -1,29 +1,41 @@
-"""The state that the export recipes share, so that all of them write the same signature."""
+"""Names the state for the export recipes, so that all of them write the same signature."""
 
 import copy
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch_xla.examples.support.data import Batch
-from torch_xla.examples.trainer import Trainer
 
 import trainhlo
 
 LR = "optimizer.param_groups.0.lr"
 
 
-def objects(trainer: Trainer) -> dict[str, nn.Module | torch.optim.Optimizer]:
+class Trains(Protocol):
+    """What these helpers need of a trainer. `Trainer` has it, and so may a class of your own."""
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+
+    def step_fn(self, data: Tensor, target: Tensor) -> Tensor: ...
+
+
+AnyTrainer = TypeVar("AnyTrainer", bound=Trains)
+
+
+def objects(trainer: Trains) -> dict[str, nn.Module | torch.optim.Optimizer]:
     return {"model": trainer.model, "optimizer": trainer.optimizer}
 
 
-def named_tensors(trainer: Trainer) -> dict[str, Tensor]:
-    """Parameters, buffers, optimizer slots and learning rates. Other hyper-parameters become constants."""
+def named_tensors(trainer: Trains) -> dict[str, Tensor]:
+    """Return the parameters, buffers, slots and learning rates. Other hyper-parameters become constants."""
     named = trainhlo.named_state(objects(trainer))
     return {name: tensor for name, tensor in named.items() if ".param_groups." not in name or name.endswith(".lr")}
 
 
-def with_slots(trainer: Trainer, batch: Batch) -> Trainer:
-    """A copy whose optimizer has its slots already. It makes them in its first step, which is then another graph.
+def with_slots(trainer: AnyTrainer, batch: Batch) -> AnyTrainer:
+    """Copy a trainer, and give its optimizer slots of zeros. The first step is then the same graph as the later ones.
 
     Zero is the right start for Adam, and for SGD without dampening. Where it is not, `verify` fails.
     """
@@ -38,8 +50,8 @@ def with_slots(trainer: Trainer, batch: Batch) -> Trainer:
     return ready
 
 
-def eager_reference(trainer: Trainer, batch: Batch, state: dict[str, Tensor]) -> trainhlo.Reference:
-    """What the unmodified `step_fn` computes in eager PyTorch, for `verify` to judge the export by."""
+def eager_reference(trainer: Trains, batch: Batch, state: dict[str, Tensor]) -> trainhlo.Reference:
+    """Record what the unmodified `step_fn` computes in eager PyTorch, for `verify` to judge the export by."""
     signature = trainhlo.Signature.from_example(state, batch, outputs=torch.zeros(()), arg_names=("images", "labels"))
     return trainhlo.record_reference(
         trainer.step_fn, batch, state=objects(trainer), initial_state=state, signature=signature
@@ -47,5 +59,5 @@ def eager_reference(trainer: Trainer, batch: Batch, state: dict[str, Tensor]) ->
 
 
 def slot_name(parameter: str) -> str:
-    """The state name of SGD's momentum for the parameter `model.<name>`."""
+    """Return the state name of SGD's momentum for the parameter `model.<name>`."""
     return f"optimizer.state.{parameter.removeprefix('model.')}.momentum_buffer"

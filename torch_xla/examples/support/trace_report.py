@@ -13,7 +13,7 @@ _ITEM = "aten::_local_scalar_dense"
 
 
 def check_writable(folder: Path) -> None:
-    """The profiler writes only when it stops, which is a late moment to learn that it cannot."""
+    """Fail now if the folder cannot be written. The profiler would find that out only when it stops."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -22,7 +22,7 @@ def check_writable(folder: Path) -> None:
 
 
 def trace_report(folder: Path, spans: Sequence[str]) -> str:
-    """Reports on the newest trace in the folder."""
+    """Summarize the newest trace in the folder."""
     trace = max(folder.glob("plugins/profile/*/*.trace.json.gz"), key=lambda path: path.stat().st_mtime)
     events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
     milliseconds = {span: [event["dur"] / 1000 for event in events if event.get("name") == span] for span in spans}

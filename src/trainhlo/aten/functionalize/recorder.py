@@ -1,13 +1,11 @@
 """Records the ATen ops that PyTorch dispatches as a pure graph, and runs none of them.
 
-It sits below autograd. The user's real tensors pass through autograd as themselves, with their hooks, attributes and
-identity, and only here are they exchanged for fakes. Nothing writes to their memory.
+The recorder sits below autograd. The user's real tensors pass through autograd as themselves, with their hooks,
+attributes and identity, and only here are they exchanged for fakes. Nothing writes to their memory.
 """
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -15,11 +13,11 @@ import torch
 from trainhlo.artifact import tree
 from trainhlo.aten import schemas, torch_private
 from trainhlo.aten.functionalize import views
-from trainhlo.aten.functionalize.fake_kernels import Shapes
+from trainhlo.aten.functionalize.fake_kernels import FakeKernels
 from trainhlo.aten.functionalize.storage import Memory
 from trainhlo.aten.functionalize.views import Geometry
 from trainhlo.aten.graph import Graph, Meta, Node
-from trainhlo.aten.source import Untraceable
+from trainhlo.aten.source import refuse
 
 aten = torch.ops.aten
 
@@ -40,39 +38,38 @@ _LAZY_VIEWS = {aten._neg_view.default: aten.neg.default, aten._conj.default: ate
 
 
 class Recorder(torch_private.PlainDispatchMode):
-    """Enough for code that has no state and draws nothing, such as a decomposition. `Tracer` adds the rest."""
+    """A dispatch mode that adds a node to `graph` for each op called inside its `with` block.
+
+    It suffices for code that has no state and draws nothing, such as a decomposition. `Tracer` adds the rest.
+    """
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.graph = graph
         self.memory = Memory(graph)
-        shapes = Shapes()
-        self.fake_mode, self._run = shapes.mode, shapes.run
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
-            yield
+        kernels = FakeKernels()
+        self.fake_mode, self._run = kernels.mode, kernels.run
 
     def tensor(self, node: Node, device: Any = "cpu") -> torch.Tensor:
-        """A new fake that holds `node`."""
-        with self.paused():
+        """Make a fake tensor whose value is `node`."""
+        with torch_private.without_modes():
             fake = torch_private.fake_contiguous(self.fake_mode, node.meta.shape, node.meta.dtype, device)
             return self.memory.allocate(fake, node)
 
     def tensor_like(self, node: Node, like: torch.Tensor) -> torch.Tensor:
-        """A new fake that holds `node`, with `like`'s strides unless its elements overlap."""
-        with self.paused():
+        """Make a fake tensor whose value is `node`, with `like`'s strides unless its elements overlap."""
+        with torch_private.without_modes():
             if 0 in like.stride():
                 return self.tensor(node, like.device)
             return self.memory.allocate(torch_private.fake_strided(self.fake_mode, like), node)
 
     def node(self, tensor: torch.Tensor) -> Node:
-        """What a real or fake tensor holds now."""
-        with self.paused():
+        """Return the node that is the present value of a real or fake tensor."""
+        with torch_private.without_modes():
             return self.memory.read(self.fake(torch_private.unwrapped(tensor)))
 
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the fake tensor that stands for `tensor`. Here a real one becomes a constant."""
         if isinstance(tensor, torch_private.FakeTensor):
             return tensor
         return self.memory.allocate(torch_private.fake_strided(self.fake_mode, tensor), self.graph.constant(tensor))
@@ -84,6 +81,7 @@ class Recorder(torch_private.PlainDispatchMode):
             return self.dispatch(op, args, kwargs or {})
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Record one call of an op, and return its results as fake tensors."""
         if op.namespace == "profiler":
             return op(*args, **kwargs)
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
@@ -93,9 +91,9 @@ class Recorder(torch_private.PlainDispatchMode):
         if kernel := torch_private.composite_kernel(op):
             with self:
                 return kernel(*args, **kwargs)
-        if op.name().startswith("aten::_foreach_"):
+        if method := torch_private.foreach_methods().get(op.overloadpacket):
             with self:
-                return unroll_foreach(op.overloadpacket.__name__, args, kwargs)
+                return unroll_foreach(method, args, kwargs)
         if op is aten.native_batch_norm.default:
             return self._batch_norm(*args, **kwargs)
         op = _LAZY_VIEWS.get(op) or _HIDDEN_VIEWS.get(op) or op
@@ -112,7 +110,7 @@ class Recorder(torch_private.PlainDispatchMode):
         return self._hold(result, self._emit(op, named, result))
 
     def lift(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A tensor that was just made from Python data."""
+        """Return the fake for a tensor that was just made from Python data, as by `torch.tensor`."""
         return Recorder.fake(self, tensor)
 
     def _emit(self, op: Any, named: dict[str, Any], result: Any) -> Node | None:
@@ -202,14 +200,14 @@ class Recorder(torch_private.PlainDispatchMode):
         return returned[0] if len(returned) == 1 else returned
 
     def _promoted(self, pure: Any, named: dict[str, Any], target: torch.Tensor) -> torch.Tensor:
-        """What an in-place op computes before it is cast to its target: `x.add_(y)` may add in a wider type."""
+        """Return the type that an in-place op computes in: `x.add_(y)` may add in a wider one than `x` has."""
         operands = tree.leaves(named, of=torch.Tensor)
         if torch.Tag.pointwise in pure.tags and any(operand.dtype != target.dtype for operand in operands):
             return self._run(pure, *schemas.unbind(pure, named))
         return target
 
     def _batch_norm(self, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
-        """`native_batch_norm` updates the running statistics although its schema does not say so."""
+        """Record `native_batch_norm`, which writes its running statistics although its schema denies it."""
         if mean is None:
             return Recorder.dispatch(self, aten._native_batch_norm_legit.no_stats, (x, weight, bias, *options), {})
         args = (x, weight, bias, mean, variance, *options)
@@ -221,15 +219,14 @@ class Recorder(torch_private.PlainDispatchMode):
 
 
 def _refuse_geometry(op: Any) -> NoReturn:
-    raise Untraceable(
+    refuse(
         f"{op} changes the shape or the memory of a tensor in place, and a program's tensors are fixed",
         "Use the out-of-place op, or write the new values with copy_().",
     )
 
 
-def unroll_foreach(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor] | None:
-    """`torch._foreach_add_(xs, ys)` as one `add_` for each tensor."""
-    method = name.removeprefix("_foreach_")
+def unroll_foreach(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor] | None:
+    """Call a method on each tensor in turn: `torch._foreach_add_(xs, ys)` becomes one `add_` for each."""
     stem, suffix = method.removesuffix("_"), "_" if method.endswith("_") else ""
     count = len(next(arg for arg in args if isinstance(arg, (list, tuple))))
     results = []

@@ -1,4 +1,4 @@
-"""Which node each fake tensor holds right now. Writes go to a storage, so that every alias sees them."""
+"""Tracks which node is the present value of each fake tensor. A write goes to a storage, so all views see it."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from trainhlo.aten.source import Origin
 
 @dataclass(eq=False)
 class Storage:
+    """The memory that a tensor and its views share. The *root* is the tensor that it was allocated for."""
+
     handle: Any  # keeps the storage's id from being reused
     root: Geometry
     values: dict[Geometry, Node]  # the root's value, and those of views that were read since the last write
@@ -32,8 +34,14 @@ class Storage:
     def reset(self, value: Node) -> None:
         self.values, self.on_read, self.written_at = {self.root: value}, None, None
 
+    def report_next_read(self, on_read: Callable[[Storage], Node]) -> None:
+        """Keep the value for the next call, which sees `on_read(storage)` if it reads before it writes."""
+        self.on_read, self.written_at = on_read, None
+
 
 class Memory:
+    """All storages of a trace. It turns reads and writes of fake tensors into pure nodes."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.storages: dict[int, Storage] = {}
@@ -45,11 +53,13 @@ class Memory:
         return self.storages[torch_private.storage_id(fake)]
 
     def allocate(self, fake: torch.Tensor, value: Node) -> torch.Tensor:
+        """Register a fake tensor as the root of a new storage that holds `value`, and return it."""
         root = Geometry.of(fake)
         self.storages[torch_private.storage_id(fake)] = Storage(fake.untyped_storage(), root, {root: value})
         return fake
 
     def link(self, view: torch.Tensor, parent: Geometry, steps: list[Step]) -> None:
+        """Record that `steps` lead from the tensor with the geometry `parent` to `view`."""
         storage, geometry = self.storage(view), Geometry.of(view)
         if parent != storage.root:
             self._parent(storage, parent)  # tied to the root first, so that the links cannot form a cycle
@@ -57,9 +67,11 @@ class Memory:
             storage.parents.setdefault(geometry, (parent, steps))
 
     def read(self, fake: torch.Tensor) -> Node:
+        """Return the node that is a fake tensor's present value."""
         return self._read(self.storage(fake), Geometry.of(fake))
 
     def write(self, fake: torch.Tensor, value: Node) -> None:
+        """Make `value` a fake tensor's value, and update each tensor that it is a view of."""
         storage, geometry = self.storage(fake), Geometry.of(fake)
         values = {geometry: value} | self._untouched_siblings(storage, geometry)
         while geometry != storage.root:
@@ -91,7 +103,7 @@ class Memory:
         return storage.values[geometry]
 
     def _untouched_siblings(self, storage: Storage, written: Geometry) -> dict[Geometry, Node]:
-        """Other chunks of the same tensor keep their values: RNN cells write to one gate after another."""
+        """Return the values of other chunks that a write misses. RNN cells write gate after gate."""
 
         def chunk(geometry: Geometry) -> tuple[Any, ...] | None:
             parent, steps = storage.parents.get(geometry, (None, []))

@@ -1,4 +1,4 @@
-"""Views as pure steps: how to read a view from its parent, and how to write one back."""
+"""Expresses views as pure ops: how to read a view from its parent, and how to write one back."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trainhlo.aten.graph import Graph, Meta, Node
-from trainhlo.aten.source import Untraceable
+from trainhlo.aten.source import refuse
 
 aten = torch.ops.aten
 
@@ -27,7 +27,7 @@ class Geometry(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
 
     def may_repeat(self) -> bool:
-        """Whether it may show an element twice, as an expanded or unfolded tensor does."""
+        """Return whether it may show an element twice, as an expanded or unfolded tensor does."""
         span = 1
         for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
             if size > 1 and stride < span:
@@ -37,6 +37,8 @@ class Geometry(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One view op on the way from a tensor to a view of it."""
+
     op: Any
     args: tuple[Any, ...]  # after the viewed tensor
     meta: Meta
@@ -47,7 +49,7 @@ _SPLITS = {aten.split, aten.split_with_sizes}
 
 
 def steps_of(op: Any, args: tuple[Any, ...], parent: Geometry, views: list[Geometry]) -> list[list[Step]]:
-    """For each result of a view op, the steps that lead to it from `parent`. `args` has defaults filled in."""
+    """List, for each result of a view op, the steps that lead to it from `parent`. `args` includes defaults."""
     metas = [Meta(view.shape, view.dtype) for view in views]
     if op.overloadpacket in _SPLITS:
         dim = args[1] % len(parent.shape)
@@ -61,7 +63,7 @@ def steps_of(op: Any, args: tuple[Any, ...], parent: Geometry, views: list[Geome
 
 
 def strided_steps(root: Geometry, view: Geometry) -> list[Step]:
-    """Steps from the tensor that owns a storage to any geometry on it, as `as_strided` can give."""
+    """Find steps from the root of a storage to any geometry on it, such as `as_strided` gives."""
     order = sorted(range(len(root.shape)), key=lambda dim: -root.strides[dim])
     sizes = tuple(root.shape[dim] for dim in order)
     spans = [math.prod(sizes[i + 1 :]) for i in range(len(sizes))]
@@ -69,9 +71,7 @@ def strided_steps(root: Geometry, view: Geometry) -> list[Step]:
     total, start = math.prod(sizes), view.offset - root.offset
     last = start + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
     if not dense or root.dtype != view.dtype or (0 not in view.shape and not 0 <= start <= last < total):
-        raise Untraceable(
-            "as_strided shows memory that is not part of its tensor", "Call contiguous() on the tensor first."
-        )
+        refuse("as_strided shows memory that is not part of its tensor", "Call contiguous() on the tensor first.")
 
     def step(op: Any, args: tuple[Any, ...], shape: Any) -> Step:
         return Step(op, args, Meta(tuple(shape), view.dtype))
@@ -106,6 +106,7 @@ def _arange(graph: Graph, start: int, count: int, stride: int) -> Node:
 
 
 def read(graph: Graph, parent: Node, step: Step) -> Node:
+    """Return the node for the view that `step` takes of `parent`."""
     shape = step.meta.shape
     if step.op is aten.view.default:
         return graph.reshape(parent, shape)
@@ -122,7 +123,7 @@ def read(graph: Graph, parent: Node, step: Step) -> Node:
 
 
 def write(graph: Graph, parent: Node, step: Step, value: Node) -> Node:
-    """`parent` with the part that `step` shows replaced by `value`."""
+    """Return `parent` with the part that `step` shows replaced by `value`."""
     op, meta = step.op, parent.meta
     if op is aten.view.default:
         return graph.reshape(value, meta.shape)

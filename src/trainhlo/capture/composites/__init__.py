@@ -1,1 +1,1 @@
-"""Keeping chosen regions of a step whole, so that each becomes one `stablehlo.composite`."""
+"""Keeps chosen regions of a step whole, so that each becomes one `stablehlo.composite`."""

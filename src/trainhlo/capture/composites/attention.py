@@ -1,4 +1,4 @@
-"""The composite that `export` makes unasked: attention that a GPU has a flash kernel for."""
+"""Picks the attention calls that `export` makes composites by default: those that a flash kernel could run."""
 
 from typing import Any
 
@@ -10,13 +10,14 @@ _HALF = (torch.float16, torch.bfloat16)
 
 
 class FlashAttention:
-    """Stands for `composites=` when that is left out."""
+    """The value of `composites=` when the user gives none."""
 
     def __init__(self) -> None:
         ((self.function, self.spec),) = standard_composites("attention").items()
         self.was_marked = False
 
     def marks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Return whether a call of `scaled_dot_product_attention` becomes a composite."""
         given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p"), args, strict=False)) | kwargs
         query, mask, dropout = given["query"], given.get("attn_mask"), given.get("dropout_p", 0)
         is_cast = torch.is_autocast_enabled(query.device.type) and query.dtype == torch.float32

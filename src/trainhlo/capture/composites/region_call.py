@@ -1,7 +1,7 @@
-"""One call of a composite region: its forward and its backward each become a composite node.
+"""Traces one call of a region, so that its forward and its backward each become a composite node.
 
-The region runs under autograd as usual, between two identity functions. They mark where values and gradients cross
-its edge. The backward composite reaches back to the same marks, so it recomputes what it needs of the forward, and its
+The region runs under autograd as usual, between two identity functions. They mark where values and gradients cross its
+edge. The backward composite reaches back to the same marks, so it recomputes what it needs of the forward, and its
 operands do not depend on what PyTorch happens to save.
 """
 
@@ -16,6 +16,7 @@ from trainhlo.artifact import tree
 from trainhlo.aten import graph as g
 from trainhlo.aten.extract import free_nodes, outline
 from trainhlo.aten.graph import Node
+from trainhlo.aten.source import refuse
 from trainhlo.capture.composites.spec import Composite
 from trainhlo.capture.trace.dispatch_mode import Tracer
 
@@ -25,6 +26,8 @@ Place = tuple[dict[str, Any], str]  # where a module keeps a tensor
 
 
 class _Edge(torch.autograd.Function):
+    """The identity function at a region's edge. Its backward hands the gradients to a callback."""
+
     @staticmethod
     def forward(make: Any, on_backward: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         return make()
@@ -40,13 +43,15 @@ class _Edge(torch.autograd.Function):
 
 
 class RegionCall:
+    """One call of a region. It lives on in autograd's graph until the region's backward has run."""
+
     def __init__(self, tracer: Tracer, spec: Composite, attributes: dict[str, Any]) -> None:
         self.tracer, self.spec, self.attributes = tracer, spec, attributes
         self.backward_name = f"{spec.name}_backward"
         self._cotangents: list[Node] = []
 
     def run(self, function: Callable[..., Any], arguments: Any, places: list[Place]) -> Any:
-        """Calls `function(arguments)`. The operands are the tensors in `arguments`, then those in `places`."""
+        """Call `function(arguments)`. The composite's operands are the tensors in `arguments`, then in `places`."""
         tracer = self.tracer
         given = [leaf for leaf in tree.leaves(arguments) if isinstance(leaf, Tensor)]
         held = [store[name] for store, name in places]
@@ -76,7 +81,7 @@ class RegionCall:
         self._check_no_views(returned, inner)
         self._edge = self._marks + free_nodes(nodes, self._marks, touched.__contains__)
         self._result_metas = [node.meta for node, tensor in zip(nodes, results, strict=True) if _needs_gradient(tensor)]
-        graph, spec = tracer.located_graph(), self.spec
+        graph, spec = tracer.position.located_graph(), self.spec
         picks = outline(graph, spec.name, self.attributes, spec.version, self._edge, nodes, self._marks)
         self._origin = tracer.graph.origin
         crossed = self._cross(results, picks, self._enter_backward)
@@ -93,10 +98,10 @@ class RegionCall:
         return _with_tensors(outputs, crossed)
 
     def _mark(self, node: Node, name: str, position: int) -> Node:
-        return self.tracer.located_graph().add(g.MARK, (node, (name, position)), node.meta)
+        return self.tracer.position.located_graph().add(g.MARK, (node, (name, position)), node.meta)
 
     def _cross(self, tensors: Sequence[Tensor], nodes: Sequence[Node], on_backward: Any) -> list[Tensor]:
-        """New tensors that hold `nodes`. The gradients for `tensors` are what `on_backward` makes of theirs."""
+        """Make tensors that hold `nodes`. `on_backward` maps their gradients to those of `tensors`."""
 
         def make(positions: Sequence[int]) -> tuple[Tensor, ...]:
             return tuple(self.tracer.tensor_like(nodes[i], tensors[i]) for i in positions)
@@ -112,7 +117,7 @@ class RegionCall:
         return [None if each is None else next(crossed) for each in gradients]
 
     def _enter_backward(self, gradients: Gradients) -> Gradients:
-        graph = self.tracer.located_graph()
+        graph = self.tracer.position.located_graph()
         self._cotangents = [
             self._mark(graph.full(0, meta) if each is None else self.tracer.node(each), self.backward_name, i)
             for i, (each, meta) in enumerate(zip(gradients, self._result_metas, strict=True))
@@ -127,7 +132,7 @@ class RegionCall:
             return gradients
         edge = self._edge + self._cotangents
         if free_nodes(nodes, edge, lambda _: True):
-            tracer.refuse(*escape(self.spec.name))
+            refuse(*escape(self.spec.name))
         positions = [i for i, each in zip(self._differentiable, gradients, strict=True) if each is not None]
         tracer.graph.origin = self._origin._replace(phase="backward")
         attributes = self.attributes | {"grad_operands": positions}
@@ -136,7 +141,7 @@ class RegionCall:
         return self._cross_gradients(gradients, picks)
 
     def _refuse_second_order(self, _: Gradients) -> None:
-        self.tracer.refuse(
+        refuse(
             f"the step differentiates the backward of the composite {self.spec.name}",
             "Leave that region out of composites=: a composite has a first derivative only.",
         )
@@ -144,13 +149,14 @@ class RegionCall:
     def _check_no_views(self, returned: list[Tensor], inner: list[Tensor]) -> None:
         storages = {self.tracer.storage_of(tensor) for tensor in inner}
         if any(self.tracer.storage_of(tensor) in storages and not _is_among(tensor, inner) for tensor in returned):
-            self.tracer.refuse(
+            refuse(
                 f"the composite {self.spec.name} returns a view of an operand, and a composite's results are copies",
                 "Return a clone(), or make a larger region the composite.",
             )
 
 
 def escape(name: str) -> tuple[str, str]:
+    """Return the cause and the way out of the refusal for a value that leaks across a region's edge."""
     return (
         f"a value or a gradient crosses the edge of the composite {name} other than as an argument or a result",
         "Pass the tensors that it uses as arguments and return those that it makes, or choose another region.",

@@ -1,4 +1,4 @@
-"""Finds the calls that `composites=` names."""
+"""Matches the keys of `composites=` with the modules, functions and optimizers that a step calls."""
 
 from __future__ import annotations
 
@@ -15,21 +15,23 @@ from torch.optim import Optimizer
 
 from trainhlo.aten import graph as g
 from trainhlo.aten import torch_private
-from trainhlo.aten.source import refusal
+from trainhlo.aten.source import refuse
 from trainhlo.capture.composites.attention import FlashAttention
 from trainhlo.capture.composites.region_call import Place, RegionCall, escape
 from trainhlo.capture.composites.spec import Composite, run_region
 from trainhlo.capture.composites.updates import Update
 from trainhlo.capture.trace.dispatch_mode import Tracer
-from trainhlo.capture.trace.function_mode import Calls
-from trainhlo.eager.heap_walk import Reach
+from trainhlo.eager.heap_walk import HeapWalk
 from trainhlo.errors import ExportError
 
 
 class Regions:
-    def __init__(self, tracer: Tracer, calls: Calls, reach: Reach, composites: Any) -> None:
+    """The composites of one export, and which of them have matched."""
+
+    def __init__(self, tracer: Tracer, heap: HeapWalk, composites: Any) -> None:
+        self.wrappers: dict[Any, Callable[..., Any]] = {}  # for the function mode
         if isinstance(composites, FlashAttention):
-            calls.wrappers[composites.function] = functools.partial(self._run_attention, composites)
+            self.wrappers[composites.function] = functools.partial(self._run_attention, composites)
             composites = None
         if composites is not None and not isinstance(composites, Mapping):
             raise ExportError('composites= takes a dict, as in {nn.GELU: "my.gelu"}')
@@ -38,7 +40,7 @@ class Regions:
             key: spec if isinstance(spec, Composite) else Composite(spec) for key, spec in (composites or {}).items()
         }
         self._matched: set[Any] = set()
-        self._modules = [found.value for found in reach.found if isinstance(found.value, Module)]
+        self._modules = [found.value for found in heap.found if isinstance(found.value, Module)]
         self._updates: list[Update] = []
         self._before: dict[torch.Tensor, list[g.Node]] = {}
         for key in self._specs:
@@ -48,10 +50,10 @@ class Regions:
                         f"composites= has the key {each!r}: use a module, an optimizer, a class or a torch function"
                     )
                 if not isinstance(each, (type, Module, Optimizer)):
-                    calls.wrappers[each] = functools.partial(self._run_function, key, each)
+                    self.wrappers[each] = functools.partial(self._run_function, key, each)
 
     def _key_for(self, subject: Any) -> Any:
-        """An instance comes before a class, and a subclass before its base."""
+        """Return the key that names a module or optimizer: an instance before a class, and a subclass first."""
         for wanted in (subject, *type(subject).__mro__):
             for key in self._specs:
                 if any(each is wanted for each in _alternatives(key)):
@@ -60,6 +62,7 @@ class Regions:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        """Intercept the calls of matching modules, and of functions marked with `@composite`."""
         with contextlib.ExitStack() as stack:
             stack.callback(run_region.reset, run_region.set(self._run))
             for module in self._modules:
@@ -88,18 +91,16 @@ class Regions:
         return call.run(lambda given: function(*given[0], **given[1]), arguments, _places(module))
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if self._key_for(optimizer) is None or len(self.tracer.running_optimizers) > 1:
+        if self._key_for(optimizer) is None or self.tracer.position.optimizer_depth > 1:
             return
         if any(update.optimizer == id(optimizer) for update in self._updates):
-            self.tracer.refuse(
-                "an optimizer that steps twice in a call cannot be a composite", "Leave it out of composites=."
-            )
+            refuse("an optimizer that steps twice in a call cannot be a composite", "Leave it out of composites=.")
         parameters = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
         self._before = {each: [self.tracer.node(each), self.tracer.node(each.grad)] for each in parameters}
 
     def after_update(self, optimizer: Optimizer) -> None:
         key = self._key_for(optimizer)
-        if key is None or len(self.tracer.running_optimizers) > 1:
+        if key is None or self.tracer.position.optimizer_depth > 1:
             return
         for group in optimizer.param_groups:
             switches = {name: value for name, value in group.items() if type(value) is bool and name not in _FORMS}
@@ -127,9 +128,10 @@ class Regions:
                 )
 
     def check_sealed(self, live: list[g.Node]) -> None:
+        """Refuse the step if a value or a gradient gets past the edge of a region."""
         for node in live:
             if node.target == g.MARK:
-                raise refusal(*escape(node.args[1][0].removesuffix("_backward")), node.origin.stack)
+                refuse(*escape(node.args[1][0].removesuffix("_backward")), node.origin.stack)
         for region in {node.args[0] for node in live if node.target == g.COMPOSITE}:
             self.check_sealed(g.ancestors(region.body.results))
 
@@ -142,7 +144,7 @@ def _alternatives(key: Any) -> tuple[Any, ...]:
 
 
 def _places(module: Module | None) -> list[Place]:
-    """A module's parameters, then its buffers, then its other tensors, each in the order of `modules()`."""
+    """List where a module keeps its parameters, then its buffers, then its other tensors, in `modules()` order."""
     stores = (
         [(*torch_private.module_stores(each)[:2], vars(each)) for each in module.modules()]
         if module is not None
@@ -158,7 +160,7 @@ def _places(module: Module | None) -> list[Place]:
 
 
 def _in_declared_order(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The order of a composite's operands must not depend on how a call orders its keywords."""
+    """Sort keywords as the function declares them, so that a call's order does not move the operands."""
     try:
         names = list(inspect.signature(function).parameters)
     except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""Names for the parts of a step that a compiler should see whole, as `stablehlo.composite`."""
+"""Lets users name the parts of a step that a compiler should see whole, as `stablehlo.composite`."""
 
 from __future__ import annotations
 
@@ -22,12 +22,23 @@ run_region: ContextVar[Callable[..., Any] | None] = ContextVar("run_region", def
 
 @dataclass(frozen=True, eq=False)
 class Composite:
-    """`attributes`, or any value in it, may be a function of the module or optimizer, or of the call's arguments."""
+    """How a region appears in the module. Use it as a value in `export(..., composites=)`.
+
+    Attributes:
+        name: The composite's name, with a namespace, such as "my.gelu". Its gradient is named `<name>_backward`.
+        attributes: Bools, ints, floats, strings and lists of them, by name. The dict, or any value in it, may be a
+            function of the module or optimizer, or of the call's arguments.
+        version: The composite's version number.
+        required: Whether it is an error that the step never calls the region.
+
+    Raises:
+        ExportError: The name has no namespace, or `attributes` is neither a dict nor a function.
+    """
 
     name: str
     attributes: Attributes = field(default_factory=dict)
     version: int = 0
-    required: bool = True  # whether it is an error that nothing matches
+    required: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[A-Za-z_]\w*(\.[\w$]+)+", self.name, re.ASCII):
@@ -36,7 +47,19 @@ class Composite:
             raise ExportError(f"the attributes of {self.name} must be a dict, or a function that returns one")
 
     def attributes_for(self, subject: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """`subject` is `(module,)`, `(optimizer,)` or empty. A function of it alone is not given the call."""
+        """Compute the attributes for one call of the region.
+
+        Args:
+            subject: `(module,)`, `(optimizer,)`, or `()` for a function.
+            args: The call's positional arguments. A function that takes only the subject does not get them.
+            kwargs: The call's keyword arguments, likewise.
+
+        Returns:
+            The attributes, with every function replaced by its result.
+
+        Raises:
+            ExportError: A value is of a type that an attribute cannot have.
+        """
 
         def computed(value: Any) -> Any:
             if not callable(value):
@@ -61,7 +84,19 @@ class Composite:
 
 
 def composite(name: str, attributes: Attributes | None = None, *, version: int = 0) -> Callable[[Function], Function]:
-    """Marks a function of your own as a composite. Outside `export` it runs as it is."""
+    """Mark a function of your own as a composite. Outside `export` it runs as it is.
+
+    Args:
+        name: The composite's name, with a namespace, such as "my.swiglu".
+        attributes: As for `Composite`.
+        version: The composite's version number.
+
+    Returns:
+        The decorator.
+
+    Raises:
+        ExportError: The name has no namespace, or `attributes` is neither a dict nor a function.
+    """
     spec = Composite(name, attributes or {}, version)
 
     def mark(function: Function) -> Function:
@@ -76,7 +111,18 @@ def composite(name: str, attributes: Attributes | None = None, *, version: int =
 
 
 def standard_composites(*names: str) -> dict[Any, Composite]:
-    """A ready value for `composites=`. Each of `names` must occur in the step; with none, those that occur are used."""
+    """Make a value for `export(..., composites=)` that keeps common layers whole.
+
+    Args:
+        *names: Some of "gelu", "layer_norm", "rms_norm", "softmax", "attention", "cross_entropy" and "update". Each
+            must occur in the step. With no names, all those that occur are used.
+
+    Returns:
+        A dict, which can be merged with composites of your own.
+
+    Raises:
+        ExportError: A name is unknown.
+    """
     import torch
     from torch.nn import functional
 

@@ -1,4 +1,7 @@
-"""An optimizer's update of each parameter as a composite. It is cut out last, when first and later steps are one."""
+"""Makes a composite of an optimizer's update of each parameter.
+
+Unlike other regions, these are cut out of the finished graph, since the first step and later ones must be joined first.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,8 @@ from trainhlo.capture.composites.spec import Composite
 
 @dataclass(frozen=True)
 class Update:
+    """The nodes at the edge of one parameter's update."""
+
     spec: Composite
     optimizer: int  # its id
     attributes: dict[str, Any]
@@ -25,6 +30,7 @@ class Update:
 
 
 def outline_updates(graph: Graph, results: list[Node], updates: list[Update], labels: dict[Node, str]) -> list[Node]:
+    """Return `results` with each update replaced by a composite node. `labels` names the operands."""
     order = {node: position for position, node in enumerate(labels)}
     # Last optimizer first: its operands may come from an earlier update, and are replaced along with it.
     for _, group in itertools.groupby(reversed(updates), lambda update: update.optimizer):

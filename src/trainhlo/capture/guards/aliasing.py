@@ -1,99 +1,116 @@
 """Refuses writes that the program could not follow: to tensors outside the state, and to shared memory.
 
-In eager, two names may share memory from one call to the next. In the program, each piece of state is its own value.
+In eager PyTorch, two names may share memory from one call to the next. In the program, each piece of state is a value
+of its own.
 """
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable
+
 import torch
 
 from trainhlo.aten.functionalize.storage import Storage
-from trainhlo.aten.source import Untraceable, refusal
-from trainhlo.capture.state_inputs import Variable, Variables
+from trainhlo.aten.source import refuse
 from trainhlo.capture.trace.dispatch_mode import Tracer
-from trainhlo.capture.trace.real_tensors import Twin, addresses, identity, overlapping
-from trainhlo.eager.heap_walk import Reach
+from trainhlo.capture.trace.inputs import StateInput
+from trainhlo.capture.trace.real_tensors import StandIn
+from trainhlo.eager.heap_walk import HeapWalk
 from trainhlo.eager.step_function import Step
+from trainhlo.eager.tensors import addresses, identity
 
 
-class Sharing:
-    def __init__(self, step: Step, reach: Reach, tracer: Tracer, variables: Variables) -> None:
-        self._step, self._reach, self._tracer, self._variables = step, reach, tracer, variables
+class AliasingGuard:
+    """Looks at what each traced call has written and rebound. `heap` is the walk from before the first call."""
+
+    def __init__(self, step: Step, heap: HeapWalk, tracer: Tracer, state: Iterable[StateInput]) -> None:
+        self._step, self._heap, self._tracer, self._state = step, heap, tracer, state
+        self._read = tracer.graph.used
         self._handed_over: dict[Storage, str] = {}  # what an earlier call left in the state, and under which name
         self.ever_written: set[Storage] = set()
 
-    def _refuse_write(self, storage: Storage, cause: str, way_out: str) -> None:
-        if storage.written_at:
-            raise refusal(cause, way_out, storage.written_at.stack or self._step.definition())
-
     def check_writes(self) -> None:
-        tracer = self._tracer
-        declared = {variable.node for variable in self._variables}
-        twins = [twin for twin in tracer.twins.values() if not tracer.is_gradient(twin)]
-        for twin in twins:
-            if (changed_at := twin.storage.written_at or twin.rebound_at) is None:
+        """Refuse the call that has just ended if it wrote outside the state, or to memory that has two names."""
+        declared = {each.node for each in self._state}
+        lasting = self._tracer.real_tensors.lasting()
+        for each in lasting:
+            if (changed_at := each.storage.written_at or each.rebound_at) is None:
                 continue
-            self.ever_written.add(twin.storage)
-            if twin.start not in declared:
-                what = f"the tensor {twin.path}" if twin.path else f"a tensor of shape {tuple(twin.real.shape)}"
-                raise refusal(
+            self.ever_written.add(each.storage)
+            if each.start not in declared:
+                what = f"the tensor {each.path}" if each.path else f"a tensor of shape {tuple(each.real.shape)}"
+                refuse(
                     f"the step changes {what}, which is not part of the state",
                     'Name it, or the module that owns it: trainhlo.export(..., state={..., "name": tensor}).',
-                    changed_at.stack or self._step.definition(),
+                    changed_at.stack,
                 )
-            self._check_arrays(twin)
-        for pair in overlapping([twin for twin in twins if twin.storage.written_at or tracer.was_read(twin.start)]):
-            names = " and ".join(twin.path or "another tensor" for twin in pair)
-            for twin in pair:
-                self._refuse_write(
-                    twin.storage,
-                    f"{names} share memory, and the step writes to it",
+            self._check_arrays(each)
+        for pair in _overlapping([each for each in lasting if each.storage.written_at or each.start in self._read]):
+            if written_at := pair[0].storage.written_at or pair[1].storage.written_at:
+                refuse(
+                    f"{' and '.join(each.path or 'another tensor' for each in pair)} share memory, "
+                    "and the step writes to it",
                     "Keep one of them, and take the view inside the step; or clone() the other.",
+                    written_at.stack,
                 )
         for storage, name in self._handed_over.items():
-            self._refuse_write(
-                storage,
-                f"{name} is left sharing memory with a tensor that the next call writes to",
-                "Store a clone(), or update it in place with copy_().",
-            )
+            if storage.written_at:
+                refuse(
+                    f"{name} is left sharing memory with a tensor that the next call writes to",
+                    "Store a clone(), or update it in place with copy_().",
+                    storage.written_at.stack,
+                )
 
-    def _check_arrays(self, twin: Twin) -> None:
-        own = addresses(twin.real)
-        for path, array in self._tracer.arrays.items():
+    def _check_arrays(self, written: StandIn) -> None:
+        own = addresses(written.real)
+        for path, array in self._tracer.real_tensors.arrays.items():
             if max(own.start, array.start) < min(own.stop, array.stop):
-                raise Untraceable(
-                    f"the NumPy array {path} shares memory with {twin.path}, which the step changes",
+                refuse(
+                    f"the NumPy array {path} shares memory with {written.path}, which the step changes",
                     "Use the tensor itself, or make the array a copy.",
                 )
 
-    def note_rebinding(self, storages: dict[Variable, Storage]) -> None:
-        """`storages` is where a call has left each variable."""
-        first_holder: dict[Storage, Variable] = {}
-        rebound: dict[Storage | None, Variable] = {}
-        for variable, storage in storages.items():
-            other = first_holder.setdefault(storage, variable)
-            if variable.kind == "attribute" and not self._tracer.was_read(variable.node):
+    def note_rebinding(self, storages: dict[StateInput, Storage]) -> None:
+        """Take note of the storage in which a call has left each piece of state, for the next `check_writes`."""
+        first_holder: dict[Storage, StateInput] = {}
+        rebound: dict[Storage | None, StateInput] = {}
+        for piece, storage in storages.items():
+            other = first_holder.setdefault(storage, piece)
+            if piece.entry.is_attribute and piece.node not in self._read:
                 continue
-            if storage is not variable.storage:
-                self._handed_over[storage] = variable.name
-                if variable.initial is not None:
-                    rebound[variable.storage] = variable
-            if other is not variable:
-                self._handed_over |= {each.storage: each.name for each in (variable, other) if each.storage}
+            if storage is not piece.storage:
+                self._handed_over[storage] = piece.name
+                if piece.initial is not None:
+                    rebound[piece.storage] = piece
+            if other is not piece:
+                self._handed_over |= {each.storage: each.name for each in (piece, other) if each.storage}
         if rebound:
             self._check_old_references(rebound)
 
-    def _check_old_references(self, rebound: dict[Storage | None, Variable]) -> None:
-        """In eager, a second reference to rebound state keeps the old value for good."""
-        tracer = self._tracer
-        names = {entry.name for variable in self._variables for entry in variable.entries}
-        for path, (_, found) in Reach(self._step.function, self._step.objects).places.items():
-            earlier, tensor = self._reach.places.get(path), found.value
+    def _check_old_references(self, rebound: dict[Storage | None, StateInput]) -> None:
+        """Refuse a second reference to rebound state: in eager it would keep the old value."""
+        names = {entry.name for piece in self._state for entry in piece.entries}
+        for path, (_, found) in HeapWalk(self._step.function, self._step.objects).places.items():
+            earlier, tensor = self._heap.places.get(path), found.value
             is_old = earlier is not None and earlier[1].value is tensor and isinstance(tensor, torch.Tensor)
-            if is_old and path not in names and identity(tensor) in tracer.twins:
-                variable = rebound.get(tracer.storage_of(tensor))
-                if variable is not None and tracer.was_read(variable.node):
-                    raise Untraceable(
-                        f"the step rebinds {variable.name}, while {path} goes on referring to the old tensor",
-                        f"Update {variable.name} in place, or make {path} a clone().",
+            if is_old and path not in names and identity(tensor) in self._tracer.real_tensors.stand_ins:
+                piece = rebound.get(self._tracer.storage_of(tensor))
+                if piece is not None and piece.node in self._read:
+                    refuse(
+                        f"the step rebinds {piece.name}, while {path} goes on referring to the old tensor",
+                        f"Update {piece.name} in place, or make {path} a clone().",
                     )
+
+
+def _overlapping(stand_ins: list[StandIn]) -> list[tuple[StandIn, StandIn]]:
+    """List the pairs of tensors that may show some of the same memory."""
+    ordered = sorted((one for one in stand_ins if one.real.data_ptr()), key=lambda one: one.real.data_ptr())
+    pairs = []
+    for index, one in enumerate(ordered):
+        for later in itertools.islice(ordered, index + 1, None):
+            if later.real.data_ptr() >= addresses(one.real).stop:
+                break
+            if later.real.device == one.real.device:
+                pairs.append((one, later))
+    return pairs

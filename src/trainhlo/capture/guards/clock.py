@@ -1,4 +1,4 @@
-"""Stand-ins that refuse a step which reads the clock or the system's entropy: a program would freeze the value."""
+"""Refuses a step that reads the clock, the system's entropy or an iterator: the program would freeze the value."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from trainhlo.aten.source import owner
-from trainhlo.capture.trace.dispatch_mode import Tracer
+from trainhlo.aten.source import refuse, written_by
+from trainhlo.capture.trace.position import Position
+from trainhlo.eager.heap_walk import HeapWalk
 
 _CLOCK, _ENTROPY = "the step reads the clock", "the step draws random numbers outside PyTorch"
 _COUNTERS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
@@ -24,40 +25,49 @@ _NUMPY_GENERATORS = ("RandomState", "SeedSequence", "MT19937", "PCG64", "PCG64DX
 _PASS_THROUGH = ("random", "secrets", "uuid", __name__)  # modules that draw for their caller
 
 
-def guard(tracer: Tracer, original: Any, cause: str, applies: Callable[..., bool] = lambda *_, **__: True) -> Any:
-    """`original`, but refused when the user's own code calls it."""
+def _guard(position: Position, original: Any, cause: str, applies: Callable[..., bool] = lambda *_, **__: True) -> Any:
+    """Wrap a function so that it refuses the step if the user's own code calls it while `applies` holds."""
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1)
         while caller.f_globals.get("__name__") in _PASS_THROUGH and caller.f_back:
             caller = caller.f_back
-        if owner(caller.f_code.co_filename) == "user" and tracer.is_on_stack() and applies(*args, **kwargs):
-            tracer.refuse(cause, "Do that in your loop, and pass what the step needs of it as a tensor argument.")
+        if written_by(caller.f_code.co_filename) == "user" and position.is_in_step() and applies(*args, **kwargs):
+            refuse(cause, "Do that in your loop, and pass what the step needs of it as a tensor argument.")
         return original(*args, **kwargs)
 
     return guarded
 
 
-def stand_ins(tracer: Tracer) -> list[tuple[Any, str, Any]]:
-    """(holder, name, what replaces that attribute)."""
+def guarded_next(position: Position, heap: HeapWalk) -> Any:
+    """Return a `next` that refuses to advance an iterator which outlives the call, such as a data loader's."""
+    lasting = {id(found.value) for found in heap.found}
+    cause = "the step advances an iterator, which the program would not do"
+    return _guard(position, next, cause, lambda source, *_: id(source) in lasting)
+
+
+def replacements(position: Position) -> list[tuple[Any, str, Any]]:
+    """List the guarded functions and classes to patch in while tracing, as (holder, attribute, replacement)."""
 
     def guarded(holder: Any, name: str, *how: Any) -> tuple[Any, str, Any]:
-        return holder, name, guard(tracer, getattr(holder, name), *how)
+        return holder, name, _guard(position, getattr(holder, name), *how)
 
-    def lacks_argument(position: int) -> Callable[..., bool]:
-        return lambda *args, **kwargs: all(each is None for each in (*args[position:], *kwargs.values()))
+    def lacks_argument(index: int) -> Callable[..., bool]:
+        return lambda *args, **kwargs: all(each is None for each in (*args[index:], *kwargs.values()))
 
     def without_now(cls: type) -> type:
         names = (name for name in ("now", "utcnow", "today") if hasattr(cls, name))
-        return _passing_for(cls, cls, {name: staticmethod(guard(tracer, getattr(cls, name), _CLOCK)) for name in names})
+        return _passing_for(
+            cls, cls, {name: staticmethod(_guard(position, getattr(cls, name), _CLOCK)) for name in names}
+        )
 
     def only_seeded(cls: type) -> type:
-        return _passing_for(cls, guard(tracer, cls, _ENTROPY, lacks_argument(0)), {})
+        return _passing_for(cls, _guard(position, cls, _ENTROPY, lacks_argument(0)), {})
 
     counters = (name + unit for name in _COUNTERS for unit in ("", "_ns"))
     return [
         *(guarded(time, name, _CLOCK) for name in counters if hasattr(time, name)),
-        *(guarded(time, name, _CLOCK, lacks_argument(position)) for name, position in _CALENDARS.items()),
+        *(guarded(time, name, _CLOCK, lacks_argument(index)) for name, index in _CALENDARS.items()),
         *((datetime, cls.__name__, without_now(cls)) for cls in (datetime.date, datetime.datetime)),
         guarded(os, "urandom", _ENTROPY),
         guarded(secrets, "randbits", _ENTROPY),
@@ -69,7 +79,7 @@ def stand_ins(tracer: Tracer) -> list[tuple[Any, str, Any]]:
 
 
 def _passing_for(cls: type, construct: Callable[..., Any], methods: dict[str, Any]) -> type:
-    """A built-in class cannot be patched, so a subclass stands in for it."""
+    """Make a subclass that stands in for a built-in class, which cannot itself be patched."""
 
     class PassesFor(type):
         def __instancecheck__(self, instance: Any) -> bool:

@@ -1,12 +1,16 @@
-"""Refuses what one call leaves for the next outside the state: Python values, tensors and gradients."""
+"""Refuses what one call leaves for the next outside the state: Python values, tensors and gradients.
+
+The program would freeze such a value. The guard traces a second call, and compares all that the step can reach
+before and after it. A first call may fill caches, but a later one must leave Python's objects as it found them.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -14,67 +18,83 @@ from trainhlo.aten import graph as g
 from trainhlo.aten import torch_private
 from trainhlo.aten.functionalize.storage import Storage
 from trainhlo.aten.graph import Node
-from trainhlo.aten.source import Line, owner
-from trainhlo.capture.session import Session, Trace
+from trainhlo.aten.source import Line, refuse, written_by
+from trainhlo.capture.trace.dispatch_mode import Tracer
+from trainhlo.capture.trace.earlier_values import Read
 from trainhlo.capture.trace.scalars import Number
-from trainhlo.eager.heap_walk import Found, Reach, summary
+from trainhlo.eager.heap_walk import Found, HeapWalk, summary
 from trainhlo.eager.naming import SCHEDULER_WAY_OUT
+from trainhlo.eager.step_function import Step
 from trainhlo.errors import ExportError
 
 
-def trace_next(session: Session, previous: Trace) -> Trace:
-    """Traces one more call. It must leave Python's state as the previous one did, or no later call is like it."""
-    tracer, step = session.tracer, session.step
-    session.variables.rewind()
-    before = Reach(step.function, step.objects)
-    held_before = _held_values(session, before)
-    gradients = session.gradient_storages()
-    changed = {variable.node for variable, node in previous.state.items() if node is not variable.node}
-    changed |= {*session.inputs, tracer.rng}
-    reads: list[tuple[Any, Node, bool, Any]] = []
+class HiddenStateGuard:
+    """Watches one call that is not the first. Create it, and call `check`, while the state is rewound."""
 
-    def read(node: Node, holder: Any) -> Node:
-        # What follows from constants and frozen weights alone is a cache: the program computes it again.
-        is_cache = node.is_constant or not any(
-            each in changed or each.target == g.CARRIED for each in g.ancestors([node])
+    def __init__(self, step: Step, tracer: Tracer) -> None:
+        self._step, self._tracer = step, tracer
+        self._before = HeapWalk(step.function, step.objects)
+        self._held_before = self._held_values(self._before)
+
+    @contextlib.contextmanager
+    def watching(self, changed: Collection[Node], rewound: Collection[Storage], first_walk: HeapWalk) -> Iterator[None]:
+        """Refuse if the call inside the block reads an earlier call's value that depends on the `changed` inputs."""
+        tracer = self._tracer
+        leaves = [found.value for found in first_walk.tensors() if found.value.is_leaf]
+        leaves += tracer.real_tensors.leaves.values()
+        gradients = {tracer.storage_of(leaf.grad) for leaf in leaves if leaf.grad is not None}
+        left_over = [storage for storage in tracer.memory.storages.values() if storage not in rewound]
+        tracer.earlier_values.watch(left_over, changed, gradients)
+        try:
+            yield
+        finally:
+            # A stale value often leads to another refusal further on. It is the cause, so it comes first.
+            for read in tracer.earlier_values.reads:
+                if not read.is_cache:
+                    self._refuse_read(read)
+
+    def check(self, trace: Callable[[], Any]) -> None:
+        """Refuse if the call changed a Python value or a cache. `trace` repeats the call, to find the line."""
+        after = HeapWalk(self._step.function, self._step.objects)
+        if changes := after.changes(self._before):
+            _refuse_change(after, changes, trace)
+        held_after = self._held_values(after)
+        for read in self._tracer.earlier_values.reads:
+            moved_on = any(held_after.get(path, (None, None))[1] is not read.node for path in self._paths(read))
+            if moved_on or (type(read.holder) is Storage and read.holder.value is not read.node):
+                self._refuse_read(read)
+
+    def _held_values(self, heap: HeapWalk) -> dict[str, tuple[Any, Node]]:
+        """Map each path to the storage or the `Number` that is there, and its node."""
+        held: dict[str, tuple[Any, Node]] = {}
+        for path, (_, found) in heap.places.items():
+            if type(found.value) is Number:
+                held[path] = (found.value, found.value.raw_node)
+            elif isinstance(found.value, torch_private.FakeTensor) and self._tracer.memory.knows(found.value):
+                storage = self._tracer.memory.storage(found.value)
+                held[path] = (storage, storage.value)
+        return held
+
+    def _paths(self, read: Read) -> list[str]:
+        return [path for path, (holder, _) in self._held_before.items() if holder is read.holder]
+
+    def _refuse_read(self, read: Read) -> NoReturn:
+        path = next((path.rstrip("'") for path in self._paths(read)), None)
+        refuse(
+            f"the step reads {path or 'a tensor'}, which the previous call computed and which is not part of the state",
+            "Make it a tensor before the first step, as a buffer of a module or under a name in state=, and update it "
+            "in place. To keep statistics, return the value and add it up in your loop.",
+            read.stack,
         )
-        if not is_cache and type(holder) is Storage and holder in gradients:
-            return session.graph.add(g.CARRIED, (node, "gradient"), node.meta)  # harmless if nothing comes of it
-        reads.append((holder, node, is_cache, session.graph.origin.stack))
-        return node if is_cache else session.graph.add(g.CARRIED, (node, "value"), node.meta)
-
-    tracer.read_left_over = read
-    lasting = session.variables.lasting_storages()
-    for storage in tracer.memory.storages.values():
-        if storage not in lasting:
-            storage.written_at = None
-            storage.on_read = lambda left: tracer.left_over(left.value, left)
-    try:
-        trace = session.trace()
-    finally:
-        # A stale value often leads to another refusal further on. It is the cause, so it comes first.
-        for holder, _, is_cache, stack in reads:
-            if not is_cache:
-                raise _carried_value(session, _path_of(holder, held_before), stack) from None
-    session.variables.rewind()
-    after = Reach(step.function, step.objects)
-    if changes := after.changes(before):
-        raise _changed_python_state(session, after, changes)
-    held_after = _held_values(session, after)
-    for holder, node, _, stack in reads:
-        paths = [path for path, (each, _) in held_before.items() if each is holder]
-        moved_on = any(held_after.get(path, (None, None))[1] is not node for path in paths)
-        if moved_on or (type(holder) is Storage and holder.value is not node):
-            raise _carried_value(session, _path_of(holder, held_before), stack)
-    return trace
 
 
-def check_gradients(session: Session, results: list[Node]) -> None:
+def check_gradients(results: list[Node]) -> None:
+    """Refuse if any of the results depends on a gradient that was in `.grad` when the call began."""
     nodes = g.ancestors(results)
     for node in nodes:
         if node.target == g.CARRIED:
             reader = next((each for each in nodes if node in each.operands and each.origin.stack), node)
-            raise session.fail(
+            refuse(
                 "the step uses gradients that an earlier call left in .grad",
                 "Call optimizer.zero_grad() in the step, before backward() or after step(). "
                 "To accumulate, loop over the micro-batches inside one step.",
@@ -82,34 +102,9 @@ def check_gradients(session: Session, results: list[Node]) -> None:
             )
 
 
-def _held_values(session: Session, reach: Reach) -> dict[str, tuple[Any, Node]]:
-    """By path: the storage or the Number that is there, and its value."""
-    held: dict[str, tuple[Any, Node]] = {}
-    for path, (_, found) in reach.places.items():
-        if type(found.value) is Number:
-            held[path] = (found.value, found.value.raw_node)
-        elif isinstance(found.value, torch_private.FakeTensor) and session.tracer.memory.knows(found.value):
-            storage = session.tracer.memory.storage(found.value)
-            held[path] = (storage, storage.value)
-    return held
-
-
-def _path_of(holder: Any, held: dict[str, tuple[Any, Node]]) -> str | None:
-    return next((path.rstrip("'") for path, (each, _) in held.items() if each is holder), None)
-
-
-def _carried_value(session: Session, path: str | None, stack: Any) -> ExportError:
-    return session.fail(
-        f"the step reads {path or 'a tensor'}, which the previous call computed and which is not part of the state",
-        "Make it a tensor before the first step, as a buffer of a module or under a name in state=, and update it "
-        "in place. To keep statistics, return the value and add it up in your loop.",
-        stack,
-    )
-
-
-def _changed_python_state(
-    session: Session, after: Reach, changes: list[tuple[Found | None, Found | None]]
-) -> ExportError:
+def _refuse_change(
+    after: HeapWalk, changes: list[tuple[Found | None, Found | None]], trace: Callable[[], Any]
+) -> NoReturn:
     def lineage(found: Found | None) -> Iterator[Any]:
         while found is not None:
             yield found.value
@@ -121,43 +116,41 @@ def _changed_python_state(
     old, new = change = next(filter(is_schedule, changes), changes[0])
     found = new or old
     assert found is not None
-    stack = _lines_that_change(session, after, found)
+    stack = _lines_that_change(after, found, trace)
     if is_schedule(change):
-        return session.fail(
-            f"the step advances a scheduler ({found.path}), which runs on the host", SCHEDULER_WAY_OUT, stack
-        )
+        refuse(f"the step advances a scheduler ({found.path}), which runs on the host", SCHEDULER_WAY_OUT, stack)
     if isinstance(summary(found.value), bytes) and not isinstance(found.value, bytearray):
-        return session.fail(
+        refuse(
             f"the step draws from {found.path}, and the program would repeat one draw forever",
             "Draw with torch.rand, torch.randn and their kin, or draw in your loop and pass the result as a tensor.",
             stack,
         )
     shown = old and new and all(type(each.value) in (bool, int, float, str) for each in (old, new))
     values = f" ({old.value!r}, then {new.value!r})" if shown and old and new else ""
-    return session.fail(
+    refuse(
         f"the Python value {found.path} changes from call to call{values}, and the program would freeze it",
         "Keep it in a tensor that is part of the state, or keep it in your loop and pass it as a tensor argument.",
         stack,
     )
 
 
-def _lines_that_change(session: Session, reach: Reach, found: Found) -> list[Line]:
-    """Traces one more call, line by line, to see where a value changes."""
+def _lines_that_change(heap: HeapWalk, found: Found, trace: Callable[[], Any]) -> list[Line]:
+    """Trace one more call, line by line, and return the lines that are running when a value changes."""
     parent = found.parent
 
     def look() -> Any:
         if parent is None:
             return summary(found.value)
-        return [summary(child) for _, label, child in reach.children(parent.value) if found.path.endswith(label)]
+        return [summary(child) for _, label, child in heap.children(parent.value) if found.path.endswith(label)]
 
     start = look()
     blamed: list[Line] = []
     running: dict[FrameType, Line] = {}
 
     def on_event(frame: FrameType, event: str, _: Any) -> Any:
-        if blamed or owner(frame.f_code.co_filename) == "framework":
+        if blamed or written_by(frame.f_code.co_filename) == "framework":
             return None
-        with session.tracer.paused():
+        with torch_private.without_modes():
             if running and look() != start:
                 blamed.extend(running.values())
         if event == "return":
@@ -170,7 +163,7 @@ def _lines_that_change(session: Session, reach: Reach, found: Found) -> list[Lin
     sys.settrace(on_event)
     try:
         with contextlib.suppress(ExportError):
-            session.trace()
+            trace()
     finally:
         sys.settrace(debugger)
     return blamed

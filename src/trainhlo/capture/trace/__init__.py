@@ -1,1 +1,1 @@
-"""Running one call of a step on fake tensors, and recording the ops that it dispatches."""
+"""Runs one call of a step on fake tensors, and records the ops that it dispatches."""

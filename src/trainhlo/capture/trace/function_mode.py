@@ -1,9 +1,9 @@
-"""Sees calls of torch functions, above autograd: `item()`, calls that are given a `Number`, and reads of memory."""
+"""Handles the calls that never reach dispatch as they are: `item()`, reads of memory, and calls given a `Number`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -12,35 +12,46 @@ from torch.overrides import TorchFunctionMode
 from trainhlo.artifact import tree
 from trainhlo.aten import torch_private
 from trainhlo.aten.functionalize.recorder import unroll_foreach
+from trainhlo.aten.source import refuse
 from trainhlo.capture.trace import traceable_forms
-from trainhlo.capture.trace.scalars import Number
-
-if TYPE_CHECKING:
-    from trainhlo.capture.trace.dispatch_mode import Tracer
+from trainhlo.capture.trace.assumptions import BRANCH, PRINT
+from trainhlo.capture.trace.dispatch_mode import Tracer
+from trainhlo.capture.trace.scalars import Number, item
 
 Tensor = torch.Tensor
 # The mode is off inside a function that it lets run. These are entered, to see the calls that they make.
 _ENTERED_MODULES = {"torch.nn.functional", "torch.autograd"}
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__reduce_ex__}
 _PRINTS = {Tensor.__repr__, Tensor.__format__}
-_FACTORS = {"add": "alpha", "sub": "alpha", "subtract": "alpha", "addcmul": "value", "addcdiv": "value"}
 
 
-class Calls(TorchFunctionMode):
-    def __init__(self, tracer: Tracer) -> None:
+def _spellings(*names: str) -> set[Any]:
+    """Return the functions, methods and ATen ops that have these names."""
+    return {getattr(each, name) for name in names for each in (torch, Tensor, torch.ops.aten) if hasattr(each, name)}
+
+
+_IN_PLACE = _spellings("add_", "sub_", "subtract_", "addcmul_", "addcdiv_")
+_FACTORS = {
+    **dict.fromkeys(_spellings("add", "add_", "sub", "sub_", "subtract", "subtract_"), "alpha"),
+    **dict.fromkeys(_spellings("addcmul", "addcmul_", "addcdiv", "addcdiv_"), "value"),
+}
+_CLAMPS = _spellings("clamp", "clamp_", "clip", "clip_")
+
+
+class FunctionMode(TorchFunctionMode):
+    """A function mode, which sees each call of a torch function above autograd and rewrites those few."""
+
+    def __init__(self, tracer: Tracer, wrappers: Mapping[Any, Callable[..., Any]]) -> None:
+        """`wrappers` maps a torch function to a `wrapper(run, args, kwargs)` that is called in its place."""
         super().__init__()
         self.tracer = tracer
-        self.wrappers: dict[Any, Callable[..., Any]] = {}  # function -> wrapper(run, args, kwargs)
+        self._wrappers = wrappers
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        names = self.tracer.running_functions
-        names.append(getattr(function, "__name__", ""))
-        try:
-            if wrapper := self.wrappers.get(function):
+        with self.tracer.position.in_function(getattr(function, "__name__", "")):
+            if wrapper := self._wrappers.get(function):
                 return wrapper(lambda *a, **k: self._call(function, a, k), args, kwargs or {})
             return self._call(function, args, kwargs or {})
-        finally:
-            names.pop()
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tracer = self.tracer
@@ -50,11 +61,10 @@ class Calls(TorchFunctionMode):
             with self:
                 return torch_private.past_torch_function(function)(*args, **kwargs)
         if function is Tensor.item and args[0].numel() == 1:
-            return tracer.item(args[0])
+            return item(tracer, args[0])
         if function in _READS or function in _PRINTS:
-            node = tracer.node(args[0])
-            value = tracer.printed(node) if function in _PRINTS else tracer.value(node)
-            with tracer.paused():
+            value = tracer.assumptions.value(tracer.node(args[0]), PRINT if function in _PRINTS else BRANCH)
+            with torch_private.without_modes():
                 value = value.clone()
                 result = function(value, *args[1:], **kwargs)
             if hasattr(result, "flags"):
@@ -67,7 +77,7 @@ class Calls(TorchFunctionMode):
                 rest, kwargs = tree.map_leaves(lambda edges: edges.tolist(), (args[1:], kwargs), of=Tensor, freeze=True)
             args = (args[0], *rest)
         if function is Tensor.data_ptr:
-            tracer.refuse(
+            refuse(
                 "the step takes the address of a tensor, and what happens to that memory cannot be traced",
                 "Wrap the kernel in torch.library.custom_op, and give it a lowering with lowerings=.",
             )
@@ -82,14 +92,13 @@ class Calls(TorchFunctionMode):
         return self._with_numbers(function, args, kwargs)
 
     def _with_numbers(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """PyTorch would call `item()` on a tensor given as `alpha=` and the like, so such calls are rewritten."""
-        name = getattr(function, "__name__", "")
-        factor_name = _FACTORS.get(name.removesuffix("_"))
+        """Call a function with tensors for `Number`s, and without `alpha=`, which must be concrete."""
+        factor_name = _FACTORS.get(function)
         if not tree.leaves((args, kwargs), of=Number) and not isinstance(kwargs.get(factor_name), Tensor):  # type: ignore[arg-type]
             return function(*args, **kwargs)
-        if name.startswith("_foreach_"):
+        if method := torch_private.foreach_methods().get(function):
             with self:
-                return unroll_foreach(name, args, kwargs)
+                return unroll_foreach(method, args, kwargs)
         if function is torch.batch_norm and type(args[6]) is Number:
             return self._batch_norm(*args)
         if factor_name and len(args) == (3 if factor_name == "alpha" else 4):  # the old order, add_(alpha, other)
@@ -101,7 +110,7 @@ class Calls(TorchFunctionMode):
             kwargs = dict(kwargs)
             *head, fill = (*args, kwargs.pop("fill_value")) if "fill_value" in kwargs else args
             return function(*head, fill.__class__(), **kwargs).fill_(self._tensor(fill))
-        if name.removesuffix("_") in ("clamp", "clip"):
+        if function in _CLAMPS:
             args, kwargs = tree.map_leaves(self._bound, (args, kwargs), of=(int, float))
             return function(*args, **kwargs)
         # Two 0-dim tensors promote as equals, where a Python number would give way.
@@ -110,7 +119,7 @@ class Calls(TorchFunctionMode):
         dtype = first.dtype if first is not None and yields else None
         args, kwargs = tree.map_leaves(lambda number: self._tensor(number, dtype), (args, kwargs), of=Number)
         if factor_name and isinstance(kwargs.get(factor_name), Tensor):
-            return _scaled(function, name, args, kwargs, factor_name)
+            return _scaled(function, args, kwargs, factor_name)
         return function(*args, **kwargs)
 
     def _tensor(self, number: Any, dtype: torch.dtype | None = None) -> Tensor:
@@ -121,10 +130,10 @@ class Calls(TorchFunctionMode):
         return self._tensor(bound) if type(bound) in (Number, int, float) else bound
 
     def _from_data(self, data: Any, options: dict[str, Any]) -> Tensor:
-        def scalar(_: tree.Path, item: Any) -> Tensor:
-            if isinstance(item, Tensor):
-                return item.detach().reshape(())
-            return self._tensor(item)
+        def scalar(_: tree.Path, value: Any) -> Tensor:
+            if isinstance(value, Tensor):
+                return value.detach().reshape(())
+            return self._tensor(value)
 
         tensor = tree.walk(data, scalar, lambda _, rows: torch.stack(rows), scalar, of=Tensor)
         dtype = options.get("dtype") or (torch.get_default_dtype() if tensor.is_floating_point() else tensor.dtype)
@@ -141,8 +150,8 @@ class Calls(TorchFunctionMode):
         return torch.batch_norm(x, weight, bias, None, None, True, 0.0, *rest)
 
 
-def _scaled(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], factor_name: str) -> Tensor:
-    """`x.add_(y, alpha=a)` as `x.add_(y * a)`, without rounding the product to half precision."""
+def _scaled(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], factor_name: str) -> Tensor:
+    """Compute `x.add_(y, alpha=a)` as `x.add_(y * a)`, without rounding the product to half precision."""
     factor = kwargs.pop(factor_name).reshape(())
     args = (*args, *(kwargs.pop(key) for key in ("other", "tensor1", "tensor2") if key in kwargs))
     first, operand, *rest = args
@@ -152,7 +161,7 @@ def _scaled(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, A
     if dtype.is_floating_point and dtype.itemsize < 4:
         operand = operand.float()
     result = function(first, operand * factor, *rest, **kwargs)
-    return result if name.endswith("_") or "out" in kwargs or dtype.itemsize >= 4 else result.to(dtype)
+    return result if function in _IN_PLACE or "out" in kwargs or dtype.itemsize >= 4 else result.to(dtype)
 
 
 def _deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:

@@ -1,63 +1,91 @@
-"""The fake that stands in for each real tensor that a step touches."""
+"""Gives each real tensor that a step touches a fake tensor that stands in for it, so that tracing changes nothing."""
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from trainhlo.aten.functionalize.storage import Storage
-from trainhlo.aten.graph import Node
-from trainhlo.aten.source import Origin
+from trainhlo.aten import graph as g
+from trainhlo.aten import torch_private
+from trainhlo.aten.functionalize.storage import Memory, Storage
+from trainhlo.aten.graph import Meta, Node
+from trainhlo.aten.source import Origin, refuse
+from trainhlo.capture.trace.assumptions import Assumptions
+from trainhlo.eager.snapshot import Snapshot
+from trainhlo.eager.tensors import identity, unusable
 
 
 @dataclass(eq=False)
-class Twin:
+class StandIn:
+    """A real tensor and its fake."""
+
     real: torch.Tensor
     fake: torch.Tensor
     storage: Storage
     start: Node  # what it holds when a call begins
     path: str | None  # how the step reaches it, if it was there before the step ran
+    is_gradient: bool  # it was in a `.grad` before the export
     rebound_at: Origin | None = None  # where the step assigned to its `.data`
 
 
-def identity(tensor: torch.Tensor) -> Any:
-    """Equal for tensors that show the same memory in the same way, such as `p` and `p.data`."""
-    if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor) or not tensor.data_ptr():
-        return id(tensor)
-    return tensor.device, tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype
+class RealTensors:
+    """The stand-ins of one export. Tensors that show the same memory in the same way share one."""
 
+    def __init__(self, snapshot: Snapshot, memory: Memory, fake_mode: Any, assumptions: Assumptions) -> None:
+        self._snapshot, self._memory, self._fake_mode, self._assumptions = snapshot, memory, fake_mode, assumptions
+        real = [found for found in snapshot.heap.tensors() if not isinstance(found.value, torch_private.FakeTensor)]
+        self._gradients = {identity(f.value.grad) for f in real if f.value.is_leaf and f.value.grad is not None}
+        self._paths = {identity(found.value): found.path for found in reversed(real)}
+        self._rebound: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.arrays = snapshot.heap.array_memory()
+        self.stand_ins: dict[Any, StandIn] = {}  # by `identity`
+        self.leaves: dict[int, torch.Tensor] = {}  # those that autograd may give a gradient, by id
 
-def addresses(tensor: torch.Tensor) -> range:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+    def fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the fake that ops get in place of a real tensor."""
+        if id(tensor) in self._rebound:
+            return self._rebound[id(tensor)][1]
+        if tensor.requires_grad and tensor.is_leaf and id(tensor) not in self.leaves:
+            self.leaves[id(tensor)] = tensor
+            self._snapshot.add_leaf(tensor)
+        return self.stand_in(tensor).fake
 
+    def stand_in(self, tensor: torch.Tensor) -> StandIn:
+        """Return a tensor's stand-in. It starts as an input of the graph or, if the step made it, as a constant."""
+        if problem := unusable(tensor):
+            refuse(f"the step uses {problem[0]}", problem[1])
+        key, graph = identity(tensor), self._memory.graph
+        if key not in self.stand_ins:
+            path = self._paths.get(key)
+            if key in self._gradients:
+                start = graph.full(0, Meta.of(tensor))
+                if tensor.any():
+                    start = graph.add(g.CARRIED, (start, "gradient"), start.meta)
+            elif path is None:
+                start = graph.constant(tensor)
+            else:
+                start = graph.input(("tensor", len(self.stand_ins)), Meta.of(tensor))
+                if not tensor.requires_grad:
+                    self._assumptions.allow_pinning(start, tensor)
+            fake = self._memory.allocate(torch_private.fake_strided(self._fake_mode, tensor), start)
+            self.stand_ins[key] = StandIn(tensor, fake, self._memory.storage(fake), start, path, key in self._gradients)
+        return self.stand_ins[key]
 
-def overlapping(twins: list[Twin]) -> list[tuple[Twin, Twin]]:
-    """Pairs that may show some of the same memory."""
-    ordered = sorted((twin for twin in twins if twin.real.data_ptr()), key=lambda twin: twin.real.data_ptr())
-    pairs = []
-    for index, twin in enumerate(ordered):
-        for later in itertools.islice(ordered, index + 1, None):
-            if later.real.data_ptr() >= addresses(twin.real).stop:
-                break
-            if later.real.device == twin.real.device:
-                pairs.append((twin, later))
-    return pairs
+    def lasting(self) -> list[StandIn]:
+        """Return the stand-ins that every call finds at their start value, which is all but the gradients'."""
+        return [each for each in self.stand_ins.values() if not each.is_gradient]
 
+    def is_in_array(self, tensor: torch.Tensor) -> bool:
+        """Return whether a tensor lies in the memory of one of the user's NumPy arrays."""
+        return any(tensor.data_ptr() in addresses for addresses in self.arrays.values())
 
-def unusable(tensor: torch.Tensor) -> tuple[str, str] | None:
-    """What is wrong with a real tensor, and the way out."""
-    if torch.nn.parameter.is_lazy(tensor):
-        return "a lazy module that has no weights yet", "Call the model once before the export."
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        return "a sparse, nested or quantized tensor", "Use a dense tensor."
-    if tensor.device.type in ("meta", "xla", "lazy"):
-        return f"a tensor on the {tensor.device.type} device", "Keep the model and the batch on the CPU or a GPU."
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return f"a {type(tensor).__name__}, which runs ops in its own way", "Use plain tensors."
-    if tensor.is_conj() or tensor.is_neg():
-        return "a lazily conjugated or negated tensor", "Call resolve_conj().resolve_neg() on it before the export."
-    return None
+    def rebind(self, tensor: torch.Tensor, fake: torch.Tensor, origin: Origin) -> None:
+        """Act on `tensor.data = fake` for the rest of this call, without touching the real tensor."""
+        with torch_private.without_modes():
+            self.stand_in(tensor).rebound_at = origin
+        self._rebound[id(tensor)] = (tensor, fake)
+
+    def forget_rebinding(self) -> None:
+        self._rebound.clear()

@@ -1,4 +1,4 @@
-"""Python numbers whose value is only known when the program runs: hyper-parameters, and what `item()` returns."""
+"""Traces Python numbers that are known only when the program runs: hyper-parameters and the results of `item()`."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ import math
 import numbers
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
-from trainhlo.aten.graph import Meta, Node
-
-if TYPE_CHECKING:
-    from trainhlo.capture.trace.dispatch_mode import Tracer
+from trainhlo.aten import torch_private
+from trainhlo.aten.graph import INPUT, Meta, Node, SymbolicNumber
+from trainhlo.capture.trace.assumptions import BRANCH, PRINT, Reason
+from trainhlo.capture.trace.dispatch_mode import Tracer
 
 aten = torch.ops.aten
 
@@ -24,13 +24,9 @@ aten = torch.ops.aten
 def _kind(number: Any) -> torch.dtype:
     if type(number) is Number:
         return number.dtype
-    return (
-        torch.bool
-        if isinstance(number, bool)
-        else torch.int64
-        if isinstance(number, numbers.Integral)
-        else torch.float32
-    )
+    if isinstance(number, bool):
+        return torch.bool
+    return torch.int64 if isinstance(number, numbers.Integral) else torch.float32
 
 
 def _is_number(value: Any) -> bool:
@@ -38,7 +34,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _apply(op: Any, python: Callable[..., Any], *operands: Any, gives: str = "same", **kwargs: Any) -> Any:
-    """`gives` is "same", "float" or "bool"."""
+    """Record `op` on numbers; `python` is the same function for plain ones. `gives` is "same", "float" or "bool"."""
     if not all(map(_is_number, operands)):
         return NotImplemented
     operands = tuple(each.item() if isinstance(each, np.generic) else each for each in operands)
@@ -46,7 +42,7 @@ def _apply(op: Any, python: Callable[..., Any], *operands: Any, gives: str = "sa
     kinds = {_kind(each) for each in operands}
     is_float = gives == "float" or torch.float32 in kinds
     dtype = torch.float64 if torch.float64 in kinds else torch.float32 if is_float else torch.int64
-    graph = tracer.located_graph()
+    graph = tracer.position.located_graph()
     nodes = tuple(
         graph.cast(each.node, dtype) if type(each) is Number else graph.full(each, Meta((), dtype)) for each in operands
     )
@@ -66,15 +62,18 @@ def _comparison(op: Any, python: Callable[..., Any]) -> Any:
     def compare(self: Number, other: Any) -> Any:
         # `weight_decay != 0` only asks whether a feature is on, and holds for every other value that it may get.
         asks_if_on = python in (operator.eq, operator.ne, operator.gt, operator.le)
-        if asks_if_on and type(other) in (int, float) and other == 0 and self.tracer.assume_on(self):
+        if asks_if_on and type(other) in (int, float) and other == 0 and self.assume_nonzero():
             return python(self.known, 0)
         return _apply(op, python, self, other, gives="bool")
 
     return compare
 
 
-class Number:
-    """Passes for a float, an int or a bool. Arithmetic is recorded; asking for its value pins it, or is refused."""
+class Number(SymbolicNumber):
+    """A node that passes for a Python float, int or bool, so that optimizers can run their ordinary code.
+
+    Arithmetic on it is recorded. Asking for its value pins the inputs behind it, or is refused.
+    """
 
     shape = ()
     __array_ufunc__ = None
@@ -82,19 +81,15 @@ class Number:
     def __init__(self, tracer: Tracer, node: Node, known: float | None = None) -> None:
         self.tracer, self.dtype = tracer, node.meta.dtype
         self.known = known  # its exact value at export, if it follows from hyper-parameters alone
-        self._node, self._call = node, tracer.call_number
-
-    @classmethod
-    def of_tensor(cls, tracer: Tracer, node: Node) -> Number:
-        dtype = node.meta.dtype
-        if dtype not in (torch.bool, torch.float64):
-            dtype = torch.float32 if dtype.is_floating_point else torch.int64
-        graph = tracer.located_graph()
-        return cls(tracer, graph.cast(graph.reshape(node, ()), dtype))
+        self._node, self._call = node, tracer.position.call_number
 
     @property
     def node(self) -> Node:
-        return self._node if self._call == self.tracer.call_number else self.tracer.left_over(self._node, self)
+        return (
+            self._node
+            if self._call == self.tracer.position.call_number
+            else self.tracer.earlier_values.read(self._node, self)
+        )
 
     @property
     def raw_node(self) -> Node:
@@ -106,15 +101,21 @@ class Number:
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> Any:
-        # Having this lets a Number through torch's argument parser, to `Calls`.
+        # Having this lets a Number through torch's argument parser, to `FunctionMode`.
         return NotImplemented
 
-    def value(self) -> Any:
-        return self._plain(self.tracer.value(self.node))
-
-    def _plain(self, found: torch.Tensor) -> Any:
-        with self.tracer.paused():
+    def value(self, reason: Reason = BRANCH) -> Any:
+        """Return the plain number at export, which pins the inputs that it is computed from."""
+        found = self.tracer.assumptions.value(self.node, reason)
+        with torch_private.without_modes():
             return found.item() if self.known is None else self.known
+
+    def assume_nonzero(self) -> bool:
+        """Return whether this is a positive hyper-parameter. If so, the program assumes that it never becomes 0."""
+        if self.known is None or self.known <= 0 or self.node.target != INPUT:
+            return False
+        self.tracer.assumptions.assume_nonzero(self.node)
+        return True
 
     __add__, __radd__ = _binary(aten.add.Tensor, operator.add, alpha=1)
     __sub__, __rsub__ = _binary(aten.sub.Tensor, operator.sub, alpha=1)
@@ -146,7 +147,7 @@ class Number:
         return _apply(aten.abs.default, abs, self)
 
     def __bool__(self) -> bool:
-        return self.tracer.assume_on(self) or bool(self.value())
+        return self.assume_nonzero() or bool(self.value())
 
     def __float__(self) -> float:
         return float(self.value())
@@ -170,12 +171,26 @@ class Number:
         return self
 
     def __format__(self, spec: str) -> str:
-        if not self.tracer.is_tracing:
+        if not self.tracer.position.is_tracing:
             return "<a number that the program computes>"
-        return format(self._plain(self.tracer.printed(self.node)) if self.known is None else self.known, spec)
+        return format(self.value(PRINT) if self.known is None else self.known, spec)
 
     def __repr__(self) -> str:
         return format(self)
+
+
+def item(tracer: Tracer, tensor: torch.Tensor) -> Any:
+    """Return what `tensor.item()` gives while a step is traced: a `Number`, or a plain number for a constant."""
+    node = tracer.node(tensor)
+    # A step count is a constant in the first step only, and both steps must give the same ops.
+    if node.is_constant and not tracer.position.optimizer_depth:
+        with torch_private.without_modes():
+            return tracer.assumptions.value(node).item()
+    dtype = node.meta.dtype
+    if dtype not in (torch.bool, torch.float64):
+        dtype = torch.float32 if dtype.is_floating_point else torch.int64
+    graph = tracer.position.located_graph()
+    return Number(tracer, graph.cast(graph.reshape(node, ()), dtype))
 
 
 def _when_recorded(

@@ -56,7 +56,7 @@ _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
 def _gelu_gate(x: Array, approximate: str) -> Array:
-    """Twice the normal distribution function, less one."""
+    """Return twice the normal distribution function, less one."""
     if approximate == "tanh":
         return lax.tanh(_GELU_SCALE * (x + _GELU_CUBIC * (x * x * x)))
     return lax.erf(x * math.sqrt(0.5))
@@ -127,7 +127,7 @@ def softmax(out: Out, x: Array, dim: int, half_to_float: bool) -> Array:
 
 @lowering(aten._safe_softmax)
 def safe_softmax(out: Out, x: Array, dim: int, dtype: object) -> Array:
-    """Like softmax, but a row that is all minus infinity gives zeros."""
+    """Lower softmax as attention uses it: a row that is all minus infinity gives zeros."""
     shifted, peak, axes = _shifted(cast(x, out.dtype), dim)
     weights = lax.exp(shifted)
     return where(peak == -math.inf, 0, lax.div(weights, keep_sum(weights, axes))).reshape(out.shape)

@@ -137,7 +137,7 @@ def div(a: Array, b: Array, rounding_mode: str | None = None) -> Array:
 
 
 def exact_div(a: Array, b: Array) -> Array:
-    """Compilers multiply by a constant's reciprocal, after which 41 / 41 rounds down to 0."""
+    """Divide by a true division. A compiler would multiply by a reciprocal, and 41 / 41 could round down to 0."""
     # The select changes no result, and hides the constant. XLA in jax 0.10 sees through an optimization barrier.
     return lax.div(a, where(lax.ne(a, a), a, b) if is_float(b.dtype) else b)
 
@@ -248,7 +248,7 @@ def nextafter(out: Out, x: Array, toward: Array) -> Array:
 
 
 def _logarithm(base: int, x: Array) -> Array:
-    """Exact at powers of the base, because the result is often rounded down."""
+    """Take a logarithm that is exact at powers of the base, because the result is often rounded down."""
     y = lax.log(x) / math.log(base)
     return where(lax.pow(cast(base, x.dtype), lax.round(y)) == x, lax.round(y), y)
 
@@ -259,7 +259,7 @@ pointwise(aten.log10)(partial(_logarithm, 10))
 
 @lowering(aten.frexp)
 def frexp(out: Out, x: Array) -> tuple[Array, Array]:
-    """Works on the bits, since devices flush subnormal numbers to zero."""
+    """Split a float by its bits, since devices flush subnormal numbers to zero in arithmetic."""
     (x,) = promote(out[0], x)
     limits, whole = jnp.finfo(x.dtype), np.dtype(f"int{8 * x.dtype.itemsize}")
     width, half = int(limits.nmant), int(limits.maxexp) - 2  # `half` is the exponent field of 0.5

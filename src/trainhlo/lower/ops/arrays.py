@@ -1,4 +1,4 @@
-"""What all lowerings share: PyTorch's rules for dtypes, broadcasting and axes, on JAX arrays."""
+"""Applies PyTorch's rules for dtypes, broadcasting and axes to JAX arrays. All lowerings share these helpers."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -35,13 +35,13 @@ def is_number(value: Any) -> bool:
 
 
 def equals(value: Array, number: float) -> bool:
-    """Whether `value` is known, while tracing, to be this number."""
+    """Return whether `value` is known, while tracing, to be this number."""
     return not isinstance(value, jax.Array) and np.ndim(value) == 0 and bool(value == number)
 
 
 @cache
 def compute_dtype(dtype: Any) -> np.dtype:
-    """PyTorch computes and accumulates its narrow floats in float32."""
+    """Return the dtype that PyTorch computes in: float32 for narrower floats, and otherwise `dtype`."""
     dtype = np.dtype(dtype)
     return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
 
@@ -58,20 +58,20 @@ def cast(value: Array, dtype: Any) -> Array:
 
 
 def widen(x: Array) -> Array:
-    """`x`, which must be real, in the dtype that arithmetic on it uses."""
+    """Cast a real array to its `compute_dtype`."""
     if is_complex(x.dtype):
         raise Unsupported("complex operands")
     return cast(x, compute_dtype(x.dtype))
 
 
 def promote(out: Out, *values: Array) -> list[Array]:
-    """The values in the dtype that `out` is computed in. None and strings pass through."""
+    """Cast the values to the dtype that `out` is computed in. None and strings pass through."""
     dtype = compute_dtype(out.dtype)
     return [value if value is None or isinstance(value, str) else cast(value, dtype) for value in values]
 
 
 def common_dtype(a: Array, b: Array) -> np.dtype:
-    """The dtype that PyTorch compares two operands in."""
+    """Return the dtype that PyTorch compares two operands in."""
     kinds: list[Any] = [type(v) if is_number(v) else (np.dtype(v.dtype).name, min(v.ndim, 1)) for v in (a, b)]
     return _result_type(*kinds)
 
@@ -95,12 +95,12 @@ def expand(x: Array, shape: Ints) -> Array:
 
 
 def along(vector: Array, axis: int, rank: int) -> Array:
-    """A vector shaped so that it broadcasts along one axis of an array of this rank."""
+    """Reshape a vector so that it broadcasts along one axis of an array of this rank."""
     return vector.reshape([-1 if i == axis else 1 for i in range(rank)])
 
 
 def where(condition: Array, a: Array, b: Array) -> Array:
-    """`lax.select` that broadcasts. One branch may be a Python number."""
+    """Select as `lax.select` does, but with broadcasting. One branch may be a Python number."""
     dtype = b.dtype if is_number(a) else a.dtype
     shape = np.broadcast_shapes(np.shape(condition), np.shape(a), np.shape(b))
     return lax.select(expand(condition, shape), expand(cast(a, dtype), shape), expand(cast(b, dtype), shape))
@@ -125,12 +125,12 @@ def highest(dtype: Any) -> Array:
 
 
 def with_axis(x: Array, dim: int) -> tuple[Array, int]:
-    """`x` and the non-negative axis that `dim` means. PyTorch lets a 0-dim tensor pass for a vector."""
+    """Return `x` and the non-negative axis that `dim` means. A 0-dim `x` becomes a vector, as in PyTorch."""
     return (x, dim % x.ndim) if x.ndim else (x.reshape(1), 0)
 
 
 def axes_of(x: Array, dims: int | Ints | None) -> tuple[int, ...]:
-    """The axes that a reduction runs over: no dims means all of them."""
+    """Return the axes that a reduction runs over. No dims means all of them."""
     dims = (dims,) if isinstance(dims, int) else dims
     return tuple(sorted(dim % x.ndim for dim in dims)) if dims and x.ndim else tuple(range(x.ndim))
 
@@ -140,7 +140,7 @@ def count(x: Array, axes: Iterable[int]) -> int:
 
 
 def keep_sum(x: Array, axes: Ints) -> Array:
-    """A sum that keeps its axes, with size one."""
+    """Sum over axes, and keep them with size one."""
     return lax.expand_dims(lax.reduce_sum(x, tuple(axes)), tuple(axes))
 
 
@@ -159,7 +159,7 @@ def move_axis(x: Array, source: int, destination: int) -> Array:
 
 
 def positions(shape: Ints, axis: int) -> Array:
-    """Each element's index along one axis."""
+    """Return each element's index along one axis."""
     return lax.broadcasted_iota(index_dtype(shape[axis]), tuple(shape), axis)
 
 
@@ -172,7 +172,7 @@ def stack(parts: Sequence[Array], axis: int) -> Array:
 
 
 def pad_last(x: Array, config: Sequence[tuple[int, int, int]], value: Array = 0) -> Array:
-    """`lax.pad` on the trailing axes. Negative amounts crop."""
+    """Pad the trailing axes by (low, high, interior) amounts. Negative amounts crop."""
     config = [(0, 0, 0)] * (x.ndim - len(config)) + list(config)
     grow = [(max(low, 0), max(high, 0), interior) for low, high, interior in config]
     if any(map(any, grow)):
@@ -183,12 +183,12 @@ def pad_last(x: Array, config: Sequence[tuple[int, int, int]], value: Array = 0)
 
 
 def pull_back(function: Callable[[Array], Array], like: Out, grad: Array) -> Array:
-    """The gradient of a linear function, whose argument has the shape of `like`."""
+    """Return the gradient of a linear function whose argument has the shape of `like`."""
     return jax.linear_transpose(function, jax.ShapeDtypeStruct(like.shape, grad.dtype))(grad)[0]
 
 
 def pointwise(*ops: Any, complex_ok: bool = False) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
-    """Registers an elementwise formula. All its operands arrive in the compute dtype, ready to broadcast."""
+    """Register an elementwise formula for ops. Its operands arrive in the compute dtype, ready to broadcast."""
 
     def register(formula: Callable[..., Array]) -> Callable[..., Array]:
         @lowering(*ops)

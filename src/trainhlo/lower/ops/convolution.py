@@ -60,7 +60,7 @@ class _Geometry:
 def _convolve(
     x: Array, kernel: Array, shape: Ints, stride: Ints, low: Ints, dilation: Ints, leading: Ints, **groups: Any
 ) -> Array:
-    """A convolution that gives exactly this shape: the far side of `x` is padded or cropped to fit."""
+    """Convolve to exactly this shape, by padding or cropping the far side of `x`."""
     high = [
         (size - 1) * s + (k - 1) * d + 1 - n - p
         for size, s, k, d, n, p in zip(shape[2:], stride, kernel.shape[2:], dilation, x.shape[2:], low, strict=True)

@@ -1,4 +1,4 @@
-"""Tensors made from nothing, and conversions. The result's shape and dtype say nearly everything."""
+"""Ops that create a tensor, such as `full` and `arange`, and conversions between dtypes."""
 
 from collections.abc import Callable
 from functools import partial

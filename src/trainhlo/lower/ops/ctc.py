@@ -26,7 +26,7 @@ def _lengths(lengths: Any) -> Array:
 
 
 def _losses(log_probs: Array, targets: Array, frames: Array, letters: Array, blank: int) -> Array:
-    """Each sequence's negative log-likelihood. The states are its letters, with a blank around each."""
+    """Return each sequence's negative log-likelihood. The states are its letters, with a blank around each."""
     steps, batch, classes = log_probs.shape
     fits = (frames >= 0) & (frames <= steps) & (letters >= 0) & (letters <= targets.shape[-1])
     if targets.ndim == 1:  # all targets, one after the other

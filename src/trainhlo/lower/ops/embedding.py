@@ -38,7 +38,7 @@ def embedding_renorm(out: Out, table: Array, ids: Array, max_norm: float, order:
 
 
 def _bags(ids: Array, offsets: Array, bags: int, padding_idx: int) -> tuple[Array, Array, Array]:
-    """Each id's bag, whether the id counts, and how many count in each bag."""
+    """Return each id's bag, whether the id counts, and how many ids count in each bag."""
     bag = segment_ids(offsets[1:], ids.size)
     counts = bag < bags
     if padding_idx >= 0:

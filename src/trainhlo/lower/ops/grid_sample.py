@@ -29,7 +29,7 @@ def _bounded(position: Array, size: int, padding: int, align_corners: bool) -> A
 
 
 def _taps(coordinate: Array, size: int, mode: int, padding: int, align_corners: bool) -> list[tuple[Array, Array]]:
-    """The (position, weight) pairs that a coordinate in [-1, 1] reads along one axis."""
+    """Return the (position, weight) pairs that a coordinate in [-1, 1] reads along one axis."""
     position = (coordinate + 1) / 2 * (size - 1) if align_corners else ((coordinate + 1) * size - 1) / 2
     if mode != BICUBIC:
         position = _bounded(position, size, padding, align_corners)

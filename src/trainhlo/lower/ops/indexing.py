@@ -183,7 +183,7 @@ lowering(aten.index_fill)(partial(index_reduce, how="set", include_self=True, wr
 
 
 def _ranks(mask: Array) -> Array:
-    """How many true elements come before each element of the flattened mask."""
+    """Count the true elements before each element of the flattened mask."""
     flags = cast(mask, np.int32).reshape(mask.size)
     return lax.cumsum(flags) - flags
 
@@ -211,7 +211,7 @@ def nonzero_static(out: Out, x: Array, size: int, fill_value: int) -> Array:
 
 
 def segment_ids(ends: Array, size: int) -> Array:
-    """For each of `size` positions, how many of the non-negative `ends` are at or before it."""
+    """Count, for each of `size` positions, the non-negative `ends` that are at or before it."""
     marks = put(
         lax.full((size + 1,), 0, np.int32), lax.clamp(cast(0, ends.dtype), ends, cast(size, ends.dtype)), 1, "sum"
     )

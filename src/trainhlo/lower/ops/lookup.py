@@ -1,7 +1,7 @@
-"""The one gather and the one scatter that all indexing goes through, and what a bad index does.
+"""Holds the gather and the scatter that all indexing goes through, and decides what a bad index does.
 
-A compiled program cannot raise, and StableHLO would quietly clamp or drop an index that is out of range. Here it
-gives `poison` instead: in the elements that were read, or in the whole of the tensor that was written.
+A compiled program cannot raise, and StableHLO would quietly clamp or drop an index that is out of range. Here it gives
+`poison` instead: in the elements that were read, or in the whole of the tensor that was written.
 """
 
 import math
@@ -36,19 +36,19 @@ _SCATTERS = {
 
 
 def poison(dtype: Any) -> Array:
-    """NaN, or for other dtypes the value that is least likely to pass for a result."""
+    """Return the value that marks a bad index: NaN, or else the dtype's least plausible value."""
     if is_float(dtype) or is_complex(dtype):
         return cast(math.nan, dtype)
     return lowest(dtype) if np.dtype(dtype).kind == "i" else highest(dtype)
 
 
 def poison_unless(valid: Array, x: Array) -> Array:
-    """`x` if all of `valid` holds."""
+    """Return `x` if all of `valid` holds, and otherwise poison in its shape."""
     return where(lax.reduce_and(valid, tuple(range(valid.ndim))), x, poison(x.dtype))
 
 
 def checked(index: Array, size: int, *, wrap: bool = False) -> tuple[Array, Array]:
-    """An index that is safe to use, and where the given one was in range. With `wrap`, -1 is the last."""
+    """Return an index that is safe to use, and where the given one was in range. With `wrap`, -1 is the last."""
     if index.dtype.itemsize < 4 or size >= 2**31:
         index = cast(index, np.int64)
     if wrap:
@@ -58,7 +58,7 @@ def checked(index: Array, size: int, *, wrap: bool = False) -> tuple[Array, Arra
 
 
 def flat_index(indices: Sequence[Array], sizes: Ints) -> Array:
-    """The row-major position of in-range coordinates, which broadcast against each other."""
+    """Return the row-major position of in-range coordinates, which broadcast against each other."""
     dtype = index_dtype(math.prod(sizes))
     flat = cast(indices[0], dtype)
     for index, size in zip(indices[1:], sizes[1:], strict=True):
@@ -67,7 +67,7 @@ def flat_index(indices: Sequence[Array], sizes: Ints) -> Array:
 
 
 def take(x: Array, index: Array, axis: int = 0) -> Array:
-    """`x` with one axis replaced by the axes of `index`, which is in range."""
+    """Look up an in-range `index` along one axis of `x`. The axes of `index` replace that axis."""
     shape = (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
     if not x.size or not index.size:
         return lax.full(shape, 0, x.dtype)
@@ -84,7 +84,7 @@ def take_checked(x: Array, index: Array, axis: int = 0, *, wrap: bool = False) -
 
 
 def put(x: Array, index: Array, rows: Array, how: str = "set") -> Array:
-    """`x` with `rows` combined into its rows at `index`, which is in range."""
+    """Return `x` with `rows` combined into its rows at an in-range `index`. `how` is a key of `_SCATTERS`."""
     if not x.size or not index.size:
         return x
     dtype = x.dtype if how == "set" else compute_dtype(x.dtype)
@@ -97,7 +97,7 @@ def put(x: Array, index: Array, rows: Array, how: str = "set") -> Array:
 
 
 def flat_along(shape: Ints, index: Array, axis: int) -> Array:
-    """Where `torch.gather` reads in a flattened tensor of this shape."""
+    """Return the positions that `torch.gather` reads in a flattened tensor of this shape."""
     coordinates = [lax.broadcasted_iota(index.dtype, index.shape, i) for i in range(len(shape))]
     coordinates[axis] = index
     return flat_index(coordinates, shape)

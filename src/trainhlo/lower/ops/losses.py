@@ -1,4 +1,4 @@
-"""Losses that are hot, or that PyTorch has no decomposition for."""
+"""Losses whose speed matters, and those that PyTorch has no decomposition for."""
 
 import math
 
@@ -46,7 +46,7 @@ def binary_cross_entropy_with_logits(
 
 
 def _labels(x: Array, target: Array, weight: Array, ignore_index: int) -> tuple[Array, Array, Array, Array, int]:
-    """With a class axis of size one: each label, its weight, whether it counts and whether it is bad; and that axis."""
+    """Return the labels, their weights, which count and which are bad, each with a class axis; and that axis."""
     axis = min(x.ndim - 1, 1)
     target = cast(target, np.int64).reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
     label, valid = checked(target, x.shape[axis])
@@ -81,7 +81,7 @@ def nll_loss_backward(
 
 
 def _margin_slope(grad: Array, rows: Array, reduction: int) -> Array:
-    """What each row's hinge terms are multiplied by."""
+    """Return the factor that each row's hinge terms get in the gradient."""
     return grad.reshape(-1, 1) / (rows.size if reduction == MEAN else rows.shape[1])
 
 

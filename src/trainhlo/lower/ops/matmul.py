@@ -49,7 +49,7 @@ def addbmm(out: Out, x: Array, a: Array, b: Array, beta: Array, alpha: Array) ->
 
 @lowering(aten._trilinear)
 def trilinear(out: Out, *args: Any) -> Array:
-    """`nn.Bilinear` and its gradients: three tensors gain axes of size one, and their product is summed."""
+    """Lower `nn.Bilinear` and its gradients: three tensors gain axes of size one, and their product is summed."""
     tensors, gained, summed = promote(out, *args[:3]), args[3:6], args[6]
     axes = range(tensors[0].ndim + len(gained[0]))
 
@@ -62,7 +62,7 @@ def trilinear(out: Out, *args: Any) -> Array:
 
 @lowering(aten._grouped_mm)
 def grouped_matmul(out: Out, a: Array, b: Array, ends: Array, bias: Array, out_dtype: object) -> Array:
-    """The experts of a mixture. Each group's product runs over the whole matrix, with the other groups masked out."""
+    """Lower a mixture's experts. Each group's product runs over the whole matrix, with the others masked."""
     if bias is not None:
         raise Unsupported("a bias")
     if ends is None:

@@ -14,7 +14,7 @@ def _product(a: Array, b: Array) -> Array:
 
 @lowering(aten.linalg_matrix_exp)
 def matrix_exp(out: Out, x: Array) -> Array:
-    """Scaling and squaring: Taylor's series is accurate once the norm is at most one."""
+    """Exponentiate by scaling and squaring. Taylor's series is accurate once the norm is at most one."""
     x, rows, columns = widen(x), x.ndim - 2, x.ndim - 1
     norm = keep_max(keep_sum(lax.abs(x), (rows,)), (columns,))
     halvings = where(lax.is_finite(norm) & (norm > 1), lax.ceil(lax.log(norm) / np.log(2).item()), 0)

@@ -1,4 +1,7 @@
-"""Batch, layer and group normalization: one formula and one gradient, over different axes."""
+"""Batch, layer and group normalization: one formula and one gradient, over different axes.
+
+The variance is taken in two passes. One pass would be faster, but it cancels where the mean is large.
+"""
 
 import math
 from typing import Any
@@ -25,7 +28,7 @@ def _inverse_std(variance: Array, eps: Array) -> Array:
 
 
 def _fit(values: Array, shape: Ints, like: Array) -> Array:
-    """A weight or a statistic, ready to broadcast against `like`."""
+    """Reshape and cast a weight or a statistic, so that it broadcasts against `like`."""
     return None if values is None else lax.reshape(cast(values, like.dtype), shape)
 
 
@@ -36,7 +39,7 @@ def _normalize(x: Array, mean: Array, scale: Array, weight: Array = None, bias: 
 
 
 def _project(grad: Array, normalized: Array, axes: Ints) -> Array:
-    """The gradient less its parts that only move the mean and the variance."""
+    """Remove from a gradient the parts that would only move the mean and the variance."""
     along_variance = lax.mul(normalized, _mean(lax.mul(grad, normalized), axes))
     return lax.sub(lax.sub(grad, _mean(grad, axes)), along_variance)
 
@@ -44,7 +47,7 @@ def _project(grad: Array, normalized: Array, axes: Ints) -> Array:
 def _backward(
     out: Out, grad: Array, x: Array, mean: Array, scale: Array, weight: Array, axes: Ints, shared: Ints, wanted: Ints
 ) -> Results:
-    """Statistics were taken over `axes`; the weight and the bias are shared over the `shared` axes."""
+    """Return a norm's gradients. Its statistics are over `axes`, and its weight and bias are `shared` over others."""
     normalized = _normalize(x, mean, scale)
     weighted = grad if weight is None else lax.mul(grad, weight)
     results = (
@@ -161,7 +164,7 @@ def batch_norm_in_evaluation(out: Out, *args: Any) -> Results:
 
 @lowering(aten._batch_norm_with_update, aten._batch_norm_with_update_functional)
 def batch_norm_with_update(out: Out, *args: Any) -> Results:
-    """Its fourth result is scratch space for cuDNN."""
+    """Lower the batch norm whose fourth result is scratch space for cuDNN."""
     results = batch_norm((*out[:3], *out[4:]), *_in_mode(True, args))
     return *results[:3], zeros(out[3]), *results[3:]
 

@@ -61,7 +61,7 @@ for op, skip_nan in ((aten.median, False), (aten.nanmedian, True)):
 
 @lowering(aten.mode)
 def mode(out: Out, x: Array, dim: int, keepdim: bool) -> Pair:
-    """The smallest of the most frequent values, and its last position."""
+    """Return the smallest of the most frequent values, and its last position."""
     x, axis = with_axis(x, dim)
     values, indices = _sorted(x, axis)
     place = positions(x.shape, axis)

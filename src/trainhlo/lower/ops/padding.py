@@ -21,7 +21,7 @@ def constant_pad(out: Out, x: Array, amounts: Ints, value: Array) -> Array:
 
 
 def _reflected(x: Array, axis: int, width: int) -> Array:
-    """The border before the first element, or for a negative width the one after the last."""
+    """Return the mirrored border before the first element or, for a negative width, after the last."""
     start = 1 if width > 0 else x.shape[axis] - 1 + width
     return lax.rev(lax.slice_in_dim(x, start, start + abs(width), axis=axis), (axis,))
 

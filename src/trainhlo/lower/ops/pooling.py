@@ -55,7 +55,7 @@ class _Axis:
         return (self.windows - 1) * self.stride + self.extent - self.padding - self.size
 
     def taps(self) -> np.ndarray:
-        """The input positions that each window reads, padding included."""
+        """Return the input positions that each window reads, padding included."""
         return np.arange(self.windows)[:, None] * self.stride - self.padding + np.arange(self.kernel) * self.dilation
 
 
@@ -127,7 +127,7 @@ def _unpadded(x: Array, axes: Sequence[_Axis]) -> Array:
 
 
 def _flat_positions(coordinates: Sequence[np.ndarray], sizes: Ints) -> Array:
-    """The outer combination of per-axis coordinates, as flat positions. It is built on the device to stay small."""
+    """Combine per-axis coordinates into flat positions, on the device so that the module stays small."""
     rank, grids = sum(c.ndim for c in coordinates), []
     for i, c in enumerate(coordinates):
         shape = (1,) * (i * c.ndim) + c.shape + (1,) * (rank - (i + 1) * c.ndim)
@@ -136,7 +136,7 @@ def _flat_positions(coordinates: Sequence[np.ndarray], sizes: Ints) -> Array:
 
 
 def _max_of_windows(x: Array, taps: Sequence[np.ndarray]) -> tuple[Array, Array]:
-    """Max pooling over any windows. `taps` has, for each axis, the positions that each window reads."""
+    """Pool the maximum of any windows. `taps` has, for each axis, the positions that each window reads."""
     leading = x.ndim - len(taps)
     place = _flat_positions(taps, x.shape[leading:])
     for i, columns in enumerate(taps):
@@ -145,7 +145,7 @@ def _max_of_windows(x: Array, taps: Sequence[np.ndarray]) -> tuple[Array, Array]
 
 
 def _first_maximum(x: Array, place: Array, axes: Ints) -> tuple[Array, Array]:
-    """The largest value and its place. As in PyTorch, the last NaN beats everything."""
+    """Return the largest value and its place. As in PyTorch, the last NaN beats everything."""
 
     def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         earlier = a[1] < b[1]
@@ -156,7 +156,7 @@ def _first_maximum(x: Array, place: Array, axes: Ints) -> tuple[Array, Array]:
 
 
 def _inside(axis: _Axis) -> np.ndarray:
-    """The taps, with those on padding moved to the window's nearest tap on the input."""
+    """Return the positions that windows read, with those on padding moved to the nearest one on the input."""
     taps = axis.taps()
     first = np.where(taps >= 0, taps, axis.size - 1).min(1, keepdims=True)
     last = np.where(taps < axis.size, taps, 0).max(1, keepdims=True)
@@ -210,7 +210,7 @@ def _max_pool_backward(rank: int, out: Out, grad: Array, x: Array, *options: Any
 
 
 def _adaptive_windows(size: int, windows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each window's positions, its last one repeated to fill the row, and where they are not such repeats."""
+    """Return each window's positions, filled up by repeating the last, and which are not such fillers."""
     index = np.arange(windows)[:, None]
     start, stop = index * size // windows, -(-(index + 1) * size // windows)
     taps = start + np.arange((stop - start).max())

@@ -20,7 +20,7 @@ class Unsupported(Exception):
 
 
 def lowering(*ops: Any) -> Callable[[Lowering], Lowering]:
-    """Registers a lowering for overloads (`aten.add.Tensor`) or for all overloads of an op (`aten.add`)."""
+    """Register a function for single overloads (`aten.add.Tensor`) or for all overloads of an op (`aten.add`)."""
 
     def register(function: Lowering) -> Lowering:
         for op in ops:

@@ -49,7 +49,7 @@ def _linear(size: int, new_size: int, spacing: Any, align_corners: bool) -> Taps
 
 
 def cubic_near(distance: Array, a: float = -0.75) -> Array:
-    """Keys' kernel up to a distance of one."""
+    """Evaluate the bicubic (Keys) kernel at distances up to one."""
     return ((a + 2) * distance - (a + 3)) * distance * distance + 1
 
 
@@ -86,7 +86,7 @@ def _antialiased(
 
 
 def _maps(method: Method, shape: Ints, new_sizes: Ints, options: tuple[Any, ...], dtype: Any) -> list[Taps]:
-    """`options` is `align_corners`, for the methods that have it, and then a scale factor for each axis."""
+    """Return each axis's `Taps`. `options` is `align_corners`, if the method has it, then each axis's scale factor."""
     align_corners = len(options) > len(new_sizes) and options[0]
     real = np.float64 if dtype == np.float64 else np.float32
     return [
@@ -117,7 +117,10 @@ _METHODS: dict[str, Method] = {
     "_upsample_lanczos2d_aa": partial(_antialiased, lambda d: np.where(d < 3, np.sinc(d) * np.sinc(d / 3), 0), 3),
 }
 
+RESIZING_OPS: set[Any] = set()
 for name, method in _METHODS.items():
     if hasattr(aten, name):  # Lanczos is missing from older releases
-        lowering(getattr(aten, name).default)(partial(_resize, method, "nearest" in name))
-        lowering(getattr(aten, f"{name}_backward").default)(partial(_resize_backward, method))
+        forward, backward = getattr(aten, name), getattr(aten, f"{name}_backward")
+        lowering(forward.default)(partial(_resize, method, getattr(method, "func", None) is _nearest))
+        lowering(backward.default)(partial(_resize_backward, method))
+        RESIZING_OPS |= {forward, backward}

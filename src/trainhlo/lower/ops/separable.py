@@ -21,7 +21,7 @@ class Taps:
 
     @staticmethod
     def of(columns: np.ndarray, weights: np.ndarray, size: int) -> "Taps":
-        """From one row of columns and weights for each result."""
+        """Build the matrix from one row of columns and weights for each result."""
         rows, columns, weights = np.broadcast_arrays(np.arange(len(columns))[:, None], columns, weights)
         used = weights != 0
         return Taps(rows[used], columns[used].astype(np.int64), weights[used], (len(rows), size))
@@ -30,7 +30,7 @@ class Taps:
         return Taps(self.columns, self.rows, self.weights, self.shape[::-1])
 
     def table(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each result's columns and weights, filled up with weight zero."""
+        """Return each result's columns and weights, filled up with weight zero."""
         order = np.argsort(self.rows, kind="stable")
         rows = self.rows[order]
         slots = np.arange(len(rows)) - np.searchsorted(rows, rows)
@@ -41,7 +41,7 @@ class Taps:
 
 
 def read_windows(x: Array, columns: np.ndarray, axis: int) -> Array:
-    """`take`, without a gather where the windows tile the axis or repeat each element."""
+    """Do what `take` does, but without a gather where the windows tile the axis or repeat each element."""
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     repeats = columns.size // size
     if not np.array_equal(columns.ravel(), np.arange(size).repeat(repeats)):
@@ -51,7 +51,7 @@ def read_windows(x: Array, columns: np.ndarray, axis: int) -> Array:
 
 
 def resample(x: Array, maps: Sequence[Taps]) -> Array:
-    """Applies one map to each of the trailing axes."""
+    """Apply one map to each of the trailing axes."""
     for axis, taps in enumerate(maps, x.ndim - len(maps)):
         columns, weights = taps.table()
         terms = read_windows(x, columns, axis)

@@ -122,7 +122,7 @@ def slice_(out: Out, x: Array, dim: int, start: int | None, end: int | None, ste
 
 @lowering(aten.slice_backward)
 def spread(out: Out, part: Array, sizes: Ints, dim: int, start: int | None, end: int | None, step: int) -> Array:
-    """Zeros, with `part` where the slice is."""
+    """Lower the gradient of a slice: zeros, with `part` where the slice is."""
     if not part.size:
         return zeros(out)
     first = slice(start, end).indices(sizes[dim])[0]

@@ -1,4 +1,4 @@
-"""Special functions."""
+"""Special functions: the error, gamma and Bessel functions and their relatives."""
 
 import math
 

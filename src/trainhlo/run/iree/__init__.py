@@ -1,1 +1,1 @@
-"""Running a step on IREE."""
+"""Runs a step on IREE."""

@@ -54,6 +54,7 @@ def import_iree(part: str) -> Any:
 
 
 def compile_vmfb(module: bytes, backend: str, flags: Sequence[str] = ()) -> bytes:
+    """Compile a module for one of IREE's back ends, with `flags` for `iree-compile`."""
     tools = import_iree("compiler.tools")
     # IREE narrows float64 unless it is told not to.
     defaults = {"--iree-input-demote-f64-to-f32": "false", "--iree-input-demote-i64-to-i32": "false"}

@@ -1,4 +1,4 @@
-"""Compiling a module with IREE, and running it with the state kept on the device."""
+"""Runs a module that IREE has compiled, with the state kept on the device."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -60,7 +60,7 @@ class IreeArray:
 
 
 class IreeExecutable:
-    """`device` is one of IREE's device names, such as "local-task" or "cuda://1"."""
+    """The executable of the "iree" runtime. `device` is one of IREE's names, such as "cuda://1"."""
 
     array_types = (IreeArray,)
 

@@ -1,1 +1,1 @@
-"""Running a step on XLA, through JAX."""
+"""Runs a step on XLA, through JAX."""

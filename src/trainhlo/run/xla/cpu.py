@@ -1,4 +1,8 @@
-"""Ways round what XLA runs slowly on a CPU. They apply at compile time; the saved module stays as it is."""
+"""Lists the passes and compiler options that make a step fast on XLA's CPU back end.
+
+These were measured and bring no gain: oneDNN, 512-bit vectors, the memory-optimized scheduler, swapped operands for
+weight gradients, and patches for convolutions on 8x8 maps.
+"""
 
 import functools
 import math
@@ -25,6 +29,11 @@ if jax.__version_info__ < (0, 12):  # its XLA would remove the barriers before i
 
 
 def faster_form(conv: Convolution) -> convolutions.Form | None:
+    """Choose the form in which XLA runs a convolution fastest, or None for its own kernel.
+
+    That kernel is up to 70 times slower on convolutions that are grouped, 1x1 or 3-D, or that have small maps, very few
+    or many channels, or a dilated input.
+    """
     is_weight_gradient, taps, channels, patch_bytes = convolutions.taps_of(conv)
     if taps > convolutions.MAX_TAPS:
         # XLA computes batch groups by pairing each group with every other, and drops all but the diagonal.
@@ -59,6 +68,7 @@ def tune_for_cpu(bytecode: bytes) -> bytes:
 
 
 def compile_for_cpu(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Compile a step, with its scratch memory in blocks that malloc keeps between calls where that works."""
     options = dict(COMPILER_OPTIONS)
     # XLA cannot save an executable whose scratch memory is in blocks, and warns of each tensor that outgrows one.
     in_blocks = not is_compilation_cache_on() and _largest_tensor_bytes(module_of(lowered)) <= malloc.BLOCK_BYTES

@@ -1,4 +1,4 @@
-"""Running a module on XLA, or on any PJRT plugin that JAX sees."""
+"""Compiles and runs a module on XLA, or on any PJRT plugin that JAX sees."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ def _single_device_sharding(device: Any) -> Any:
 
 
 def find_device(device: Any) -> Any:
-    """A `jax.Device` from itself, from a name such as "gpu" or "cuda:1", or from None for JAX's default."""
+    """Return the `jax.Device` for a name such as "gpu" or "cuda:1". None means JAX's default device."""
     if isinstance(device, jax.Device):
         return device
     platform, _, index = str(device or "").partition(":")
@@ -35,7 +35,10 @@ def find_device(device: Any) -> Any:
 
 
 class XlaExecutable:
-    """`compiled` is JAX's own executable, with `as_text()`, `cost_analysis()` and `memory_analysis()`."""
+    """The executable of the "xla" runtime.
+
+    Its attribute `compiled` is JAX's own executable, with `as_text()`, `cost_analysis()` and `memory_analysis()`.
+    """
 
     array_types = (jax.Array,)
 
@@ -87,6 +90,7 @@ class XlaExecutable:
 
 
 def compile_for_xla(module: bytes, device: Any = None) -> XlaExecutable:
+    """Return a module's executable for a device or a `Placement`. This is the "xla" runtime's factory."""
     return _compile_once(module, device if isinstance(device, Placement) else find_device(device))
 
 
@@ -110,6 +114,6 @@ def _place(array: Any, sharding: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _without_repeats(arrays: Sequence[Any]) -> tuple[Any, ...]:
-    """One buffer cannot be donated twice, nor donated and read."""
+    """Copy each array that occurs again, since one buffer cannot be donated twice, or donated and read."""
     first = {id(array): i for i, array in reversed(list(enumerate(arrays)))}
     return tuple(array if first[id(array)] == i else array.copy() for i, array in enumerate(arrays))

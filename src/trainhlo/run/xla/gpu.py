@@ -1,4 +1,4 @@
-"""The passes that XLA needs to run a step well on a GPU."""
+"""Lists the passes that make a step fast on XLA's GPU back end."""
 
 import functools
 from typing import Any

@@ -19,6 +19,7 @@ _is_keeping = False
 
 
 def keep_scratch(scratch_bytes: int) -> None:
+    """Set malloc to keep this much freed memory, unless that is too little to matter or too much to spare."""
     global _is_keeping
     if not _may_tune():
         return
@@ -43,7 +44,7 @@ def _may_tune() -> bool:
 
 
 def _memory_limit() -> int:
-    """The machine's memory, or the container's if that is less."""
+    """Return the machine's memory, or the container's if that is less."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     try:
         with open("/sys/fs/cgroup/memory.max") as file:

@@ -1,4 +1,4 @@
-"""Spreading a step over devices and hosts. This only places tensors: XLA's partitioner writes the collectives."""
+"""Spreads a step over devices and hosts. This only places tensors: XLA's partitioner writes the collectives."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from trainhlo.artifact.signature import Signature, TensorSpec
+from trainhlo.artifact.state_names import KEY
 from trainhlo.errors import ArgumentError
 
 _AXIS = "data"
@@ -24,16 +25,21 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class DataParallel:
-    """A `device=` that splits each input's first dimension over several devices.
+    """A value for `device=` that splits each input's first dimension over several devices.
 
-    The step was exported for the whole batch, and computes what it does on one device. With several processes,
-    each one passes its own part of the batch.
+    Export the step for the whole batch: it computes what it does on one device. With several processes, each one passes
+    its own rows of the batch.
+
+    Attributes:
+        devices: The JAX devices. By default every device of every process.
+        shard_state: Whether to split the parameters and the optimizer's state too.
+        replicate: The names of inputs that are no batch, such as a mask. Scalars need not be named.
     """
 
-    devices: Sequence[Any] | None = None  # by default every device of every process
+    devices: Sequence[Any] | None = None
     _: dataclasses.KW_ONLY
-    shard_state: bool = False  # split parameters and optimizer state too
-    replicate: Collection[str] = ()  # inputs that are no batch, such as a mask; scalars need not be named
+    shard_state: bool = False
+    replicate: Collection[str] = ()
 
     def _mesh(self) -> Mesh:
         devices = jax.devices() if self.devices is None else self.devices
@@ -47,6 +53,17 @@ class DataParallel:
         return bool(spec.shape) and spec.name not in self.replicate
 
     def placement(self, signature: Signature) -> Placement:
+        """Decide how each tensor is split.
+
+        Args:
+            signature: The step's signature.
+
+        Returns:
+            A JAX sharding for each argument and result.
+
+        Raises:
+            ArgumentError: The devices or `replicate` are wrong, or the batch does not divide among the devices.
+        """
         mesh, names = self._mesh(), [spec.name for spec in signature.inputs]
         if unknown := set(self.replicate) - set(names):
             raise ArgumentError(f"replicate names {min(unknown)!r}, but takes a list of the inputs {', '.join(names)}")
@@ -59,7 +76,7 @@ class DataParallel:
         def state_dimension(spec: TensorSpec) -> int | None:
             even = (i for i, size in enumerate(spec.shape) if size and size % mesh.size == 0)
             # Every device draws from the same key, so that the step draws what it does on one.
-            return next(even, None) if self.shard_state and spec.name != "rng" else None
+            return next(even, None) if self.shard_state and spec.kind != KEY else None
 
         for spec in filter(self._is_batch, signature.inputs):
             if spec.shape[0] % mesh.size:
@@ -72,7 +89,14 @@ class DataParallel:
         return Placement((*state, *inputs), (*state, *[split(None)] * len(signature.outputs)))
 
     def local_signature(self, signature: Signature) -> Signature:
-        """The signature with this process's part of each batch."""
+        """Describe what one process passes to the step.
+
+        Args:
+            signature: The step's signature.
+
+        Returns:
+            That signature, with this process's share of each batch dimension.
+        """
         mesh = self._mesh()
 
         def local(spec: TensorSpec) -> TensorSpec:

@@ -1,0 +1,44 @@
+"""Defines what capture hands to lowering: the graph of a whole step, and the facts about its state."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from trainhlo.artifact import tree
+from trainhlo.artifact.arrays import dtype_name, type_text
+from trainhlo.aten.graph import Function, Meta, Node, ancestors
+
+
+@dataclass
+class Program:
+    """A step as a pure function, which takes the state and then the batch, and gives the state and then the outputs."""
+
+    function: Function
+    state: dict[str, torch.Tensor]  # the initial values by name, in the order of the function's parameters
+    outputs: Any  # the step's result, with fake tensors as leaves
+    module_names: dict[int, str]  # by id, for source metadata
+    aliases: dict[str, list[str]] = field(default_factory=dict)  # this and the rest are fields of `TensorSpec`
+    nonzero: set[str] = field(default_factory=set)
+    kinds: dict[str, str] = field(default_factory=dict)
+    owners: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        """List the nodes, one to a line, and then the results. State has its own names, and other nodes numbers."""
+        parameters, results = self.function.parameters, self.function.results
+        names = dict(zip(parameters, [*self.state, *(f"batch.{i}" for i in range(len(parameters)))], strict=False))
+        lines = []
+        for number, node in enumerate(each for each in ancestors(results) if each not in names):
+            args, kwargs = tree.map_leaves(lambda operand: _Bare(names[operand]), (node.args, node.kwargs), of=Node)
+            shown = ", ".join([*map(repr, args), *(f"{key}={value}" for key, value in kwargs.items())])
+            types = " ".join(type_text(dtype_name(meta), meta.shape) for meta in tree.leaves(node.meta, of=Meta))
+            names[node] = f"%{number}"
+            lines.append(f"%{number}: {types} = {node.target}({shown})  # {node.origin.phase}")
+        labels = [*self.state, *(f"outputs.{i}" for i in range(len(results)))]
+        return "\n".join(lines + [f"{label} <- {names[node]}" for label, node in zip(labels, results, strict=False)])
+
+
+class _Bare(str):
+    """A string that is shown without quotes, also inside a tuple."""
+
+    __repr__ = str.__str__

@@ -1,0 +1,48 @@
+"""Notices when a traced call reads a value that the call before it computed and left outside the state."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from trainhlo.aten import graph as g
+from trainhlo.aten.functionalize.storage import Storage
+from trainhlo.aten.graph import Node
+from trainhlo.aten.source import Line
+from trainhlo.capture.trace.position import Position
+
+
+class Read(NamedTuple):
+    """One read of an earlier call's value."""
+
+    holder: Any  # the `Storage` or the `Number` that kept the value
+    node: Node
+    is_cache: bool  # it follows from constants and frozen weights alone, so the program can compute it again
+    stack: tuple[Line, ...]
+
+
+class EarlierValues:
+    """Lists such reads in `reads`, for `guards/hidden_state.py` to judge."""
+
+    def __init__(self, position: Position) -> None:
+        self._position = position
+        self._changed: Collection[Node] = ()
+        self._gradients: Collection[Storage] = ()
+        self.reads: list[Read] = []
+
+    def watch(self, storages: Iterable[Storage], changed: Collection[Node], gradients: Collection[Storage]) -> None:
+        """Start a new list, for reads of `storages`. `changed` has the inputs that differ from call to call."""
+        self._changed, self._gradients, self.reads = changed, gradients, []
+        for storage in storages:
+            storage.report_next_read(lambda left: self.read(left.value, left))
+
+    def read(self, node: Node, holder: Any) -> Node:
+        """Return the node that the present call sees in place of `node`, which an earlier one left in `holder`."""
+        graph = self._position.located_graph()
+        is_cache = node.is_constant or not any(
+            each in self._changed or each.target == g.CARRIED for each in g.ancestors([node])
+        )
+        if not is_cache and type(holder) is Storage and holder in self._gradients:
+            return graph.add(g.CARRIED, (node, "gradient"), node.meta)  # harmless if nothing comes of it
+        self.reads.append(Read(holder, node, is_cache, graph.origin.stack))
+        return node if is_cache else graph.add(g.CARRIED, (node, "value"), node.meta)

@@ -1,0 +1,73 @@
+"""Knows where in the step tracing is, and gives each new node that place as its origin."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from trainhlo.aten import torch_private
+from trainhlo.aten.graph import Graph
+from trainhlo.aten.source import Origin, call_stack
+
+
+class Position:
+    """Which call of the step is being traced, and which torch functions and optimizers are running in it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.call_number = 0
+        self.is_tracing = False
+        self._thread = threading.get_ident()
+        self._functions: list[str] = []
+        self._optimizers: list[str | None] = []  # by their keys in the state
+        self._forward_origins: dict[int, Origin] = {}  # by the number of the autograd node
+
+    def begin_call(self) -> None:
+        self.call_number += 1
+
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        self.is_tracing = True
+        try:
+            yield
+        finally:
+            self.is_tracing = False
+
+    @contextlib.contextmanager
+    def in_function(self, name: str) -> Iterator[None]:
+        self._functions.append(name)
+        try:
+            yield
+        finally:
+            self._functions.pop()
+
+    def enter_optimizer(self, key: str | None) -> None:
+        self._optimizers.append(key)
+
+    def leave_optimizer(self) -> None:
+        self._optimizers.pop()
+
+    @property
+    def optimizer_depth(self) -> int:
+        """How many calls of `optimizer.step()` are running: two when one optimizer wraps another."""
+        return len(self._optimizers)
+
+    def is_in_step(self) -> bool:
+        """Return whether the caller is the step that is being traced, and not another thread."""
+        return self.is_tracing and threading.get_ident() == self._thread
+
+    def located_graph(self) -> Graph:
+        """Return the graph, set to give new nodes the present place. A backward op gets that of its forward op."""
+        stack, modules = call_stack()
+        running = torch_private.running_autograd_node()
+        functions = tuple(name for name in self._functions if name not in ("backward", "grad"))
+        if self._optimizers and not modules:
+            origin = Origin(stack, (), functions, "optimizer", self._optimizers[-1])
+        else:
+            origin = Origin(stack, modules, functions)
+            if running is not None:
+                origin = self._forward_origins.get(running, origin)._replace(phase="backward")
+            self._forward_origins.setdefault(torch_private.newest_autograd_node(), origin)
+        self._graph.origin = origin
+        return self._graph
