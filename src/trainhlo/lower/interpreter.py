@@ -37,6 +37,8 @@ def spec_of(meta: Any) -> Any:
 
 
 class _DecompositionRecorder(Recorder):
+    """Records a decomposition. It may not draw, since the step's draws are numbered by now."""
+
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_random(op, args, kwargs):
             raise Unsupported(f"it draws random numbers through {op}")

@@ -1,5 +1,7 @@
 """Ops that training reaches, and that OpInfo does not cover on a CPU."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,9 @@ import torch.nn.functional as F
 from against_eager import Call, mismatches
 
 import trainhlo
+from trainhlo.lower.ops.registry import LOWERINGS
 
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
 
 
 def floats(*shape):
@@ -30,6 +33,8 @@ def test_ops_of_real_models():
         Call(torch.fake_quantize_per_channel_affine, (floats(5, 2), scales, zeros, 1, *levels)),
         Call(lambda theta: F.affine_grid(theta, (2, 1, 3, 4), align_corners=False), (floats(2, 2, 3),)),
         Call(lambda x: F.fold(x, (3, 4), 2), (floats(2, 8, 6),)),
+        Call(lambda a, b: (a & b, a | b, a ^ b, a.__ixor__(b)), (torch.tensor([5, -12]), torch.tensor([3, 6]))),
+        Call(lambda x: (torch.where(x > 0, 2.0, x), torch.where(x > 0, x, 2), torch.where(x > 0, 3, 2)), (floats(6),)),
         Call(lambda x: x.histc(4), (torch.randn(9),)),
         Call(lambda x: [x * make(6, periodic) for make in windows for periodic in (True, False)], (floats(6),)),
         Call(
@@ -39,6 +44,64 @@ def test_ops_of_real_models():
         Call(F.ctc_loss, (floats(5, 2, 4), torch.tensor([1, 1, 2, 3, 1]), [2, 5], [2, 3]), {"zero_infinity": True}),
     ]
     assert mismatches(calls) == []
+
+
+def rare_calls():
+    """By the op whose lowering each must reach. Mostly a decomposed `make_fx` graph calls these."""
+    x, y, image, statistics = torch.randn(2, 3), torch.randn(2, 3), torch.randn(2, 3, 5, 4), torch.rand(4, 3) + 1
+    whole, shifts, ids = torch.tensor([5, -12, 7]), torch.tensor([1, 2, 0]), torch.tensor([1, 0, 1])
+    arguments = {
+        **dict.fromkeys([aten.__lshift__, aten.__rshift__], (whole, shifts)),
+        **dict.fromkeys([prims.add, prims.sub, prims.mul], (x, y)),
+        **dict.fromkeys([aten._is_all_true, aten._is_any_true], (x > 0,)),
+        **dict.fromkeys([aten._reshape_copy, aten.resize], (x, [3, 2])),
+        aten._int_mm: (whole.char().repeat(2, 1), whole.char().repeat(4, 1).T.contiguous()),
+        aten._reshape_alias_copy: (x, [6], [1]),
+        aten.resize_as: (x, torch.ones(4)),
+        aten.select_copy: (x, 1, 2),
+        aten.slice_copy: (x, 1, 1),
+        aten.split_copy: (x, 2, 1),
+        aten.view.dtype: (x, torch.int16),
+        aten.view_copy.dtype: (x, torch.int32),
+        aten.view_as_complex_copy: (torch.randn(3, 2),),
+        aten.view_as_real_copy: (torch.complex(x, y),),
+        aten.embedding_renorm: (3 * x, ids, 1.0, 2.0),
+        aten._convolution: (image, torch.randn(2, 3, 2, 2), None, *[[1, 1]] * 3, False, [0, 0], 1, *[False] * 4),
+        aten._native_batch_norm_legit.no_stats: (image, *statistics[:2].clone(), True, 0.1, 1e-5),
+        prims.broadcast_in_dim: (x, [2, 4, 3], [0, 2]),
+        prims.collapse_view: (image, 1, 2),
+        prims.convert_element_type: (x, torch.float64),
+        prims.reshape: (x, [3, 2]),
+        prims.rev: (x, [1]),
+        prims.split_dim: (image, 3, 2),
+        prims.squeeze: (x[:1], [0]),
+        prims.sum: (x, [1]),
+        prims.transpose: (x, [1, 0]),
+        prims.where: (x > 0, x, y),
+    }
+    calls = {op: Call(op, args, label=str(op)) for op, args in arguments.items()}
+    # Only their first results are specified.
+    for op, args in {
+        aten._embedding_bag_forward_only: (x, ids, torch.tensor([0, 1])),
+        aten._native_batch_norm_legit_no_training: (image, *map(torch.clone, statistics), 0.1, 1e-5),
+        aten._batch_norm_with_update_functional: (image, *map(torch.clone, statistics), 0.1, 1e-5),
+    }.items():
+        calls[op] = Call(lambda *args, op=op: op(*args)[0], args, label=str(op))
+    for mode in ("bicubic", "lanczos"):  # older versions of PyTorch lack the second
+        if hasattr(aten, name := f"_upsample_{mode}2d_aa"):
+            resize = Call(F.interpolate, (floats(1, 2, 7, 6), (3, 8)), {"mode": mode, "antialias": True})
+            calls[getattr(aten, f"{name}_backward").default] = resize
+    return calls
+
+
+def test_lowerings_that_the_sweep_does_not_reach(monkeypatch):
+    torch.manual_seed(0)
+    calls = rare_calls()
+    spies = {op: mock.Mock(wraps=LOWERINGS[op]) for op in calls}
+    for op, spy in spies.items():
+        monkeypatch.setitem(LOWERINGS, op, spy)
+    assert mismatches(list(calls.values())) == []
+    assert [str(op) for op, spy in spies.items() if not spy.called] == []
 
 
 @pytest.mark.parametrize(

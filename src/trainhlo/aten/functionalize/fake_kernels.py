@@ -17,6 +17,8 @@ aten = torch.ops.aten
 
 
 class _Layout(NamedTuple):
+    """All that an op's fake kernel can see of a tensor."""
+
     geometry: Geometry
     device: torch.device
 
@@ -99,6 +101,7 @@ _CTC_CHOICES = [getattr(aten, name) for name in ("_use_cudnn_ctc_loss", "_use_mi
 # What these ops return, in place of a fake kernel that is missing, reads the data or refuses float32.
 _OWN_KERNELS: dict[Any, Callable[..., Any]] = {
     **{op: lambda *_: False for packet in _CTC_CHOICES for op in (packet.default, packet.Tensor)},
+    aten._convolution.default: lambda *args: aten.convolution(*args[:9]),
     aten._ctc_loss.Tensor: _ctc_results,
     aten._ctc_loss_backward.default: _like_input,
     aten._ctc_loss_backward.Tensor: _like_input,

@@ -56,15 +56,12 @@ _DIRECT: dict[Any, Callable[..., Array]] = {
     aten.sinh: lax.sinh,
     aten.sqrt: lax.sqrt,
     aten.tan: lax.tan,
-    aten.__and__: lax.bitwise_and,
     aten.__lshift__: lax.shift_left,
-    aten.__or__: lax.bitwise_or,
-    aten.__xor__: lax.bitwise_xor,
 }
 for op, function in _DIRECT.items():
     pointwise(op)(function)
 
-pointwise(aten.neg, aten._neg_view, prims.neg, complex_ok=True)(lax.neg)
+pointwise(aten.neg, prims.neg, complex_ok=True)(lax.neg)
 pointwise(aten.exp, complex_ok=True)(lax.exp)
 pointwise(aten.reciprocal, complex_ok=True)(lambda x: lax.div(cast(1, x.dtype), x))
 
@@ -316,7 +313,7 @@ for name in ("and", "or", "xor", "not"):
     lowering(getattr(aten, f"logical_{name}"))(_logical(getattr(lax, f"bitwise_{name}")))
 
 
-@lowering(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar, prims.where)
+@lowering(aten.where.self, prims.where)
 def select(out: Out, condition: Array, a: Array, b: Array) -> Array:
     return where(cast(condition, np.bool_), cast(a, out.dtype), cast(b, out.dtype))
 

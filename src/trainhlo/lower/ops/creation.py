@@ -21,18 +21,10 @@ def convert(out: Out, x: Array, dtype: object = None) -> Array:
     return expand(cast(x, out.dtype), out.shape)
 
 
-lowering(aten.copy, aten.fill, aten.full, aten.full_like)(lambda out, _, value, *args, **kwargs: convert(out, value))
-lowering(aten.new_full)(lambda out, x, size, value, **kwargs: convert(out, value))
+# The recorder writes `zeros`, `ones_like`, `empty`, `fill` and their kin as `full`.
+lowering(aten.full)(lambda out, size, value, **kwargs: convert(out, value))
 lowering(aten.scalar_tensor)(convert)
-lowering(aten.ones, aten.ones_like, aten.new_ones)(lambda out, *args, **kwargs: convert(out, 1))
-
-
-@lowering(
-    *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor),
-    *(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided, aten.empty_permuted),
-)
-def blank(out: Out, *args: Any, **kwargs: Any) -> Array:
-    return zeros(out)
+lowering(aten._efficientzerotensor)(lambda out, size, **kwargs: zeros(out))
 
 
 @lowering(aten.arange)

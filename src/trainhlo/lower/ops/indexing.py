@@ -81,7 +81,7 @@ def index(out: Out, x: Array, indices: Sequence[Array]) -> Array:
     return lax.transpose(where(valid, take(rows.table, rows.index), poison(x.dtype)), rows.result_order)
 
 
-@lowering(aten.index_put, aten._unsafe_index_put, aten._index_put_impl)
+@lowering(aten.index_put, aten._unsafe_index_put)
 def index_put(
     out: Out, x: Array, indices: Sequence[Array], values: Array, accumulate: bool, unsafe: bool = False
 ) -> Array:

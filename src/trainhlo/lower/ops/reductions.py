@@ -124,9 +124,7 @@ def _running(scan: Callable[..., Array]) -> Callable[..., Array]:
 
 lowering(aten.cumsum)(_running(lax.cumsum))
 lowering(aten.cumprod)(_running(lax.cumprod))
-lowering(aten.logcumsumexp, aten._logcumsumexp)(
-    _running(lambda x, axis: lax.associative_scan(logaddexp, widen(x), axis=axis))
-)
+lowering(aten.logcumsumexp)(_running(lambda x, axis: lax.associative_scan(logaddexp, widen(x), axis=axis)))
 
 
 def _running_extreme(replaces: Callable[[Array, Array], Array]) -> Callable[..., tuple[Array, ...]]:

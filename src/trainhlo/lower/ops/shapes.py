@@ -1,4 +1,8 @@
-"""Ops that only move elements. The graph has no strides, so a view and its `_copy` form are the same op."""
+"""Ops that only move elements.
+
+The graph has no strides, so a view and its `_copy` form are the same op. The recorder writes `squeeze` and `unsqueeze`
+as `view`, and `split` and `unbind` as slices, so only their `_copy` forms are here.
+"""
 
 import itertools
 import math
@@ -30,9 +34,8 @@ from trainhlo.lower.ops.registry import Unsupported, lowering
 
 
 @lowering(
-    *(aten.view, aten.view_copy, aten._unsafe_view, aten._reshape_alias, aten._reshape_alias_copy, aten._reshape_copy),
-    *(aten.squeeze, aten.squeeze_copy, aten.unsqueeze, aten.unsqueeze_copy),
-    *(prims.squeeze, prims.reshape, prims.collapse_view, prims.split_dim, prims.view_of),
+    *(aten.view, aten.view_copy, aten._reshape_alias_copy, aten._reshape_copy, aten.squeeze_copy, aten.unsqueeze_copy),
+    *(prims.squeeze, prims.reshape, prims.collapse_view, prims.split_dim),
 )
 def reshape(out: Out, x: Array, *args: Any) -> Array:
     return lax.reshape(x, out.shape)
@@ -93,16 +96,13 @@ def stack(out: Out, parts: tuple[Array, ...], dim: int) -> Array:
     return arrays.stack([cast(part, out.dtype) for part in parts], dim % out.ndim)
 
 
-@lowering(
-    *(aten.split, aten.split_copy, aten.unsafe_split),
-    *(aten.split_with_sizes, aten.split_with_sizes_copy, aten.unsafe_split_with_sizes),
-)
+@lowering(aten.split_copy, aten.split_with_sizes_copy)
 def split(out: Out, x: Array, sizes: Any, dim: int) -> tuple[Array, ...]:
     edges = itertools.accumulate((part.shape[dim] for part in out), initial=0)
     return tuple(lax.slice_in_dim(x, start, stop, axis=dim % x.ndim) for start, stop in itertools.pairwise(edges))
 
 
-@lowering(aten.unbind, aten.unbind_copy)
+@lowering(aten.unbind_copy)
 def unbind(out: Out, x: Array, dim: int) -> tuple[Array, ...]:
     return tuple(select(part, x, dim, i) for i, part in enumerate(out))
 

@@ -32,7 +32,7 @@ def from_parts(out: Out, real: Array, imaginary: Array) -> Array:
 lowering(aten.polar)(lambda out, radius, angle: from_parts(out, radius * lax.cos(angle), radius * lax.sin(angle)))
 lowering(aten.view_as_complex, aten.view_as_complex_copy)(lambda out, x: from_parts(out, x[..., 0], x[..., 1]))
 lowering(aten.view_as_real, aten.view_as_real_copy)(lambda out, x: stack([lax.real(x), lax.imag(x)], x.ndim))
-lowering(aten._conj, aten._conj_physical)(lambda out, x: lax.conj(x) if is_complex(x.dtype) else x)
+lowering(aten._conj_physical)(lambda out, x: lax.conj(x) if is_complex(x.dtype) else x)
 
 
 @lowering(aten.angle)
