@@ -14,49 +14,52 @@ import trainhlo
 # An element may be off by this share of its own size plus a tenth as much of the tensor's largest.
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.complex64: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
+Tensors = list[torch.Tensor]
+Inputs = tuple[Tensors, Tensors]  # a call's tensors, and the cotangents of its results
+
 
 @dataclass
 class Call:
-    """Every tensor among the arguments becomes an input of the program, so that none is folded as a constant."""
+    """One call of an op. Every tensor in it becomes an input of the program, so that none is folded as a constant."""
 
     function: Callable[..., Any]
     args: tuple = ()
     kwargs: dict = field(default_factory=dict)
     label: str = ""
 
-    def __post_init__(self):
+    def __post_init__(self) -> None:
         self._leaves, self._structure = tree_flatten((self.args, self.kwargs), lambda x: isinstance(x, torch.Size))
         self._tensors = [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
 
-    def __str__(self):
-        def show(leaf):
+    def __str__(self) -> str:
+        def show(leaf: Any) -> Any:
             is_tensor = isinstance(leaf, torch.Tensor)
             return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}" if is_tensor else leaf
 
         return f"{self.label}{tree_unflatten([show(leaf) for leaf in self._leaves], self._structure)}"
 
-    def inputs(self):
-        """The tensors, and a random cotangent for each differentiable result."""
+    def inputs(self) -> Inputs:
+        """Return copies of the call's tensors, and a random cotangent for each differentiable result."""
         tensors = [_storage(t) if _is_window(t) else t.detach().clone() for t in self._tensors]
         results, _ = self._forward(tensors)
         generator = torch.Generator().manual_seed(0)
         return tensors, [torch.randn(r.shape, dtype=r.dtype, generator=generator) for r in results if r.requires_grad]
 
-    def run(self, tensors, cotangents):
-        """The results, then the gradients."""
+    def run(self, tensors: Tensors, cotangents: Tensors) -> Tensors:
+        """Return the call's results, and then its gradients."""
         results, sources = self._forward(tensors)
         differentiable = [result for result in results if result.requires_grad]
         gradients = torch.autograd.grad(differentiable, sources, cotangents, allow_unused=True) if cotangents else ()
         return [tensor.detach() for tensor in (*results, *gradients) if tensor is not None]
 
-    def runs_in_eager(self):
+    def runs_in_eager(self) -> bool:
         try:
             self.run(*self.inputs())
         except Exception:
             return False
         return True
 
-    def _forward(self, tensors):
+    def _forward(self, tensors: Tensors) -> tuple[Tensors, Tensors]:
         sources, operands = [], []
         for tensor, like in zip(tensors, self._tensors, strict=True):
             tensor = tensor.detach().clone()
@@ -73,16 +76,16 @@ class Call:
         return results + [operand for operand in operands if operand._version], sources
 
 
-def _is_window(tensor):
+def _is_window(tensor: torch.Tensor) -> bool:
     """Whether an op such as `as_strided` could read beyond the tensor."""
     return tensor.layout == torch.strided and tensor.storage_offset() > 0
 
 
-def _storage(tensor):
+def _storage(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0).clone()
 
 
-def as_array(value):
+def as_array(value: Any) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         value = value.resolve_conj().resolve_neg()
         value = (value.double() if value.is_floating_point() else value).numpy()
@@ -90,8 +93,8 @@ def as_array(value):
     return value if value.dtype.kind in "biuc" else value.astype(np.float64)
 
 
-def difference(got, want, tolerance, slack=0.0):
-    """What is wrong with one result, or None."""
+def difference(got: Any, want: Any, tolerance: float, slack: float = 0.0) -> str | None:
+    """Say what is wrong with one result, or return None."""
     got, want = as_array(got), as_array(want)
     if got.shape != want.shape:
         return f"shape {got.shape}, not {want.shape}"
@@ -103,18 +106,18 @@ def difference(got, want, tolerance, slack=0.0):
     return None if close.all() else f"{(~close).sum()} of {close.size} differ: {got[~close][0]}, not {want[~close][0]}"
 
 
-def _largest(array):
+def _largest(array: np.ndarray) -> float:
     return abs(array[np.isfinite(array)]).max(initial=0)
 
 
-def _rounding_errors(call, inputs, results):
+def _rounding_errors(call: Call, inputs: Inputs, results: Tensors) -> list[float]:
     """How far each of eager's results is from the same call in float64."""
     wide = [[tensor.double() if tensor.is_floating_point() else tensor for tensor in part] for part in inputs]
     with np.errstate(invalid="ignore"):
         return [_largest(as_array(a) * 1.0 - as_array(b)) for a, b in zip(results, call.run(*wide), strict=True)]
 
 
-def _first_fault(call, inputs, got, expected, eager):
+def _first_fault(call: Call, inputs: Inputs, got: list[Any], expected: list[Any], eager: Tensors) -> str | None:
     for i, (result, like) in enumerate(zip(got, eager, strict=True)):
         if f"torch.{np.asarray(result).dtype}" != str(like.dtype):
             return f"result {i} is {result.dtype}, not {like.dtype}"
@@ -131,10 +134,10 @@ def _first_fault(call, inputs, got, expected, eager):
 
 
 def mismatches(calls: Sequence[Call], runtime: str = "xla") -> list[str]:
-    """One line for each call whose results differ from eager's. Raises `ExportError` if any call is refused."""
+    """Return a line for each call whose results differ from eager's. Raises `ExportError` if any is refused."""
     inputs = [call.inputs() for call in calls]
 
-    def step(inputs):
+    def step(inputs: list[Inputs]) -> list[Any]:
         return [call.run(*each) for call, each in zip(calls, inputs, strict=True)]
 
     exported = trainhlo.export(step, (inputs,), reference=False)
@@ -142,6 +145,7 @@ def mismatches(calls: Sequence[Call], runtime: str = "xla") -> list[str]:
     eager = expected = step(inputs)
     if "rng" in exported.initial_state:  # eager has to be given the program's draws
         recorded = trainhlo.export(step, (inputs,))
+        assert recorded.reference is not None
         values = iter(recorded.reference.cases[0].expected[spec.name] for spec in recorded.signature.outputs)
         expected = [[next(values) for _ in results] for results in eager]
     faults = map(_first_fault, calls, inputs, outputs, expected, eager)

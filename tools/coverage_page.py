@@ -1,9 +1,15 @@
-"""Which OpInfo entries count, and the generated part of docs/coverage.md."""
+"""Decides which OpInfo entries count, and writes the generated part of docs/coverage.md."""
 
 import json
 import re
 import textwrap
 from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+Result = dict[str, Any]  # one entry's line in a results file
+Results = dict[str, Result]
 
 MARKER = "<!-- tools/opinfo_sweep.py --page writes the rest. -->"
 FAULTS = ("wrong", "crashed", "refused")  # worst first
@@ -19,35 +25,35 @@ LEFT_OUT = {
 }
 
 
-def left_out(name):
+def left_out(name: str) -> str | None:
     return next((group for group, pattern in LEFT_OUT.items() if re.fullmatch(pattern, name)), None)
 
 
-def read_results(path):
-    """The latest result of each entry."""
+def read_results(path: Path) -> Results:
+    """Return the latest result of each entry."""
     lines = path.read_text().splitlines() if path.exists() else []
     return {result["name"]: result for result in map(json.loads, lines)}
 
 
-def summary(results):
+def summary(results: list[Result]) -> str:
     counted = Counter(result["status"] for result in results if not left_out(result["name"]))
     others = Counter(result["status"] for result in results if left_out(result["name"]))
     return f"{counted.total()} entries count: {dict(counted)}. {others.total()} are left out: {dict(others)}."
 
 
-def _names(names):
+def _names(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in sorted(names))
 
 
-def _paragraph(names):
+def _paragraph(names: Iterable[str]) -> str:
     return textwrap.fill(_names(names), 120, break_on_hyphens=False)
 
 
-def _table(header, rows):
+def _table(header: list[str], rows: list[Any]) -> str:
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
 
 
-def _figures(results):
+def _figures(results: Results) -> dict[str, Any]:
     counted = [result for name, result in results.items() if not left_out(name)]
     statuses = Counter(result["status"] for result in counted)
     compared = sum(result["samples"] - result["faults"]["refused"] for result in results.values())
@@ -66,11 +72,11 @@ def _figures(results):
     }
 
 
-def _refusals(sweeps):
-    def share(result):
+def _refusals(sweeps: list[Results]) -> list[tuple[str, ...]]:
+    def share(result: Result | None) -> str:
         return f"{result['faults']['refused']} of {result['samples']}" if result else "no such entry"
 
-    def cause(result):
+    def cause(result: Result) -> str:
         text = result["examples"][0]
         if ops := re.search(r"cannot be lowered: (.*)\.\n", text):
             return f"No lowering: {_names(op.removesuffix('.default') for op in ops[1].split(', '))}"
@@ -87,7 +93,7 @@ def _refusals(sweeps):
     ]
 
 
-def render(paths):
+def render(paths: list[Path]) -> str:
     titles = ["torch {}, jax {}".format(*re.findall(r"-([\d.]+)", path.stem)) for path in paths]
     sweeps = [read_results(path) for path in paths]
     figures = [_figures(results) for results in sweeps]
@@ -112,6 +118,6 @@ def render(paths):
     return "\n\n".join(sections)
 
 
-def write_page(page, paths):
+def write_page(page: Path, paths: list[Path]) -> None:
     prose, _, _ = page.read_text().partition(MARKER)
     page.write_text(f"{prose}{MARKER}\n\n{render(paths)}\n")

@@ -25,7 +25,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu
 import jax
 import torch
 from against_eager import Call, mismatches
-from coverage_page import FAULTS, left_out, read_results, summary, write_page
+from coverage_page import FAULTS, Result, left_out, read_results, summary, write_page
 from torch.testing._internal import common_methods_invocations as database
 
 import trainhlo
@@ -39,7 +39,7 @@ database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
 
 @functools.cache
-def calls_of(name, dtype, seed):
+def calls_of(name: str, dtype: torch.dtype, seed: int) -> list[Call]:
     entry = ENTRIES[name]
     torch.manual_seed(0)
     samples = entry.sample_inputs("cpu", dtype, requires_grad=entry.supports_autograd and dtype.is_floating_point)
@@ -48,8 +48,8 @@ def calls_of(name, dtype, seed):
     return calls
 
 
-def check(calls, runtime, faults):
-    """Adds to `faults`. A program that fails is split, so that its other samples are still compared."""
+def check(calls: list[Call], runtime: str, faults: dict[str, list[str]]) -> None:
+    """Compare calls, and add to `faults`. A program that fails is split, so its other samples are still compared."""
     try:
         faults["wrong"] += mismatches(calls, runtime)
     except Exception as error:
@@ -61,21 +61,21 @@ def check(calls, runtime, faults):
                 check([call], runtime, faults)
 
 
-def chosen_calls(name, options):
+def chosen_calls(name: str, options: argparse.Namespace) -> list[Call]:
     return calls_of(name, getattr(torch, options.dtype), options.seed)[: options.samples]
 
 
-def not_started(name, options):
+def not_started(name: str, options: argparse.Namespace) -> Result:
     counts = {"samples": 0, "eager_raises": 0, "remaining": len(chosen_calls(name, options))}
     return {"name": name, "status": "unchecked", **counts, "faults": dict.fromkeys(FAULTS, 0), "examples": []}
 
 
-def advance(so_far, options):
-    """An entry's result after its next few samples."""
+def advance(so_far: Result, options: argparse.Namespace) -> Result:
+    """Run an entry's next few samples, and return its updated result."""
     calls = chosen_calls(so_far["name"], options)[so_far["samples"] + so_far["eager_raises"] :]
     turn = calls[:SAMPLES_PER_PROGRAM]
     usable = list(filter(Call.runs_in_eager, turn))
-    faults = {kind: [] for kind in FAULTS}
+    faults: dict[str, list[str]] = {kind: [] for kind in FAULTS}
     if usable:
         check(usable, options.runtime, faults)
     jax.clear_caches()
@@ -93,7 +93,7 @@ def advance(so_far, options):
     }
 
 
-def chosen_entries(options):
+def chosen_entries(options: argparse.Namespace) -> list[str]:
     dtype = getattr(torch, options.dtype)
     names = [
         name
@@ -107,7 +107,7 @@ def chosen_entries(options):
     return options.names or names
 
 
-def parse_options():
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="ENTRY", help="only these entries")
     parser.add_argument("--results", type=Path, default=ROOT / "build" / "opinfo", help="folder for the results")
@@ -123,21 +123,21 @@ def parse_options():
     return parser.parse_args()
 
 
-def results_file(options):
-    """Only whole float32 sweeps on XLA are named `whole-...`, and only they reach the page."""
+def results_file(options: argparse.Namespace) -> Path:
+    """Return where results go. Only whole float32 sweeps on XLA are named `whole-...`, and reach the page."""
     variant = (options.runtime, options.dtype, options.samples, options.without_autograd)
     kind = "whole" if variant == ("xla", "float32", None, False) else "-".join(map(str, (*variant, options.seed)))
     return options.results / f"{kind}-torch-{torch.__version__.split('+')[0]}-jax-{jax.__version__}.jsonl"
 
 
-def main():
+def main() -> bool:
     options, began = parse_options(), time.monotonic()
     warnings.simplefilter("ignore")
     names, path = chosen_entries(options), results_file(options)
     path.parent.mkdir(parents=True, exist_ok=True)
     known = read_results(path)
 
-    def keep(result):
+    def keep(result: Result) -> None:
         known[result["name"]] = result
         with path.open("a") as file:
             print(json.dumps(result), file=file)
