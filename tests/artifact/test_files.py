@@ -197,3 +197,14 @@ def test_load_state_notices_damage(exported, tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(trainhlo.ArtifactError, match=message):
             trainhlo.load_state(path)
+
+
+def test_check_destination_says_what_save_would_and_writes_nothing(saved, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    before = contents(tmp_path)
+    trainhlo.check_destination(saved)
+    trainhlo.check_destination(tmp_path / "new" / "step")
+    for path, message in ((tmp_path, "is not a trainhlo artifact"), (tmp_path / "notes.txt", "is a file")):
+        with pytest.raises(trainhlo.ArtifactError, match=message):
+            trainhlo.check_destination(path)
+    assert contents(tmp_path) == before and not (tmp_path / "new").exists()

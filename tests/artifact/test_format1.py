@@ -14,7 +14,13 @@ import trainhlo
 @pytest.mark.parametrize("route", ["lazy", "torchax", "fx"])
 def test_format_1_opens_verifies_and_trains(route):
     exported = trainhlo.load(Path(__file__).parent / "fixtures" / "format1" / route)
-    assert not trainhlo.verify(exported).mismatches
+    assert len(trainhlo.verify(exported).comparisons) == 2 * len(exported.signature.results)
+
+    described = {spec.name: (spec.kind, spec.owner) for spec in exported.signature.state}
+    assert described["model.0.weight"] == ("parameter", "model")
+    assert described["model.1.running_var"] == described["model.1.num_batches_tracked"] == ("buffer", "model")
+    assert described["optimizer.state.0.weight.momentum_buffer"] == ("slot", "optimizer")
+    assert described["optimizer.param_groups.0.lr"] == ("hyper-parameter", "optimizer")
 
     batch = exported.reference.cases[0].inputs
     step, state, losses = exported.compile(), exported.initial_state, []

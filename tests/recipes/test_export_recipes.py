@@ -18,15 +18,6 @@ def assert_verifies(folder, artifact):
     assert "matches eager PyTorch" in verified.stdout
 
 
-def test_headline_command_reaches_90_percent(tmp_path):
-    run = run_python(tmp_path, "-m", "torch_xla.examples.train_resnet_export")
-    run.assert_learned()
-    assert "saved to resnet_step; xla matches eager PyTorch" in run.stdout
-    assert run.last_line.startswith("held-out accuracy") and run.result >= 90
-    assert "100%|" in run.stderr
-    assert trainhlo.load(tmp_path / "resnet_step").initial_state["model.layer4.1.bn2.running_var"].shape == (512,)
-
-
 @pytest.mark.parametrize("route", ["jax", "fx"])
 def test_route_trains_as_eager_does_with_the_signature_of_the_lazy_route(tmp_path, args, route):
     run = run_recipe(tmp_path, f"train_resnet_export_{route}", "--output", "my step", observe=False)

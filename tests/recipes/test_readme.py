@@ -1,60 +1,42 @@
-"""Every code block in the README stays true. Installs are checked against the packages' own metadata."""
+"""The README's commands run as they are typed. `.ci/run` does its installs, its smoke test and its test command."""
 
-import importlib.util
+import os
 import re
-import shlex
 import subprocess
 import sys
 import sysconfig
-import tomllib
 from pathlib import Path
 
-import pytest
+from recipe_runs import ROOT, Run
 
-ROOT = Path(__file__).parents[2]
-BLOCKS = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", (ROOT / "README.md").read_text())
-COMMANDS = [line for language, text in BLOCKS if language == "sh" for line in text.splitlines()]
+import trainhlo
 
-
-def project(folder):
-    return tomllib.loads((ROOT / folder / "pyproject.toml").read_text())["project"]
+BLOCKS = re.findall(r"(?ms)^```sh\n(.*?)^```", (ROOT / "README.md").read_text())
 
 
-def source_of(module):
-    spec = importlib.util.find_spec(module)
-    return Path(
-        importlib.util.find_spec(f"{module}.__main__").origin if spec.submodule_search_locations else spec.origin
-    ).read_text()
+def shell(command, folder):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(
+        ["bash", "-c", command], cwd=folder, env=environment, capture_output=True, text=True, timeout=900
+    )
+    return Run(folder, done.returncode, done.stdout, done.stderr)
 
 
-def test_the_python_block_trains(tmp_path, monkeypatch):
-    assert {language for language, _ in BLOCKS} == {"sh", "python"}
-    (code,) = (text for language, text in BLOCKS if language == "python")
-    monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
-    exec(compile(code, "README.md", "exec"), names)
-    assert (names["model"].weight - 1).abs().max() < 0.1
+def test_the_first_commands_train_a_resnet_and_verify_it(tmp_path):
+    _install, train, verify = BLOCKS[0].splitlines()
+    run = shell(train, tmp_path)
+    run.assert_learned()
+    assert "saved to resnet_step; xla matches eager PyTorch" in run.stdout
+    assert run.last_line.startswith("held-out accuracy") and run.result >= 90
+    assert "100%|" in run.stderr
+    assert trainhlo.load(tmp_path / "resnet_step").initial_state["model.layer4.1.bn2.running_var"].shape == (512,)
+
+    verified = shell(verify, tmp_path)
+    assert verified.returncode == 0, verified.stderr
+    assert verified.stdout.startswith("xla matches eager PyTorch")
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_command(command):
-    match shlex.split(command, comments=True):
-        case ["pip", "install", "-r", file]:
-            assert (ROOT / file).read_text().split() == ["."]
-        case ["pip", "install", *pins, "--index-url", _]:
-            assert set(pins) <= set(project(".")["dependencies"])
-        case ["pip", "install", target]:
-            folder, _, extras = target.rstrip("]").partition("[")
-            assert set(filter(None, extras.split(","))) <= project(folder)["optional-dependencies"].keys()
-        case ["python", "-m", module, *flags]:
-            assert source_of(module) and all(f'"{flag}"' in source_of(module) for flag in flags)
-        case ["trainhlo", "verify", folder]:
-            assert f'output="{folder}"' in source_of("torch_xla.examples.train_resnet_export")
-        case ["pytest", *_]:
-            assert re.search(rf"(?m)^\s*{re.escape(command)}$", (ROOT / ".ci" / "run").read_text())
-        case ["export", *_]:
-            script = f"PATH={shlex.quote(str(Path(sys.executable).parent))}:$PATH; {command}; printenv LD_LIBRARY_PATH"
-            shown = subprocess.check_output(["bash", "-c", script], text=True)
-            assert shown.strip().split(":")[0] == sysconfig.get_config_var("LIBDIR")
-        case _:
-            pytest.fail("this test does not know how to check the command")
+def test_the_cure_for_a_missing_libpython_sets_the_loaders_path(tmp_path):
+    (command,) = (block for block in BLOCKS if block.startswith("export "))
+    shown = shell(f"{command}printenv LD_LIBRARY_PATH", tmp_path).stdout
+    assert shown.strip().split(":")[0] == sysconfig.get_config_var("LIBDIR")

@@ -52,7 +52,7 @@ def test_every_dtype_passes_through_each_runtime(runtime):
     state = {dtype: np.array([0, 1, 3]).astype(dtype) for dtype in dtypes}
     state |= {"fine": np.array(1 + 2.0**-40), "turn": np.complex64([1j]), "empty": np.zeros((0, 2), np.float32)}
     exported = toy_steps.from_jax(lambda state: ({name: x + x for name, x in state.items()}, None), state, tolerance=0)
-    assert not trainhlo.verify(exported, runtime).mismatches
+    assert [found.error for found in trainhlo.verify(exported, runtime).comparisons] == [0] * 2 * len(state)
 
 
 def test_the_interpreter_refuses_an_op_that_would_end_the_process():

@@ -195,7 +195,7 @@ class Signature:
             nonzero: The names of the scalars that must not be set to 0.
             arg_names: The names of the positional arguments. By default `args.0`, `args.1` and so on.
             kinds: `TensorSpec.kind` by state name. One that is left out is worked out from the name.
-            owners: `TensorSpec.owner` by state name, likewise.
+            owners: `TensorSpec.owner` by state name. It is worked out from the name only where the kind is.
 
         Returns:
             The signature.
