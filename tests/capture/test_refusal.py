@@ -553,6 +553,7 @@ def test_unsupported_ops_are_listed_together_and_lowerings_supply_them():
         setup.export()
     for part in ("refusals.first", "in model.1", "refusals.second", "in model.2", "lowerings=", __file__):
         assert part in str(caught.value)
+    assert str(caught.value).startswith(f"{__file__}:")
     ops = torch.ops.refusals
     trainhlo.verify(setup.export(lowerings={ops.first.default: lambda x: x * 2, ops.second: lambda x: x + x}))
     with pytest.raises(trainhlo.ExportError, match=r"shape \(2,\) where PyTorch gives \(8, 2\)"):

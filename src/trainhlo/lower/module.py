@@ -8,15 +8,14 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import torch
 
 from trainhlo.aten import graph as g
 from trainhlo.aten.program import Program
-from trainhlo.aten.source import own_line
-from trainhlo.errors import ExportError
+from trainhlo.aten.source import RefusalScope, own_line, refuse
 from trainhlo.hlo import ir
 from trainhlo.hlo.inline import inline_calls
 from trainhlo.hlo.jax_private import constants_embedded, mlir, module_of
@@ -38,7 +37,7 @@ def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_me
         traced = [trace(program.function)]
         traced += (trace(region.body) for region in interpreter.regions)  # the list grows by nested regions
         if interpreter.failures:
-            raise _unsupported(interpreter.failures, program.module_names)
+            _refuse_unsupported(interpreter.failures, program.module_names)
         modules = [module_of(each.lower(lowering_platforms=("cpu",))) for each in traced]
     if unused := [f"torch.ops.{op}" for op in lowerings if op not in interpreter.ops_met]:
         warnings.warn(
@@ -132,12 +131,13 @@ def _locate(module: Any, names: dict[int, str]) -> None:
         op.location = mlir.Location.name(latest)
 
 
-def _unsupported(failures: list[tuple[g.Node, str]], module_names: Mapping[int, str]) -> ExportError:
+def _refuse_unsupported(failures: list[tuple[g.Node, str]], module_names: Mapping[int, str]) -> NoReturn:
     grouped: dict[tuple[str, str], list[g.Node]] = {}
     for node, reason in failures:
         op = node.args[0].target if node.target == g.PICK else node.target
         grouped.setdefault((str(op), reason.strip().partition("\n")[0][:300]), []).append(node)
-    lines = [f"the step uses ops that cannot be lowered: {', '.join(dict.fromkeys(op for op, _ in grouped))}."]
+    cause = f"the step uses ops that cannot be lowered: {', '.join(dict.fromkeys(op for op, _ in grouped))}"
+    lines = []
     for (op, reason), nodes in grouped.items():
         modules = dict.fromkeys(name for node in nodes for name in list(metadata.module_stack(node, module_names))[-1:])
         used_in = f", in {', '.join(list(modules)[:5])}{' and more' * (len(modules) > 5)}" if modules else ""
@@ -147,4 +147,5 @@ def _unsupported(failures: list[tuple[g.Node, str]], module_names: Mapping[int, 
     lines.append(
         f"Give each a JAX function of its arguments: trainhlo.export(..., lowerings={{torch.ops.{example}: fn}})."
     )
-    return ExportError("\n".join(lines))
+    with RefusalScope():
+        refuse(cause, "\n".join(lines), failures[0][0].origin.stack)

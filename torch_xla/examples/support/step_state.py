@@ -31,7 +31,10 @@ def objects(trainer: Trains) -> dict[str, nn.Module | torch.optim.Optimizer]:
 def named_tensors(trainer: Trains) -> dict[str, Tensor]:
     """Return the parameters, buffers, slots and learning rates. Other hyper-parameters become constants."""
     named = trainhlo.named_state(objects(trainer))
-    return {name: tensor for name, tensor in named.items() if ".param_groups." not in name or name.endswith(".lr")}
+    specs = trainhlo.Signature.from_example(named, (), outputs=None).state
+    return {
+        spec.name: named[spec.name] for spec in specs if spec.kind != "hyper-parameter" or spec.name.endswith(".lr")
+    }
 
 
 def with_slots(trainer: AnyTrainer, batch: Batch) -> AnyTrainer:
