@@ -31,10 +31,14 @@ def test_architecture_verifies(name):
         with pytest.raises(trainhlo.ExportError, match="address of a tensor"):
             export(ARCHITECTURES[name])
     else:
-        assert trainhlo.verify(export(ARCHITECTURES[name]))
+        exported = export(ARCHITECTURES[name])
+        assert len(trainhlo.verify(exported).comparisons) == 2 * len(exported.signature.results)
 
 
-@pytest.mark.parametrize(("name", "options"), [("BertForMaskedLM", SMALL), ("BartForConditionalGeneration", TWO_SIDED)])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("BertForMaskedLM", SMALL), pytest.param("BartForConditionalGeneration", TWO_SIDED, marks=pytest.mark.sweep)],
+)
 def test_default_dropout_verifies(name, options):
     exported = export(from_transformers(name, text, dropout=True, **options))
     assert "rng" in exported.initial_state
