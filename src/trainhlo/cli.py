@@ -54,9 +54,7 @@ def _compile(args: argparse.Namespace) -> int:
 
 
 def _bisect(args: argparse.Namespace) -> int:
-    from trainhlo.artifact.folder import check_destination
-
-    check_destination(args.output)
+    trainhlo.check_destination(args.output)
     fault = trainhlo.bisect(trainhlo.load(args.path), args.runtime, args.device, against=args.against)
     if fault is None:
         print(f"{args.runtime} matches eager PyTorch: there is no fault to find")

@@ -31,8 +31,8 @@ class Contents(NamedTuple):
 def write(contents: Contents, stablehlo_version: str, path: files.PathLike) -> None:
     """Write an artifact beside `path`, and then swap it into place."""
     with files.reporting("save to", Path(path)):
-        check_destination(path)
         folder = Path(path).resolve()
+        _check_replaceable(folder)
         folder.parent.mkdir(parents=True, exist_ok=True)
         staging = files.sibling(folder)
         staging.mkdir()

@@ -134,10 +134,12 @@ def is_random(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Return whether a call of an op draws random numbers."""
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
+    if op.overloadpacket in _DISTRIBUTIONS:
+        return True
     # Fused attention and RNN kernels carry the tag for the sake of a dropout that is usually off.
     given = schemas.bind(op, args, kwargs)
     is_off = given.get("dropout_p", given.get("dropout")) == 0 or given.get("train") is False
-    return op.overloadpacket in _DISTRIBUTIONS or not is_off
+    return not is_off
 
 
 def draw(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], source: Callable[[Any, Any], torch.Tensor]) -> Any:

@@ -1,6 +1,6 @@
 """Defines what capture hands to lowering: the graph of a whole step, and the facts about its state."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,10 +18,10 @@ class Program:
     state: dict[str, torch.Tensor]  # the initial values by name, in the order of the function's parameters
     outputs: Any  # the step's result, with fake tensors as leaves
     module_names: dict[int, str]  # by id, for source metadata
-    aliases: dict[str, list[str]] = field(default_factory=dict)  # this and the rest are fields of `TensorSpec`
-    nonzero: set[str] = field(default_factory=set)
-    kinds: dict[str, str] = field(default_factory=dict)
-    owners: dict[str, str] = field(default_factory=dict)
+    aliases: dict[str, list[str]]  # this and the rest are fields of `TensorSpec`
+    nonzero: set[str]
+    kinds: dict[str, str]
+    owners: dict[str, str]
 
     def __str__(self) -> str:
         """List the nodes, one to a line, and then the results. State has its own names, and other nodes numbers."""

@@ -24,7 +24,6 @@ class StateInputs:
 
     def __init__(self, step: Step, tracer: Tracer) -> None:
         self._step, self._tracer = step, tracer
-        self._all: list[StateInput] = []
         self._tensors: dict[naming.Entry, torch.Tensor] = {}  # what each place holds when a call begins
         self.constants: dict[str, Any] = {}  # numbers that are not state, unless the first call changes them
         entries = sorted(naming.entries(step.objects).values(), key=lambda entry: entry.is_attribute)
