@@ -10,18 +10,12 @@ import pytest
 import torch
 import toy_steps
 from torch.utils import _pytree as pytree
+from toy_steps import Batch, Pair
 
 import trainhlo
 from trainhlo.artifact import tree
 
 X, Y = toy_steps.regression_batch()
-Pair = collections.namedtuple("Pair", "first second")
-
-
-@dataclasses.dataclass(frozen=True)
-class Batch:
-    values: object
-    label: str = "train"
 
 
 def test_map_leaves_keeps_the_users_containers():

@@ -46,14 +46,17 @@ class Run:
         assert self.result > 0
 
 
-def run_python(folder, *arguments, observe=False, **environment):
-    if observe:
-        environment["PYTHONPATH"] = str(Path(__file__).parent / "observer")
-    command = [sys.executable, *map(str, arguments)]
+def run_command(folder, command, **environment):
     done = subprocess.run(
         command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=900
     )
     return Run(folder, done.returncode, done.stdout, done.stderr)
+
+
+def run_python(folder, *arguments, observe=False, **environment):
+    if observe:
+        environment["PYTHONPATH"] = str(Path(__file__).parent / "observer")
+    return run_command(folder, [sys.executable, *map(str, arguments)], **environment)
 
 
 def run_recipe(folder, name, *flags, observe=True, **environment):

@@ -2,12 +2,11 @@
 
 import os
 import re
-import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
-from recipe_runs import ROOT, Run
+from recipe_runs import ROOT, run_command
 
 import trainhlo
 
@@ -15,11 +14,8 @@ BLOCKS = re.findall(r"(?ms)^```sh\n(.*?)^```", (ROOT / "README.md").read_text())
 
 
 def shell(command, folder):
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    done = subprocess.run(
-        ["bash", "-c", command], cwd=folder, env=environment, capture_output=True, text=True, timeout=900
-    )
-    return Run(folder, done.returncode, done.stdout, done.stderr)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return run_command(folder, ["bash", "-c", command], PATH=path)
 
 
 def test_the_first_commands_train_a_resnet_and_verify_it(tmp_path):

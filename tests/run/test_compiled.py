@@ -1,24 +1,15 @@
 """Calling a step: what it takes, what it refuses before anything runs, and what it returns."""
 
-import collections
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import toy_steps
+from toy_steps import Batch, Pair
 
 import trainhlo
 
 X, Y = toy_steps.regression_batch()
-Pair = collections.namedtuple("Pair", "first second")
-
-
-@dataclasses.dataclass(frozen=True)
-class Batch:
-    values: object
-    label: str = "train"
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,7 @@
 """Small steps written in JAX, for the tests of the half of the library that needs no torch."""
 
+import collections
+import dataclasses
 import os
 import subprocess
 import sys
@@ -14,6 +16,14 @@ from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import call_module
 from trainhlo.passes import apply_passes
 from trainhlo.passes.simplify import erase_unused_ops, merge_equal_ops
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    values: object
+    label: str = "train"
 
 
 def from_jax(fn, state: dict, *args, tolerance: float = 1e-5, **signature_options) -> trainhlo.ExportedStep:
