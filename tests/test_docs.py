@@ -54,7 +54,7 @@ def test_the_contributing_pages_lowering_works():
         trainhlo.export(torch.special.zeta, batch)
     try:
         exec(python_blocks(DOCS / "contributing.md")[1], {})
-        assert len(trainhlo.verify(trainhlo.export(torch.special.zeta, batch)).comparisons) == 2
+        assert len(trainhlo.verify(trainhlo.export(torch.special.zeta, batch)).comparisons) == 3
     finally:
         del LOWERINGS[torch.ops.aten.special_zeta]
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # so that editors and type checkers see what `__getattr__` gi
     from trainhlo.diagnose.bisection import bisect as bisect
     from trainhlo.diagnose.verification import verify as verify
     from trainhlo.eager.naming import named_state as named_state
-    from trainhlo.eager.record_reference import record_reference as record_reference
+    from trainhlo.eager.reference.record import record_reference as record_reference
     from trainhlo.eager.restore import restore as restore
     from trainhlo.eager.schedules import step_scheduler as step_scheduler
     from trainhlo.exported import ExportedStep as ExportedStep
@@ -48,7 +48,7 @@ _HOMES = {
     "load": "exported",
     "load_state": "artifact.state",
     "named_state": "eager.naming",
-    "record_reference": "eager.record_reference",
+    "record_reference": "eager.reference.record",
     "restore": "eager.restore",
     "save_state": "artifact.state",
     "standard_composites": "capture.composites.spec",

@@ -1,4 +1,4 @@
-"""Defines `export`, which runs the stages in order: capture the step, lower it, and record eager's results."""
+"""Defines `export`, which runs the stages in order: capture the step, lower it, and compare it with eager."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ import numpy as np
 import torch
 
 from trainhlo.artifact.arrays import to_numpy
-from trainhlo.artifact.reference import Reference
+from trainhlo.artifact.reference import Case, Reference
 from trainhlo.artifact.signature import Signature
 from trainhlo.aten.program import Program
 from trainhlo.capture.composites.attention import FlashAttention
 from trainhlo.capture.driver import capture
-from trainhlo.eager.record_reference import record
+from trainhlo.capture.self_check import check_call
+from trainhlo.eager.reference.call import Call
+from trainhlo.eager.reference.record import take_calls
 from trainhlo.eager.step_function import Step
 from trainhlo.errors import ArgumentError, ArtifactError, ExportError
 from trainhlo.exported import ExportedStep
@@ -35,6 +37,7 @@ def export(
     seed: int = 0,
     stablehlo_version: str | None = None,
     reference: bool | Reference = True,
+    check: bool = True,
 ) -> ExportedStep:
     """Turn a training step into one StableHLO program that trains as eager PyTorch does.
 
@@ -56,6 +59,8 @@ def export(
             1.0.0 on that has all its ops.
         reference: Whether to run the step in eager PyTorch, so that `verify` has results to compare with. A `Reference`
             is used as it is.
+        check: Whether to compare the traced step with eager PyTorch over three calls, and refuse it if they differ.
+            `reference=False` skips this too.
 
     Returns:
         The exported step, which can be saved, verified and compiled.
@@ -86,15 +91,26 @@ def export(
             owners=program.owners,
         )
         module = lower(program, lowerings or {}, export_node_metadata)
-        recorded = None
-        if isinstance(reference, Reference):
-            recorded = _with_input_names(reference, signature)
-        elif reference:
-            recorded = record(step, program.state, signature)
+        recorded = _judge(step, program, signature, reference, check) if reference else None
         arrays = {name: _compact(tensor) for name, tensor in program.state.items()}
         return ExportedStep(module, signature, arrays, recorded, stablehlo_version=stablehlo_version)
     except (ArgumentError, ArtifactError) as error:
         raise ExportError(str(error)) from error
+
+
+def _judge(step: Step, program: Program, signature: Signature, given: bool | Reference, check: bool) -> Reference:
+    """Run the step in eager PyTorch, to check the program against it and to record a reference unless one is given."""
+    cases: list[Case] = []
+
+    def use(call: Call) -> None:
+        if check:
+            check_call(program, call)
+        if not isinstance(given, Reference):
+            cases.append(call.case())
+
+    if check or not isinstance(given, Reference):
+        take_calls(step, program.state, signature, use)
+    return _with_input_names(given, signature) if isinstance(given, Reference) else Reference(tuple(cases))
 
 
 def _capture_with_flash_attention(step: Step, seed: int) -> Program:

@@ -32,7 +32,7 @@ def test_architecture_verifies(name):
             export(ARCHITECTURES[name])
     else:
         exported = export(ARCHITECTURES[name])
-        assert len(trainhlo.verify(exported).comparisons) == 2 * len(exported.signature.results)
+        assert len(trainhlo.verify(exported).comparisons) == 3 * len(exported.signature.results)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ import pytest
 import toy_steps
 
 import trainhlo
-from trainhlo.diagnose.verification import compare, distance
+from trainhlo.artifact.distance import distance
+from trainhlo.diagnose.verification import compare
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import mlir, stablehlo
 from trainhlo.run.xla.executable import XlaExecutable

@@ -1,6 +1,8 @@
 """Writes and reads an artifact, which is a folder of four files. `docs/format.md` specifies them."""
 
 import contextlib
+import dataclasses
+import json
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +18,7 @@ from trainhlo.errors import ArgumentError, ArtifactError
 SIGNATURE, MODULE, STATE, REFERENCE = "signature.json", "module.mlirbc", "state.safetensors", "reference.safetensors"
 _OURS = (SIGNATURE, MODULE, STATE, REFERENCE)
 _CASE_PARTS = ("inputs", "state", "expected", "tolerance")
+_NOTES = "trainhlo.cases"  # in the metadata, which a reader that does not know it ignores
 MAX_MODULE_BYTES = 2 * 2**30
 
 
@@ -97,7 +100,8 @@ def _write_files(contents: Contents, stablehlo_version: str, folder: Path) -> No
             for part in _CASE_PARTS
             for name, value in getattr(case, part).items()
         }
-        files.write_tensors(folder / REFERENCE, tensors)
+        notes = [{"leeway": case.leeway, "unjudged": case.unjudged} for case in contents.reference.cases]
+        files.write_tensors(folder / REFERENCE, tensors, {_NOTES: json.dumps(notes)})
     listing = {
         path.name: {"bytes": path.stat().st_size, "sha256": files.sha256(path)} for path in sorted(folder.iterdir())
     }
@@ -125,7 +129,7 @@ def read(path: files.PathLike, check_module: Callable[[bytes, Signature], None])
             module = (folder / MODULE).read_bytes()
             check_module(module, signature)
         with _blaming(folder / STATE):
-            state = checked_arrays(_read_frozen(folder / STATE), signature.state, "the state")
+            state = checked_arrays(_read_frozen(folder / STATE)[0], signature.state, "the state")
         with _blaming(folder / REFERENCE):
             reference = _read_reference(folder / REFERENCE).checked(signature) if REFERENCE in listing else None
     return Contents(module, signature, state, reference)
@@ -157,19 +161,26 @@ def _check_intact(path: Path, size: int, digest: str) -> None:
         raise ArtifactError(f"{path} was altered: it does not match its checksum. Copy or export it again")
 
 
-def _read_frozen(path: Path) -> dict[str, np.ndarray]:
-    tensors, _ = files.read_tensors(path)
+def _read_frozen(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    tensors, metadata = files.read_tensors(path)
     for array in tensors.values():
         array.flags.writeable = False
-    return tensors
+    return tensors, metadata
 
 
 def _read_reference(path: Path) -> Reference:
     cases: dict[int, Case] = {}
-    for key, array in _read_frozen(path).items():
+    tensors, metadata = _read_frozen(path)
+    for key, array in tensors.items():
         index, _, rest = key.partition("/")
         part, _, name = rest.partition("/")
         if not index.isdecimal() or part not in _CASE_PARTS or (part == "tolerance" and array.shape):
             raise ArtifactError(f"it has the unexpected tensor {key}")
         getattr(cases.setdefault(int(index), Case({}, {}, {}, {})), part)[name] = array
-    return Reference(tuple(cases[index] for index in sorted(cases)))
+    try:
+        for number, notes in zip(sorted(cases), json.loads(metadata.get(_NOTES, "[]")), strict=False):
+            leeway, unjudged = dict(notes["leeway"]), tuple(map(str, notes["unjudged"]))
+            cases[number] = dataclasses.replace(cases[number], leeway=leeway, unjudged=unjudged)
+    except (KeyError, RecursionError, TypeError, ValueError) as error:
+        raise ArtifactError(f"its metadata {_NOTES} is malformed: {error!r}") from None
+    return Reference(tuple(cases[number] for number in sorted(cases)))

@@ -47,4 +47,5 @@ def _narrow_case(case: Case) -> Case:
     for name, array in case.expected.items():
         if array.dtype == np.float64:  # it is now computed and stored with float32's rounding
             tolerance[name] += 2**-20 * float(np.linalg.norm(array[np.isfinite(array)]))
-    return Case(_narrow_arrays(case.inputs), _narrow_arrays(case.state), _narrow_arrays(case.expected), tolerance)
+    arrays = {part: _narrow_arrays(getattr(case, part)) for part in ("inputs", "state", "expected")}
+    return dataclasses.replace(case, tolerance=tolerance, **arrays)

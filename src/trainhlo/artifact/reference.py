@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,12 +22,17 @@ class Case:
         expected: The state after the step, and the outputs.
         tolerance: For each expected tensor, the L2 norm that a runtime's error may have. Integers and booleans must be
             exact whatever it says.
+        leeway: For integers and booleans that PyTorch itself does not fix, such as an `argmax` among nearly equal
+            scores, how many elements may differ.
+        unjudged: The results of which this case says nothing: they are all NaN, or noise is as large as their update.
     """
 
     inputs: dict[str, Any]
     state: dict[str, Any]
     expected: dict[str, Any]
     tolerance: dict[str, float]
+    leeway: dict[str, int] = field(default_factory=dict)
+    unjudged: tuple[str, ...] = ()
 
     def arguments(self, signature: Signature, initial_state: Mapping[str, Any]) -> list[np.ndarray]:
         """List the arguments of `@main` for this case.
@@ -48,7 +53,7 @@ class Reference:
     """Eager PyTorch's results for a step, which `verify` compares a runtime with.
 
     Attributes:
-        cases: The steps that were recorded: normally the first and a later one.
+        cases: The steps that were recorded: normally the first, a later one and a probe.
     """
 
     cases: tuple[Case, ...]
@@ -79,12 +84,20 @@ def _checked_case(case: Case, signature: Signature, index: int) -> Case:
             raise ArgumentError(
                 f"{where} needs a finite tolerance for {spec.name}, not {case.tolerance.get(spec.name)}"
             )
+    if unknown := {*case.leeway, *case.unjudged} - tolerance.keys():
+        raise ArgumentError(
+            f"{where} has a leeway for {min(map(str, unknown))} or calls it unjudged, but it is no result"
+        )
+    if not all(type(count) is int and count >= 0 for count in case.leeway.values()):
+        raise ArgumentError(f"the leeway of {where} must count elements, and is {case.leeway}")
     changed = [spec for spec in signature.state if spec.name in case.state]
     return Case(
         checked_arrays(case.inputs, signature.inputs, f"the inputs of {where}"),
         checked_arrays(case.state, changed, f"the state of {where}"),
         checked_arrays(case.expected, signature.results, f"the results of {where}"),
         tolerance,
+        dict(case.leeway),
+        tuple(case.unjudged),
     )
 
 

@@ -46,9 +46,15 @@ class Ordinals:
     """
 
     def __init__(self) -> None:
-        torch.default_generator.manual_seed(_SEED)
         self._expected = torch.Generator().manual_seed(_SEED)
         self._seen: dict[int, int] = {}
+
+    def __enter__(self) -> Ordinals:
+        torch.default_generator.manual_seed(_SEED)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
 
     def next(self) -> int:
         """Return the number of the draw that is about to happen. Refuses a step that has reseeded the generator."""

@@ -1,16 +1,37 @@
-"""Computes a node's value with eager PyTorch, for when Python needs one during tracing."""
+"""Computes a node's value with eager PyTorch, for the self-check and for when Python needs one during tracing."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainhlo.artifact import tree
+from trainhlo.artifact.arrays import to_numpy
 from trainhlo.aten import graph as g
+from trainhlo.aten import schemas, threefry
+from trainhlo.aten.convert import to_torch
 
 aten = torch.ops.aten
+
+# These look at their operands' strides. Eager's autograd gives them dense tensors, and a graph has no such copies.
+_NEEDS_DENSE = {
+    aten._cdist_backward.default,
+    aten._embedding_bag.default,
+    aten._embedding_bag_backward.default,
+    aten._embedding_bag_forward_only.default,
+    aten._pdist_backward.default,
+    aten._pdist_forward.default,
+    aten._weight_norm_interface.default,
+    aten._weight_norm_interface_backward.default,
+    aten.as_strided_scatter.default,
+    aten.native_group_norm.default,
+    aten.native_group_norm_backward.default,
+    aten.view.dtype,
+    aten.view_as_complex.default,
+}
 
 
 def settled(node: g.Node) -> bool | None:
@@ -21,22 +42,69 @@ def settled(node: g.Node) -> bool | None:
 
 
 def evaluate(result: g.Node, known: Mapping[g.Node, torch.Tensor]) -> torch.Tensor:
-    """Return a node's value. `known` must have the value of every input that it needs."""
-    values: dict[g.Node, Any] = dict(known)
-    for node in g.ancestors([result], stop=known):
+    """Return a node's value, computed on the CPU. `known` must have the value of every input that it needs."""
+    return evaluate_all([result], known, torch.device("cpu"))[0]
+
+
+def evaluate_all(results: Sequence[g.Node], known: Mapping[g.Node, torch.Tensor], device: torch.device) -> list[Any]:
+    """Return the values of several nodes. Other values are freed after their last use, and `known` is not written."""
+    nodes = g.ancestors(results, stop=known)
+    last_use = {operand: node for node in nodes if node not in known for operand in node.operands}
+    values: dict[g.Node, Any] = {}
+    kept = set(results)
+    for node in nodes:
         if node in known:
+            values[node] = known[node].to(device)
             continue
         args, kwargs = tree.map_leaves(values.__getitem__, (node.args, node.kwargs), of=g.Node)
-        if node.target == g.CONSTANT:
-            values[node] = args[0].tensor
-        elif node.target == g.PICK:
-            values[node] = args[0][args[1]]
-        elif node.target == g.MARK:
-            values[node] = args[0]
-        elif node.target == g.COMPOSITE:
-            body = args[0].body
-            values[node] = [evaluate(each, dict(zip(body.parameters, args[1], strict=True))) for each in body.results]
+        if isinstance(node.target, str):
+            values[node] = _builtin(node, args, device)
         else:
-            value = (aten.reshape if node.target is aten.view.default else node.target)(*args, **kwargs)
-            values[node] = value.to(node.meta.dtype) if isinstance(node.meta, g.Meta) else value
-    return values[result]
+            values[node] = _conformed(_run(node.target, args, kwargs, device), node.meta)
+        for operand in node.operands:
+            if last_use[operand] is node and operand not in kept:
+                values.pop(operand, None)
+    return [values[node] for node in results]
+
+
+def _builtin(node: g.Node, args: tuple[Any, ...], device: torch.device) -> Any:
+    match node.target:
+        case g.CONSTANT:
+            return args[0].tensor.to(device)
+        case g.PICK:
+            return args[0][args[1]]
+        case g.MARK | g.CARRIED:
+            return args[0]
+        case g.COMPOSITE:
+            body = args[0].body
+            return evaluate_all(body.results, dict(zip(body.parameters, args[1], strict=True)), device)
+        case g.DRAW_KEY:
+            return to_torch(threefry.draw_key(np, to_numpy(args[0]), args[1]))
+        case g.NEXT_RNG:
+            return to_torch(threefry.next_rng(to_numpy(args[0])))
+        case g.UNIFORM:
+            return torch.from_numpy(threefry.uniform(np, to_numpy(args[0]), node.meta.shape)).to(device)
+    raise KeyError(f"the value of {node} is unknown")
+
+
+def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> Any:
+    """Call an op as a node means it: on values, whatever their strides, and with writes as further results."""
+    named = schemas.rebind(op, args, kwargs)
+    written = schemas.written_arguments(op)
+    if op in _NEEDS_DENSE or op.namespace != "aten":
+        named = tree.map_leaves(torch.Tensor.contiguous, named, of=torch.Tensor)
+    named |= {name: tree.map_leaves(torch.clone, named[name], of=torch.Tensor) for name in written}
+    if op is aten.view.default:
+        return aten.reshape(*args)
+    if "device" in named:
+        named["device"] = device
+    args, kwargs = schemas.unbind(op, named, placed=True)
+    result = op(*schemas.with_lists(args), **kwargs)
+    if not written:
+        return result
+    own = [] if schemas.returns_what_it_writes(op) else tree.leaves(result, of=torch.Tensor)
+    return *own, *tree.leaves([named[name] for name in written], of=torch.Tensor)
+
+
+def _conformed(value: Any, meta: Any) -> Any:
+    return value.to(meta.dtype) if isinstance(meta, g.Meta) and value.dtype != meta.dtype else value

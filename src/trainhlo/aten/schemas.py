@@ -28,11 +28,21 @@ def bind(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, An
     }
 
 
-def unbind(op: Any, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Turn the result of `bind` into the `(args, kwargs)` that a lowering gets."""
-    kept = [(name, by_keyword) for name, by_keyword, _ in _parameters(op) if name not in PLACEMENT]
+def unbind(op: Any, named: dict[str, Any], placed: bool = False) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Turn the result of `bind` into the `(args, kwargs)` that a lowering gets or, if `placed`, that the op takes."""
+    kept = [(name, by_keyword) for name, by_keyword, _ in _parameters(op) if placed or name not in PLACEMENT]
     args = tuple(named[name] for name, by_keyword in kept if not by_keyword)
-    return args, {name: named[name] for name, by_keyword in kept if by_keyword}
+    return args, {name: named[name] for name, by_keyword in kept if by_keyword and name in named}
+
+
+def rebind(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Name a node's arguments, which lack the placement. What it leaves out is None if positional, or the device."""
+    given = iter(args)
+    return {
+        name: kwargs.get(name) if by_keyword or name in PLACEMENT else next(given, default)
+        for name, by_keyword, default in _parameters(op)
+        if not by_keyword or name in kwargs or name == "device"
+    }
 
 
 @functools.cache

@@ -12,6 +12,7 @@ import os
 import sys
 import sysconfig
 import threading
+import traceback
 from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Literal, NamedTuple, NoReturn
@@ -72,6 +73,12 @@ def call_stack() -> tuple[tuple[Line, ...], tuple[torch.nn.Module, ...]]:
             lines.append(Line(code.co_filename, frame.f_lineno, code.co_name))
         frame = frame.f_back
     return tuple(reversed(lines)), tuple(reversed(modules))
+
+
+def lines_of(error: BaseException) -> list[Line]:
+    """Return the step's lines that were running when an exception was raised, outermost first."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return [Line(f.filename, f.lineno or 0, f.name) for f in frames if written_by(f.filename) != "framework"]
 
 
 def own_line(stack: Iterable[Line]) -> Line | None:

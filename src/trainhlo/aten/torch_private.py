@@ -86,6 +86,11 @@ def fake_contiguous(mode: FakeTensorMode, shape: tuple[int, ...], dtype: torch.d
     return FakeTensor(mode, torch.empty(shape, dtype=dtype, device="meta"), torch.device(device))
 
 
+def leaf_of_class(values: torch.Tensor, cls: type) -> torch.Tensor:
+    """Return a tensor of another class on the same memory. Unlike the result of `as_subclass`, it is no view."""
+    return torch.Tensor._make_subclass(cls, values)
+
+
 def fake_device(tensor: Any) -> torch.device:
     return tensor.fake_device
 

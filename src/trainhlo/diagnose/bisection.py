@@ -17,9 +17,10 @@ import numpy as np
 
 from trainhlo.artifact import files
 from trainhlo.artifact.arrays import is_exact, to_numpy
+from trainhlo.artifact.distance import distance
 from trainhlo.artifact.reference import Case, Reference
 from trainhlo.artifact.signature import Signature, TensorSpec
-from trainhlo.diagnose.verification import Comparison, compare, compare_case, distance, run_once
+from trainhlo.diagnose.verification import Comparison, compare, compare_case, run_once
 from trainhlo.errors import CompileError, VerificationError
 from trainhlo.exported import ExportedStep
 from trainhlo.hlo import ir, portable

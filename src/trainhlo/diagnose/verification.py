@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from trainhlo.artifact.arrays import is_exact, to_numpy
+from trainhlo.artifact.distance import distance
 from trainhlo.artifact.reference import Case
-from trainhlo.artifact.signature import Signature
+from trainhlo.artifact.signature import Signature, TensorSpec
+from trainhlo.artifact.state_names import PARAMETER, RNG, SLOT
 from trainhlo.errors import ArgumentError, CompileError, VerificationError
 from trainhlo.exported import ExportedStep
 from trainhlo.run.protocol import Executable, Runtime, check_results, runtime_name
@@ -26,8 +28,9 @@ class Comparison:
 
     case: int
     name: str
-    error: float  # the L2 norm of the difference
+    error: float  # the L2 norm of the difference or, if `is_count`, the number of elements that differ
     tolerance: float
+    is_count: bool = False
 
     @property
     def share(self) -> float:
@@ -39,6 +42,8 @@ class Comparison:
     def __str__(self) -> str:
         if math.isinf(self.error):
             return f"{self.name} has NaN or infinity in other places than PyTorch"
+        if self.is_count:
+            return f"{self.name} differs in {self.error:.0f} elements, and ties explain {self.tolerance:.0f}"
         if not self.tolerance:
             return f"{self.name} is off by {self.error:.3g}, and must be exact"
         return f"{self.name} is off by {self.error:.3g}, {self.share:.3g} times its tolerance of {self.tolerance:.3g}"
@@ -50,6 +55,7 @@ class Report:
 
     runtime: str
     comparisons: tuple[Comparison, ...]
+    unjudged: tuple[str, ...] = ()  # the results in which the reference could not have shown a fault
 
     @property
     def mismatches(self) -> list[Comparison]:
@@ -72,27 +78,15 @@ class Report:
                     f"; {worst.name} uses the most of its tolerance, {worst.share:.1%}" if worst.share else " exactly"
                 )
                 lines.append(f"  case {case}: {len(compared)} tensors agree{closest}")
+        if self.unjudged:
+            lines.append(f"  not judged, being NaN or within PyTorch's own noise: {_some(self.unjudged)}")
         return "\n".join(lines)
 
     __repr__ = __str__
 
 
-def distance(got: np.ndarray, expected: np.ndarray) -> float:
-    """Return the L2 norm of the difference, or infinity if NaNs and infinities are not in the same places."""
-    if is_exact(expected.dtype.name):
-        differs = got != expected
-        # Large integers that differ can be equal as floats.
-        gap = np.linalg.norm(got[differs].astype(np.float64) - expected[differs].astype(np.float64))
-        return max(float(gap), float(np.any(differs)))
-    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
-    got, expected = got.astype(wide).ravel(), expected.astype(wide).ravel()
-    finite = np.isfinite(got) & np.isfinite(expected)
-    if not finite.all():
-        if not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
-            return math.inf
-        got, expected = got[finite], expected[finite]
-    with np.errstate(over="ignore"):
-        return float(np.linalg.norm(got - expected))
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if names[_SHOWN:] else "")
 
 
 def verify(
@@ -110,17 +104,48 @@ def verify(
         kernels: JAX functions to run in place of composites, by the composites' names.
 
     Returns:
-        A report to print, which says how much of its tolerance the worst tensor uses.
+        A report to print, which says how much of its tolerance the worst tensor uses, and which tensors the
+            reference cannot judge.
 
     Raises:
-        VerificationError: A tensor differs, or there is no reference. The message names the tensors.
+        VerificationError: A tensor differs, or there is no reference or none that can judge anything. The message
+            names the tensors.
         CompileError: The runtime is missing, or cannot compile or run the module.
         ArgumentError: An argument is wrong.
     """
     report = compare(exported, runtime, device, kernels)
     if report.mismatches:
         raise VerificationError(str(report))
+    if report.unjudged and _proves_nothing(exported, report.unjudged):
+        raise VerificationError(
+            f"the reference can judge nothing: in eager PyTorch, {_some(report.unjudged)} came out as NaN or within "
+            "its own noise. Export with a batch on which the step trains"
+        )
     return report
+
+
+def _judged(exported: ExportedStep) -> set[str]:
+    """Return the results that some case computes, and holds to a tolerance that means something."""
+    assert exported.reference is not None
+    initial, judged = exported.initial_state, set()
+    for case in exported.reference.cases:
+        before = initial | case.state
+        for name in case.expected.keys() - judged - set(case.unjudged):
+            if name not in before or before[name].tobytes() != case.expected[name].tobytes():
+                judged.add(name)
+    return judged
+
+
+def _proves_nothing(exported: ExportedStep, unjudged: Sequence[str]) -> bool:
+    """Return whether only counters and flags are judged, or every weight that the step trains is NaN."""
+    assert exported.reference is not None
+    signature, judged, expected = exported.signature, _judged(exported), exported.reference.cases[0].expected
+    weights = {spec.name for spec in signature.state if spec.kind == PARAMETER}
+    lost = weights.intersection(unjudged)
+    if lost and not weights & judged and all((expected[name] != expected[name]).all() for name in lost):
+        return True
+    counters = (s.name for s in signature.state if not s.shape and (s.kind == SLOT or is_exact(s.dtype)))
+    return not judged - {*counters, RNG}
 
 
 def compare(
@@ -141,7 +166,10 @@ def compare(
     for index, case in enumerate(exported.reference.cases):
         results = run_once(executable, case.arguments(exported.signature, exported.initial_state), runtime)
         comparisons += compare_case(exported.signature, case, index, results)
-    return Report(runtime_name(runtime), tuple(comparisons))
+    doubtful = {name for case in exported.reference.cases for name in case.unjudged}
+    doubtful -= _judged(exported) if doubtful else set()
+    unjudged = tuple(spec.name for spec in exported.signature.results if spec.name in doubtful)
+    return Report(runtime_name(runtime), tuple(comparisons), unjudged)
 
 
 def run_once(executable: Executable, arguments: Sequence[np.ndarray], runtime: Runtime) -> Sequence[Any]:
@@ -156,12 +184,13 @@ def run_once(executable: Executable, arguments: Sequence[np.ndarray], runtime: R
 def compare_case(signature: Signature, case: Case, index: int, results: Sequence[Any]) -> list[Comparison]:
     """Compare the results of `@main` with those of reference case number `index`."""
     check_results(results, signature.results)
-    return [
-        Comparison(
-            index,
-            spec.name,
-            distance(to_numpy(result), case.expected[spec.name]),
-            0.0 if is_exact(spec.dtype) else case.tolerance[spec.name],
+
+    def compared(spec: TensorSpec, result: np.ndarray) -> Comparison:
+        name, expected = spec.name, case.expected[spec.name]
+        if is_exact(spec.dtype) and case.leeway.get(name):
+            return Comparison(index, name, float(np.sum(result != expected)), case.leeway[name], is_count=True)
+        return Comparison(
+            index, name, distance(result, expected), 0.0 if is_exact(spec.dtype) else case.tolerance[name]
         )
-        for spec, result in zip(signature.results, results, strict=True)
-    ]
+
+    return list(map(compared, signature.results, map(to_numpy, results)))

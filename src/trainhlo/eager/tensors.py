@@ -1,8 +1,13 @@
 """Inspects the user's real tensors: which memory one shows, and whether a step may use it."""
 
+import math
+import sys
 from typing import Any
 
 import torch
+
+from trainhlo.aten import torch_private
+from trainhlo.aten.functionalize.views import Geometry
 
 
 def identity(tensor: torch.Tensor) -> Any:
@@ -12,10 +17,52 @@ def identity(tensor: torch.Tensor) -> Any:
     return tensor.device, tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
+def span(tensor: torch.Tensor) -> int:
+    """Return how many elements of its storage lie from a tensor's first to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return last + 1 if tensor.numel() else 0
+
+
 def addresses(tensor: torch.Tensor) -> range:
     """Return the range of addresses from a tensor's first byte to its last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+    return range(tensor.data_ptr(), tensor.data_ptr() + span(tensor) * tensor.element_size())
+
+
+def may_repeat(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor may show an element twice, as an expanded or unfolded one does."""
+    return Geometry.of(tensor).may_repeat()
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor's values as a `torch.Tensor` without a history. A subclass's own methods do not run."""
+    with torch_private.without_function_modes():
+        return tensor.detach()
+
+
+def like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Give plain values the class, the attributes and the `requires_grad` of an argument."""
+    with torch_private.without_function_modes():
+        tensor = values if type(original) is torch.Tensor else torch_private.leaf_of_class(values, type(original))
+        vars(tensor).update(vars(original))
+        return tensor.requires_grad_(original.requires_grad)
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor in a dtype that can hold differences: float32 at least, and int64 for integers."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32) if is_inexact(tensor) else torch.int64)
+
+
+def norm(tensor: torch.Tensor) -> float:
+    """Return the L2 norm of the finite elements."""
+    values = widened(tensor) if is_inexact(tensor) else tensor.double()
+    if math.isfinite(quick := float(torch.linalg.vector_norm(values))):
+        return quick
+    finite = values.to(torch.promote_types(values.dtype, torch.float64)).nan_to_num(0.0, 0.0, 0.0)
+    return min(float(torch.linalg.vector_norm(finite)), sys.float_info.max / 2**8)
 
 
 def unusable(tensor: torch.Tensor) -> tuple[str, str] | None:

@@ -51,7 +51,7 @@ class Tracer(Recorder):
 
     def begin_call(self) -> None:
         self.position.begin_call()
-        self.ordinals = draws.Ordinals()
+        self.ordinals = draws.Ordinals().__enter__()
 
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, torch_private.FakeTensor):

@@ -1,0 +1,25 @@
+"""Measures how far a result is from the expected one, as `docs/format.md` defines it."""
+
+import math
+
+import numpy as np
+
+from trainhlo.artifact.arrays import is_exact
+
+
+def distance(got: np.ndarray, expected: np.ndarray) -> float:
+    """Return the L2 norm of the difference, or infinity if NaNs and infinities are not in the same places."""
+    if is_exact(expected.dtype.name):
+        differs = got != expected
+        # Large integers that differ can be equal as floats.
+        gap = np.linalg.norm(got[differs].astype(np.float64) - expected[differs].astype(np.float64))
+        return max(float(gap), float(np.any(differs)))
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    got, expected = got.astype(wide).ravel(), expected.astype(wide).ravel()
+    finite = np.isfinite(got) & np.isfinite(expected)
+    if not finite.all():
+        if not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
+            return math.inf
+        got, expected = got[finite], expected[finite]
+    with np.errstate(over="ignore"):
+        return float(np.linalg.norm(got - expected))

@@ -1,0 +1,195 @@
+"""Takes one eager call, and measures how far rounding alone moves each of its results."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trainhlo.artifact import tree
+from trainhlo.artifact.arrays import to_numpy
+from trainhlo.artifact.reference import Case
+from trainhlo.artifact.state_names import BUFFER
+from trainhlo.eager.reference import batches, nudges
+from trainhlo.eager.reference.runner import Runner, Tensors
+from trainhlo.eager.snapshot import Snapshot
+from trainhlo.eager.tensors import is_inexact, norm, plain, widened
+
+
+@dataclass(frozen=True)
+class _Allowance:
+    """The figures that set the tolerances, for one precision."""
+
+    nudge: float  # how far each weight is moved, relative to its size, to see eager's own noise
+    wide_nudge: float  # the same for results that move in jumps, such as an argmax
+    of_update: float
+
+
+# The nudge is several times a runtime's rounding error, and is tried in both directions. A ReLU that a runtime could
+# flip is thus flipped here too, and what that does to a gradient counts as noise.
+_FULL_PRECISION = _Allowance(2**-19, 2**-13, 1e-3)
+_HALF_PRECISION = _Allowance(2**-8, 2**-5, 3e-2)
+_NUDGE_PAIRS = 2
+_NOISE_FACTOR = 4
+_OF_VALUE = 2**-22
+
+
+class Call:
+    """One eager call from the snapshot `start`: its `batch`, the state `before` it, and the `expected` results.
+
+    Noise is measured when it is first asked for, by running the call again, so call `finish` before the next one.
+    """
+
+    def __init__(self, runner: Runner, batch: Any, start: Snapshot) -> None:
+        self.runner, self.batch, self._start, self._number = runner, batch, start, runner.calls_taken
+        self.before = _copies(runner.state(self._number), runner.initial)
+        self.expected = _copies(runner.run(batches.copied(batch)), self.before)
+        self._end = Snapshot(runner.step, with_values=True)
+        self._pairs, self._saw_ties, self._nudges_batch = 0, False, True
+        # By name: the L2 distance or, for integers and booleans, the number of elements that differ.
+        self._from_expected: dict[str, float] = defaultdict(float)
+        self._spread: dict[str, float] = defaultdict(float)
+        self._jumps: dict[str, float] = defaultdict(float)
+
+    @property
+    def _allowance(self) -> _Allowance:
+        return _HALF_PRECISION if self.runner.is_half else _FULL_PRECISION
+
+    def finish(self) -> None:
+        """Make the step's objects as this call left them, ready for the next."""
+        self._end.put_back()
+        self.runner.calls_taken = self._number + 1
+
+    @functools.cached_property
+    def not_finite(self) -> set[str]:
+        """The names of the results that hold a NaN or an infinity."""
+        return {name for name, value in self.expected.items() if not math.isfinite(abs(widened(value).sum()))}
+
+    def update(self, name: str) -> float:
+        """Return the norm of what the call did to a tensor of the state, or of an output."""
+        value, before = self.expected[name], self.before.get(name)
+        return 0.0 if value is before else norm(value if before is None else widened(value) - widened(before))
+
+    def tolerance(self, name: str) -> float:
+        """Return how far a result may be off, by the noise measured so far: an L2 norm, or a count of elements."""
+        value, jump = self.expected[name], self._jumps[name]
+        # A gap that the nudged runs all share is no noise: they run under a mode, which may take another path.
+        noise = min(self._from_expected[name], 2 * self._spread[name])
+        if not is_inexact(value):
+            return min(max(2 * noise, jump) + 2, value.numel()) if noise or jump else 0
+        update, size = self.update(name), norm(value)
+        if self._saw_ties and value.numel() <= nudges.FEW and noise > self._allowance.of_update * update:
+            noise = max(noise, update)  # four runs say too little about a few numbers that hang on a tie
+        return self._allowance.of_update * update + _NOISE_FACTOR * max(noise, jump / 2) + _OF_VALUE * size + 1e-12
+
+    def case(self) -> Case:
+        """Measure the noise, and return the call as a case of a reference."""
+        self.measure_noise()
+        signature, initial = self.runner.signature, self.runner.initial
+        assert signature is not None
+        inputs = zip(signature.inputs, tree.leaves(self.batch), strict=True)
+        tolerance = {name: self.tolerance(name) for name in self.expected}
+        exact = [name for name, value in self.expected.items() if not is_inexact(value)]
+        return Case(
+            {spec.name: to_numpy(plain(leaf)).copy() for spec, leaf in inputs},  # the caller may refill its batch
+            {name: _frozen(value) for name, value in self.before.items() if value is not initial[name]},
+            {name: _frozen(value) for name, value in self.expected.items()},
+            tolerance | dict.fromkeys(exact, 0.0),
+            leeway={name: int(tolerance[name]) for name in exact if tolerance[name]},
+            unjudged=tuple(name for name in self.expected if self._says_nothing(name, tolerance[name])),
+        )
+
+    def _says_nothing(self, name: str, tolerance: float) -> bool:
+        value = self.expected[name]
+        if not value.numel() or value is self.before.get(name):
+            return False
+        if not is_inexact(value):
+            return tolerance >= value.numel()
+        if value.flatten()[0].isnan() and value.isnan().all():
+            return True
+        # An output that is zero within its tolerance is judged: a runtime must come as close to zero.
+        is_fixed_output = name not in self.before and not self._saw_ties and not self._jumps[name]
+        return not is_fixed_output and tolerance >= self.update(name) > 0
+
+    def measure_noise(self, pairs: int = _NUDGE_PAIRS) -> None:
+        """Repeat the call with nudged weights, until this many pairs of opposite nudges have run."""
+        is_first = not self._pairs
+        while self._pairs < pairs:
+            size = self._allowance.nudge
+            gaps = self._trial(self._pairs, size, self.expected)
+            if size != self._allowance.nudge:  # the first run has shown half precision
+                continue
+            opposite = self._trial(self._pairs, -size, self.expected)
+            for name in gaps.keys() | opposite.keys():
+                one, other = gaps.get(name, _ZERO), opposite.get(name, _ZERO)
+                self._from_expected[name] = max(
+                    self._from_expected[name], self._size(name, one), self._size(name, other)
+                )
+                self._spread[name] = max(self._spread[name], self._size(name, one - other))
+            self._pairs += 1
+        if is_first and (stepwise := self._may_jump()):
+            for size in (self._allowance.wide_nudge, -self._allowance.wide_nudge):
+                for name, gap in self._trial(0, size, stepwise).items():
+                    self._jumps[name] = max(self._jumps[name], self._size(name, gap))
+
+    def _may_jump(self) -> list[str]:
+        """List the outputs and buffers that small nudges did not move, or that are integers. Counters aside."""
+        assert self.runner.signature is not None
+        specs = (spec for spec in self.runner.signature.results if spec.kind in (None, BUFFER))
+        names = (spec.name for spec in specs if self.expected[spec.name] is not self.before.get(spec.name))
+        return [
+            name
+            for name in names
+            if (not is_inexact(self.expected[name]) or not self._from_expected[name])
+            and not (name in self.before and self.expected[name].numel() == 1 and self.update(name) == 1)
+        ]
+
+    def _size(self, name: str, gap: torch.Tensor) -> float:
+        return norm(gap) if is_inexact(self.expected[name]) else int(gap.count_nonzero())
+
+    def _trial(self, seed: int, size: float, names: Collection[str]) -> Tensors:
+        """Run the call with nudged weights. Return how far each result is from the expected one, beyond its nudge."""
+        runner = self.runner
+        for _ in range(1 + self._nudges_batch):
+            self._start.put_back()
+            shifts = nudges.nudge_weights(runner.step, runner.initial, seed, size)
+            batch = batches.copied(self.batch)
+            if self._nudges_batch:
+                nudges.nudge_batch(batch, seed, size)
+            mode = nudges.OtherRounding(seed, size)
+            with contextlib.suppress(Exception):  # a step may check that its targets add up to 1
+                results = runner.run(batch, mode)
+                runner.is_half |= mode.saw_half_precision
+                self._saw_ties |= mode.saw_ties
+                return {name: _gap(results[name], self.expected[name], shifts.get(name)) for name in names}
+            self._nudges_batch = False
+        return {}
+
+
+_ZERO = torch.zeros(())
+
+
+def _gap(value: torch.Tensor, expected: torch.Tensor, shift: torch.Tensor | None) -> torch.Tensor:
+    gap = widened(value) - widened(expected)
+    return gap if shift is None else gap.sub_(shift)
+
+
+def _copies(tensors: Tensors, earlier: Tensors) -> Tensors:
+    """Copy the tensors, except those that equal their `earlier` value, which stands in for them."""
+    return {
+        name: earlier[name] if name in earlier and value.equal(earlier[name]) else value.clone()
+        for name, value in tensors.items()
+    }
+
+
+def _frozen(tensor: torch.Tensor) -> Any:
+    """Return one of our own copies as a read-only array, which a reference keeps without copying it again."""
+    array = to_numpy(tensor.contiguous())
+    array.flags.writeable = False
+    return array

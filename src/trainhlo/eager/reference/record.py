@@ -1,0 +1,103 @@
+"""Chooses the three eager calls that judge an export, and records them as a `Reference`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from trainhlo.artifact.reference import Case, Reference
+from trainhlo.artifact.signature import Signature
+from trainhlo.aten import torch_private
+from trainhlo.aten.source import RefusalScope, lines_of, refuse
+from trainhlo.eager.reference import batches, probe
+from trainhlo.eager.reference.call import Call
+from trainhlo.eager.reference.runner import Runner
+from trainhlo.eager.snapshot import Snapshot
+from trainhlo.eager.step_function import Step
+from trainhlo.errors import Error
+
+
+def record_reference(
+    step_fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    state: Mapping[str, Any],
+    initial_state: Mapping[str, Any],
+    signature: Signature | None = None,
+) -> Reference:
+    """Record eager PyTorch's results for a step that was exported by another route, so that `verify` can judge it.
+
+    Args:
+        step_fn: The unmodified PyTorch step.
+        args: Its positional arguments for a real batch.
+        kwargs: Its keyword arguments.
+        state: The modules and optimizers by key, as they were at that export. They are left so.
+        initial_state: The exported step's initial state, by state name.
+        signature: The exported step's signature. By default, tensors are named as by `Signature.from_example`.
+
+    Returns:
+        The first step, the second and a probe, with a tolerance for each tensor.
+
+    Raises:
+        ExportError: The step fails in eager PyTorch, or `initial_state` does not fit the objects.
+    """
+    cases: list[Case] = []
+    take_calls(Step.of(step_fn, args, kwargs, state), initial_state, signature, lambda call: cases.append(call.case()))
+    return Reference(tuple(cases))
+
+
+def take_calls(
+    step: Step, initial_state: Mapping[str, Any], signature: Signature | None, use: Callable[[Call], None]
+) -> None:
+    """Take the first call, a later one and the probe, and `use` each. The step's objects end as they were."""
+    runner, example = Runner(step, initial_state, signature), (step.args, step.kwargs)
+    with (
+        Snapshot(step, with_values=True) as start,
+        RefusalScope(step.definition()),
+        torch_private.without_torch_compile(),
+    ):
+        try:
+            use(call := Call(runner, example, start))
+            call.finish()
+            # Other rates and other data, so that a program with either baked in does not pass.
+            probe.halve_rates(step, runner.initial)
+            use(call := _next_call(call, seed=1))
+            use(_probe_call(call))
+        except Error:
+            raise
+        except Exception as error:
+            cause = f"the step fails in eager PyTorch on the example batch, with {type(error).__name__}: {error}"
+            refuse(cause, "Export with a real batch.", lines_of(error), error)
+
+
+def _next_call(previous: Call, seed: int) -> Call:
+    """Take a call from where the objects are, on the most unlike batch that eager accepts and that spoils nothing."""
+    runner, step = previous.runner, previous.runner.step
+    start, example = Snapshot(step, with_values=True), (step.args, step.kwargs)
+    for batch in batches.made_up(example, seed):
+        with contextlib.suppress(Exception):  # we made the batch up, so the fault is ours
+            if (call := Call(runner, batch, start)).not_finite <= previous.not_finite:
+                return call
+        start.put_back()
+    return Call(runner, example, start)
+
+
+def _probe_call(previous: Call) -> Call:
+    """Take a call in which each update and each weight decay stands clear of rounding, if eager bears that."""
+    runner, call = previous.runner, previous
+    with contextlib.suppress(Exception):
+        for attempt in range(1, probe.MAX_ATTEMPTS + 1):
+            call.finish()
+            is_last = probe.raise_rates(runner.step, call.before, call.expected) or attempt == probe.MAX_ATTEMPTS
+            if is_last:
+                probe.raise_weight_decay(runner.step, call.before, call.expected)
+                probe.break_ties(runner.step, runner.initial)
+            call = _next_call(call, seed=2)
+            if is_last:
+                break
+        if call.not_finite <= previous.not_finite:
+            return call
+    previous.finish()
+    return _next_call(previous, seed=2)
