@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from trainhlo.errors import ArgumentError, ArtifactError, CompileError, Error, ExportError, VerificationError
+from trainhlo.errors import FrozenValueWarning as FrozenValueWarning
 from trainhlo.version import __version__ as __version__
 
 if TYPE_CHECKING:  # so that editors and type checkers see what `__getattr__` gives
@@ -57,7 +58,7 @@ _HOMES = {
 }
 
 __all__ = ["ArgumentError", "ArtifactError", "CompileError", "Error", "ExportError", "VerificationError"]
-__all__ += list(_HOMES)
+__all__ += ["FrozenValueWarning", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

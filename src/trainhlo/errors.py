@@ -23,3 +23,7 @@ class CompileError(Error):
 
 class VerificationError(Error):
     """A runtime's results differ from eager PyTorch's, or there is no reference to compare with."""
+
+
+class FrozenValueWarning(UserWarning):
+    """A Python value that the step reads has changed since the export, and the program goes on with the old one."""

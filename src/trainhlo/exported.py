@@ -41,6 +41,9 @@ class ExportedStep:
         ArgumentError: The state or the reference contradicts the signature, or the version is unknown.
     """
 
+    # Warns if a frozen Python value has changed. Only `export` can set it, in the process that has those values.
+    _watch: Callable[[], None] | None = None
+
     def __init__(
         self,
         module: str | bytes,
@@ -76,6 +79,11 @@ class ExportedStep:
     def reference(self) -> Reference | None:
         """What eager PyTorch computed at export, or None after `export(..., reference=False)`."""
         return self._contents.reference
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """The Python numbers, strings and flags that the step reads and the program has frozen, by their paths."""
+        return dict(self.signature.constants)
 
     @property
     def stablehlo_version(self) -> str:
@@ -117,7 +125,8 @@ class ExportedStep:
             ArgumentError: A constant, the state or the reference does not fit, or an op needs all 64 bits.
         """
         module = apply_passes(self.module, [narrow_types])
-        return ExportedStep(*narrow(self._contents, module), stablehlo_version=self.stablehlo_version)
+        narrowed = ExportedStep(*narrow(self._contents, module), stablehlo_version=self.stablehlo_version)
+        return watching(narrowed, self._watch)
 
     def save(self, path: PathLike) -> None:
         """Write the step to a folder. An interrupted save leaves what was there before.
@@ -173,7 +182,13 @@ class ExportedStep:
             if runtime != "xla":
                 raise ArgumentError("DataParallel runs on XLA's partitioner: use runtime='xla'")
             device, signature = device.placement(signature), device.local_signature(signature)
-        return CompiledStep(signature, compile_module(self.module, runtime, device, kernels))
+        return CompiledStep(signature, compile_module(self.module, runtime, device, kernels), self._watch)
+
+
+def watching(exported: ExportedStep, watch: Callable[[], None] | None) -> ExportedStep:
+    """Have the step's compiled forms call `watch` before each step, and return it."""
+    exported._watch = watch
+    return exported
 
 
 def load(path: PathLike) -> ExportedStep:

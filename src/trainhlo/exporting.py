@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,13 +16,17 @@ from trainhlo.artifact.signature import Signature
 from trainhlo.aten.program import Program
 from trainhlo.capture.composites.attention import FlashAttention
 from trainhlo.capture.driver import capture
+from trainhlo.capture.refusal import UNKNOWN
 from trainhlo.capture.self_check import check_call
+from trainhlo.eager.constants import FrozenValues
 from trainhlo.eager.reference.call import Call
-from trainhlo.eager.reference.record import take_calls
+from trainhlo.eager.reference.record import check_runs_in_eager, take_calls
 from trainhlo.eager.step_function import Step
+from trainhlo.eager.tensors import plain
+from trainhlo.eager.usage import Usage
 from trainhlo.errors import ArgumentError, ArtifactError, ExportError
-from trainhlo.exported import ExportedStep
-from trainhlo.lower.module import lower
+from trainhlo.exported import ExportedStep, watching
+from trainhlo.lower.module import check_ops, lower
 
 
 def export(
@@ -74,28 +79,59 @@ def export(
     for op, lowering in (lowerings or {}).items():
         if not (hasattr(op, "overloadpacket") or hasattr(op, "overloads")) or not callable(lowering):
             raise ExportError(f"lowerings= has {op!r}: map ops such as torch.ops.aten.erf.default to JAX functions")
-    try:
-        step = Step.of(step_fn, args, kwargs, state, carry)
+    usage, own_lowerings = Usage(), lowerings or {}
+
+    def attempt() -> ExportedStep:
+        step = Step.of(step_fn, args, kwargs, state, carry, usage)
         has_composites = not str(stablehlo_version).startswith("0.")  # the oldest versions lack the op
-        is_open = composites is None and has_composites
-        program = _capture_with_flash_attention(step, seed) if is_open else capture(step, composites, seed)
-        signature = Signature.from_example(
-            program.state,
-            step.args,
-            step.kwargs,
-            outputs=program.outputs,
-            aliases=program.aliases,
-            nonzero=program.nonzero,
-            arg_names=step.arg_names,
-            kinds=program.kinds,
-            owners=program.owners,
-        )
-        module = lower(program, lowerings or {}, export_node_metadata)
+        marked = FlashAttention() if composites is None and has_composites else composites
+        program = _capture(step, marked, seed, own_lowerings, may_run=bool(reference))
+        frozen = FrozenValues(step.walk(), program.varying)
+        signature = _signature(step, program, frozen.by_path)
+        signature.flatten_inputs(step.args, step.kwargs)  # the example must be a batch that the program takes
+        module = lower(program, own_lowerings, export_node_metadata)
         recorded = _judge(step, program, signature, reference, check) if reference else None
-        arrays = {name: _compact(tensor) for name, tensor in program.state.items()}
-        return ExportedStep(module, signature, arrays, recorded, stablehlo_version=stablehlo_version)
+        arrays = {name: _compact(plain(tensor)) for name, tensor in program.state.items()}
+        return watching(ExportedStep(module, signature, arrays, recorded, stablehlo_version=stablehlo_version), frozen)
+
+    try:
+        return usage.run(attempt)
     except (ArgumentError, ArtifactError) as error:
         raise ExportError(str(error)) from error
+
+
+def _capture(step: Step, composites: Any, seed: int, lowerings: Mapping[Any, Any], may_run: bool) -> Program:
+    try:
+        return capture(step, composites, seed, functools.partial(check_ops, lowerings))
+    except Exception as error:
+        if not (isinstance(composites, FlashAttention) and composites.was_marked):
+            if may_run and UNKNOWN in str(error):  # eager tells a fault of the step from one of tracing
+                check_runs_in_eager(step)
+                advice = "The step runs in eager PyTorch, so move that line out of it, or report this as a bug."
+                raise ExportError(str(error).replace(UNKNOWN, f"{UNKNOWN} {advice}")) from error.__cause__
+            raise
+    # Nobody asked for the composite, so it must not cost an export: it has no second derivative, for one.
+    return _capture(step, None, seed, lowerings, may_run)
+
+
+def _signature(step: Step, program: Program, constants: dict[str, Any]) -> Signature:
+    signature = Signature.from_example(
+        program.state,
+        step.args,
+        step.kwargs,
+        outputs=program.outputs,
+        aliases=program.aliases,
+        nonzero=program.nonzero,
+        arg_names=step.arg_names,
+        kinds=program.kinds,
+        owners=program.owners,
+    )
+    names = [spec.name for spec in signature.inputs]
+    inputs = (
+        dataclasses.replace(spec, overwrites=tuple(names[other] for other in sorted(program.overwrites.get(index, ()))))
+        for index, spec in enumerate(signature.inputs)
+    )
+    return dataclasses.replace(signature, inputs=tuple(inputs), constants=constants)
 
 
 def _judge(step: Step, program: Program, signature: Signature, given: bool | Reference, check: bool) -> Reference:
@@ -111,17 +147,6 @@ def _judge(step: Step, program: Program, signature: Signature, given: bool | Ref
     if check or not isinstance(given, Reference):
         take_calls(step, program.state, signature, use)
     return _with_input_names(given, signature) if isinstance(given, Reference) else Reference(tuple(cases))
-
-
-def _capture_with_flash_attention(step: Step, seed: int) -> Program:
-    flash = FlashAttention()
-    try:
-        return capture(step, flash, seed)
-    except Exception:
-        if not flash.was_marked:
-            raise
-    # Nobody asked for the composite, so it must not cost an export: it has no second derivative, for one.
-    return capture(step, None, seed)
 
 
 def _compact(tensor: torch.Tensor) -> Any:

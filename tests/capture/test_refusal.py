@@ -133,7 +133,7 @@ def iterator_in_a_loop(model, optimizer):
     return step
 
 
-@refused("scales.queue changes")
+@refused("takes from a queue")
 def queue_of_values(model, optimizer):
     scales = queue.Queue()
     scales.queue.extend([1.0] * 50)

@@ -302,7 +302,7 @@ def counter_in_a_bounded_cache(model):
     return scaled(model, lambda: loop_of("main").tick())
 
 
-@becomes("count changes")
+@becomes("count.value changes")
 def counter_in_a_context_variable(model):
     count = contextvars.ContextVar("count", default=0)
     return scaled(model, lambda: count.set(count.get() + 1) and late(count.get()))
@@ -419,7 +419,7 @@ def phase_that_the_loop_switches(model):
     return scaled(model, lambda: 0.1 if phase["name"] == "warm" else 1.0, batch=batch)
 
 
-@becomes("takes from a queue")
+@becomes("factors changes")
 def factor_from_a_simple_queue(model):
     factors = queue.SimpleQueue()
     for count in range(50):

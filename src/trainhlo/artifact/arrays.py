@@ -67,6 +67,14 @@ def to_numpy(array: Any) -> np.ndarray:
     return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
 
 
+def share_memory(first: Any, second: Any) -> bool:
+    """Return whether a write to one NumPy or PyTorch array could show in another. Other arrays cannot be written."""
+    if all(hasattr(each, "data_ptr") and each.device.type != "cpu" for each in (first, second)):
+        return first.data_ptr() == second.data_ptr()
+    is_writable = all(isinstance(each, np.ndarray) or hasattr(each, "data_ptr") for each in (first, second))
+    return is_writable and np.shares_memory(to_numpy(first), to_numpy(second))
+
+
 def frozen(array: Any) -> np.ndarray:
     """Return a read-only copy, which no training step can change. A read-only NumPy array is not copied."""
     if isinstance(array, np.ndarray) and not array.flags.writeable:

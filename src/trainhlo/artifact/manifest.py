@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from trainhlo.artifact.nesting import nesting_of, unflatten
 from trainhlo.artifact.signature import MAX_TENSORS, Signature, TensorSpec
 from trainhlo.artifact.state_names import KINDS
 from trainhlo.errors import ArgumentError, ArtifactError
@@ -13,7 +14,7 @@ from trainhlo.version import __version__
 FORMAT = "trainhlo"
 FORMAT_VERSION = 1
 MAX_BYTES = 64 * 2**20
-_OPTIONAL = ("aliases", "nonzero", "narrowed", "kind", "owner")
+_OPTIONAL = ("aliases", "nonzero", "narrowed", "kind", "owner", "overwrites")
 
 
 def encode(signature: Signature, stablehlo_version: str, files: dict[str, Any]) -> bytes:
@@ -34,6 +35,7 @@ def encode(signature: Signature, stablehlo_version: str, files: dict[str, Any]) 
         "arguments": entries(signature.state, "state") + entries(signature.inputs, "input"),
         "results": entries(signature.state, "state") + entries(signature.outputs, "output"),
         "nesting": signature.nesting,
+        "constants": {path: nesting_of(value, path, str) for path, value in signature.constants.items()},
         "files": files,
     }
     manifest["sha256"] = checksum(manifest)
@@ -96,10 +98,19 @@ def decode(path: Path) -> tuple[Signature, dict[str, tuple[int, str]]]:
         if returned != state:
             raise ValueError("the state differs between its arguments and its results")
         files = {name: (int(entry["bytes"]), str(entry["sha256"])) for name, entry in manifest["files"].items()}
-        return Signature(state, inputs, outputs, manifest["nesting"]), files
+        constants = {path: unflatten(nesting, iter(())) for path, nesting in manifest.get("constants", {}).items()}
+        return Signature(state, inputs, outputs, manifest["nesting"], constants), files
     except KeyError as error:
         raise ArtifactError(f"{path} is malformed: it lacks {error}") from None
-    except (ArgumentError, AttributeError, OverflowError, RecursionError, TypeError, ValueError) as error:
+    except (
+        ArgumentError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+        StopIteration,
+        TypeError,
+        ValueError,
+    ) as error:
         raise ArtifactError(f"{path} is malformed: {error}") from None
 
 

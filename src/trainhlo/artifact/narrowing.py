@@ -20,7 +20,9 @@ def narrow(contents: Contents, module: bytes) -> Contents:
     old = contents.signature
     state, inputs, outputs = (tuple(map(_narrow_spec, specs)) for specs in (old.state, old.inputs, old.outputs))
     reference = contents.reference and Reference(tuple(map(_narrow_case, contents.reference.cases)))
-    return Contents(module, Signature(state, inputs, outputs, old.nesting), _narrow_arrays(contents.state), reference)
+    return Contents(
+        module, Signature(state, inputs, outputs, old.nesting, old.constants), _narrow_arrays(contents.state), reference
+    )
 
 
 def _narrow_spec(spec: TensorSpec) -> TensorSpec:

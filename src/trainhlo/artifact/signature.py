@@ -17,6 +17,7 @@ from trainhlo.artifact.arrays import (
     describe,
     dtype_name,
     is_array,
+    share_memory,
     to_numpy,
     type_text,
 )
@@ -39,6 +40,8 @@ class TensorSpec:
         narrowed: Whether it has 64 bits in PyTorch and 32 here.
         kind: For state, one of "parameter", "buffer", "slot", "hyper-parameter", "flag" and "key". Otherwise None.
         owner: The key in `state=` of the module, optimizer or tensor that it belongs to, if there is one.
+        overwrites: For an input that the step writes to, the inputs that it reads afterwards. They may not share its
+            memory.
 
     Raises:
         ArgumentError: A field has a value that the format cannot hold.
@@ -53,11 +56,13 @@ class TensorSpec:
     # Not compared: they describe the tensor, and two routes to one program need not know them equally well.
     kind: str | None = field(default=None, compare=False)
     owner: str | None = field(default=None, compare=False)
+    overwrites: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))
         object.__setattr__(self, "aliases", tuple(self.aliases))
-        for name in (self.name, *self.aliases):
+        object.__setattr__(self, "overwrites", tuple(self.overwrites))
+        for name in (self.name, *self.aliases, *self.overwrites):
             # safetensors keeps the second name for itself.
             if not isinstance(name, str) or name in ("", "__metadata__"):
                 raise ArgumentError(f"{name!r} cannot be the name of a tensor")
@@ -145,6 +150,7 @@ class Signature:
         inputs: The batch's tensors.
         outputs: The other results.
         nesting: How "args", "kwargs" and "outputs" are arranged in Python, as `docs/format.md` describes.
+        constants: The Python values that the program has frozen, by their paths.
 
     Raises:
         ArgumentError: Two tensors share a name, there are too many, or the nesting contradicts the lists.
@@ -154,6 +160,7 @@ class Signature:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     nesting: dict[str, Nesting]
+    constants: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         specs = (*self.state, *self.inputs, *self.outputs)
@@ -166,6 +173,8 @@ class Signature:
         listed = [spec.name for spec in self.inputs], [spec.name for spec in self.outputs]
         if (nested["args"] + nested["kwargs"], nested["outputs"]) != listed:
             raise ArgumentError("the nesting does not name the inputs and outputs in their order")
+        if unknown := {name for spec in self.inputs for name in spec.overwrites} - set(listed[0]):
+            raise ArgumentError(f"an input is said to overwrite {min(unknown)}, which is no input")
         if any(spec.kind is None for spec in self.state):
             optimizers = state_names.optimizer_keys(spec.name for spec in self.state)
             object.__setattr__(self, "state", tuple(_with_kind(spec, optimizers) for spec in self.state))
@@ -263,13 +272,24 @@ class Signature:
             The arrays, in the order of `inputs`.
 
         Raises:
-            ArgumentError: The nesting, a constant, a shape or a dtype is not that of the export.
+            ArgumentError: The nesting, a constant, a shape or a dtype is not that of the export, or an array that the
+                step writes to shares memory with one that it reads afterwards.
         """
         values = [
             *flatten(self.nesting["args"], tuple(args), "args"),
             *flatten(self.nesting["kwargs"], kwargs or {}, "kwargs"),
         ]
-        return [spec.accept(value) for spec, value in zip(self.inputs, values, strict=True)]
+        named = {spec.name: value for spec, value in zip(self.inputs, values, strict=True)}
+        arrays = [spec.accept(named[spec.name]) for spec in self.inputs]
+        for spec in self.inputs:
+            for other in spec.overwrites:
+                if share_memory(named[spec.name], named[other]):
+                    raise ArgumentError(
+                        f"the arguments {spec.name} and {other} share memory. The step writes to {spec.name} and then "
+                        f"reads {other}, and the program would not see the write there: pass a clone(), or do not "
+                        "write in place"
+                    )
+        return arrays
 
     def unflatten_inputs(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Arrange a batch's arrays as the step is called with them.

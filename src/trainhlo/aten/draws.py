@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 
 from trainhlo.aten import schemas
-from trainhlo.aten.source import refuse
+from trainhlo.aten.source import note, refuse
 
 Uniform = Callable[[Any], torch.Tensor]  # shape -> float32 in [0, 1)
 _SEED = 0x7261696E
@@ -40,25 +42,35 @@ _DISTRIBUTIONS = {
 
 
 class Ordinals:
-    """Numbers a step's draws by the position of PyTorch's own generator.
+    """Numbers the draws of one call, which is the `with` block, by the position of PyTorch's generator.
 
-    Code that rewinds the generator, as activation checkpointing does, thereby gets the same draws again.
+    Code that rewinds the generator, as activation checkpointing does, thereby gets the same draws again. With
+    `is_private`, this thread's `torch.get_rng_state` and its kin get a generator of their own, and the global one is
+    left to other threads.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_private: bool) -> None:
+        self._generator = torch.Generator() if is_private else torch.default_generator
         self._expected = torch.Generator().manual_seed(_SEED)
         self._seen: dict[int, int] = {}
+        self._patch = mock.patch.object(torch.random, "default_generator", _ThisThreads(self._generator))
 
     def __enter__(self) -> Ordinals:
-        torch.default_generator.manual_seed(_SEED)
+        self._generator.manual_seed(_SEED)
+        if self._generator is not torch.default_generator:
+            self._patch.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        pass
+        self._patch.stop()
+
+    @property
+    def count(self) -> int:
+        return len(self._seen)
 
     def next(self) -> int:
         """Return the number of the draw that is about to happen. Refuses a step that has reseeded the generator."""
-        token = int(torch.randint(2**62, (), device="cpu"))
+        token = int(torch.randint(2**62, (), generator=self._generator, device="cpu"))
         if token not in self._seen:
             if token != int(torch.randint(2**62, (), generator=self._expected, device="cpu")):
                 refuse(
@@ -69,11 +81,21 @@ class Ordinals:
 
     def check_moved_on(self) -> None:
         """Refuse a step that ends by rewinding the generator: eager would repeat its draws."""
-        if not torch.equal(torch.get_rng_state(), self._expected.get_state()) and self._seen:
+        if not torch.equal(self._generator.get_state(), self._expected.get_state()) and self._seen:
             refuse(
                 "the step draws random numbers and then resets PyTorch's generator",
                 "Remove the reset (fork_rng, set_rng_state or manual_seed), or pass fixed noise as an argument.",
             )
+
+
+class _ThisThreads:
+    """Stands for `generator` on the thread that makes it, and for PyTorch's global generator on others."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator, self._thread = generator, threading.get_ident()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._generator if threading.get_ident() == self._thread else torch.default_generator, name)
 
 
 def _open_interval(uniform: Uniform, shape: Any) -> torch.Tensor:
@@ -152,7 +174,7 @@ def draw(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], source: Callabl
     """Do what a random op does, with `source(shape, device)` as the supply of uniform numbers."""
     given = schemas.bind(op, args, kwargs)
     if given.get("generator") not in (None, torch.default_generator):
-        refuse(
+        note(
             "the step draws from a torch.Generator of its own, whose state the program cannot carry",
             "Leave out generator=, and seed the program with trainhlo.export(..., seed=...).",
         )

@@ -16,12 +16,14 @@ class Program:
 
     function: Function
     state: dict[str, torch.Tensor]  # the initial values by name, in the order of the function's parameters
-    outputs: Any  # the step's result, with fake tensors as leaves
+    outputs: Any  # the step's result, with tensors on the meta device as leaves
     module_names: dict[int, str]  # by id, for source metadata
-    aliases: dict[str, list[str]]  # this and the rest are fields of `TensorSpec`
+    aliases: dict[str, list[str]]  # this and the next four are fields of `TensorSpec`
     nonzero: set[str]
     kinds: dict[str, str]
     owners: dict[str, str]
+    overwrites: dict[int, set[int]]  # by the inputs' positions
+    varying: set[str]  # the paths of the Python values that are no constants of the program
 
     def __str__(self) -> str:
         """List the nodes, one to a line, and then the results. State has its own names, and other nodes numbers."""

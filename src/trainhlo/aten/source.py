@@ -1,7 +1,7 @@
 """Finds the user's lines that are running, for an op's source metadata and for refusals.
 
 A refusal is the `ExportError` for a step that cannot be exported faithfully. It names the user's line, the cause and
-the way out. All refusals are raised by `refuse`.
+the way out. All refusals go through `note` or `refuse`.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from trainhlo import errors
 _OURS = os.path.dirname(errors.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_MAX_FINDINGS = 12
 _MODULE_CALL = torch.nn.Module.__call__.__code__
 
 
@@ -59,6 +60,10 @@ def written_by(file: str) -> Literal["framework", "package", "user"]:
     return "framework" if file.startswith(_STANDARD_LIBRARY) else "user"
 
 
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS)
+
+
 def call_stack() -> tuple[tuple[Line, ...], tuple[torch.nn.Module, ...]]:
     """Return the step's lines and the `nn.Module`s that are running, outermost first."""
     lines: list[Line] = []
@@ -75,6 +80,12 @@ def call_stack() -> tuple[tuple[Line, ...], tuple[torch.nn.Module, ...]]:
     return tuple(reversed(lines)), tuple(reversed(modules))
 
 
+def user_level() -> int:
+    """Return the `stacklevel` at which a warning of our caller names the line that called trainhlo."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((i for i, frame in enumerate(frames, 1) if written_by(frame.f_code.co_filename) != "framework"), 1)
+
+
 def lines_of(error: BaseException) -> list[Line]:
     """Return the step's lines that were running when an exception was raised, outermost first."""
     frames = traceback.extract_tb(error.__traceback__)
@@ -87,17 +98,27 @@ def own_line(stack: Iterable[Line]) -> Line | None:
     return next(reversed([line for line in lines if written_by(line.file) == "user"] or lines), None)
 
 
+class Finding(NamedTuple):
+    """One reason to refuse a step."""
+
+    line: Line | None
+    message: str
+    error: Exception | None
+
+
 class RefusalScope:
-    """A `with` block in which a step runs. It ends by raising the first refusal that happened inside it.
+    """A `with` block in which a step runs. The outermost one ends by raising all refusals that happened inside it.
 
     The step may catch a refusal and go on along a path that eager PyTorch would not take, so raising once is not
-    enough. `definition` is the line to blame when none of the step's lines is running.
+    enough. `definition` is the line to blame when none of the step's lines is running. An `apart` scope counts as
+    outermost.
     """
 
-    def __init__(self, definition: Sequence[Line] = ()) -> None:
-        self.definition = definition
+    def __init__(self, definition: Sequence[Line] = (), apart: bool = False) -> None:
+        self.definition, self._is_apart = definition, apart
         self.frame: FrameType | None = None  # frames from here outwards are not the step's
-        self.first_refusal: errors.ExportError | None = None
+        self.findings: list[Finding] = []
+        self.is_stopped = False
         self._thread = threading.get_ident()
 
     @staticmethod
@@ -106,34 +127,63 @@ class RefusalScope:
         own = [scope for scope in _open_scopes if scope._thread == threading.get_ident()]
         return (own or _open_scopes or [RefusalScope()])[-1]
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> RefusalScope:
+        outer = [scope for scope in _open_scopes if scope._thread == self._thread and not self._is_apart]
+        self._is_outermost, self.findings = not outer, outer[-1].findings if outer else []
         self.frame = sys._getframe(1)
         _open_scopes.append(self)
+        return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         _open_scopes.remove(self)
         self.frame = None
-        if self.first_refusal not in (None, error) and isinstance(error, Exception | None):
-            raise self.first_refusal from None  # type: ignore[misc]
+        is_due = self.findings and (self._is_outermost or self.is_stopped) and isinstance(error, Exception | None)
+        if is_due and str(error) != _message(self.findings):
+            self.stop_if_refused()
+
+    def stop_if_refused(self) -> None:
+        """Raise the `ExportError` for all findings so far, if there are any."""
+        if self.findings:
+            self.is_stopped = True
+            raise errors.ExportError(_message(self.findings)) from next(
+                filter(None, (f.error for f in self.findings)), None
+            )
 
 
 _open_scopes: list[RefusalScope] = []
 
 
-def refuse(cause: str, way_out: str, at: Sequence[Line] = (), error: Exception | None = None) -> NoReturn:
-    """Raise the `ExportError` for a step that cannot be exported, chained to `error` if that caused it.
+def _message(findings: list[Finding]) -> str:
+    first, *rest = (finding.message for finding in findings)
+    return "\n\n".join(
+        [first, f"The step is refused for {len(rest)} more reason{'s' * (len(rest) > 1)}:", *rest] if rest else [first]
+    )
 
-    The message names the lines `at`, or else the step's lines that are running, or else the step's definition.
+
+def note(cause: str, way_out: str, at: Sequence[Line] = (), error: Exception | None = None) -> None:
+    """Refuse the step, but let tracing go on, so that one `ExportError` lists all that is wrong.
+
+    The message names the lines `at`, or else the step's lines that are running, or else the step's definition. A line
+    is blamed once, since a second finding there tends to follow from the first.
     """
     scope = RefusalScope.current()
-    if scope.first_refusal is None:
-        lines = at or call_stack()[0] or scope.definition
-        if any(line.file.endswith("grad_scaler.py") for line in lines):
-            cause = "GradScaler decides on the host whether to skip a step, which an exported program cannot do"
-            way_out = "Use bfloat16 autocast, which needs no scaler, or multiply the loss by a fixed scale."
-        line = own_line(lines)
+    lines = at or call_stack()[0] or scope.definition
+    is_scaler = any(line.file.endswith("grad_scaler.py") for line in lines)
+    if is_scaler:
+        cause = "GradScaler decides on the host whether to skip a step, which an exported program cannot do"
+        way_out = "Use bfloat16 autocast, which needs no scaler, or multiply the loss by a fixed scale."
+    line = own_line(lines)
+    if not scope.is_stopped and all(finding.line != line for finding in scope.findings):
         place = f"{line.file}:{line.number}: " if line else ""
-        message = "\n".join([f"{place}{cause}.", way_out, *(f"  {line}" for line in lines[-6:])])
-        scope.first_refusal = errors.ExportError(message)
-        scope.first_refusal.__cause__ = error
-    raise scope.first_refusal
+        scope.findings.append(
+            Finding(line, "\n".join([f"{place}{cause}.", way_out, *(f"  {x}" for x in lines[-6:])]), error)
+        )
+    if is_scaler or scope.frame is None or len(scope.findings) >= _MAX_FINDINGS:
+        scope.stop_if_refused()
+
+
+def refuse(cause: str, way_out: str, at: Sequence[Line] = (), error: Exception | None = None) -> NoReturn:
+    """Do what `note` does, and raise the `ExportError` at once, chained to `error` if that caused it."""
+    note(cause, way_out, at, error)
+    RefusalScope.current().stop_if_refused()
+    raise AssertionError("a refusal always leaves a finding")

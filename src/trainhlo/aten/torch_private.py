@@ -8,7 +8,6 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._decomp import decomposition_table
@@ -91,6 +90,15 @@ def leaf_of_class(values: torch.Tensor, cls: type) -> torch.Tensor:
     return torch.Tensor._make_subclass(cls, values)
 
 
+def make_real(fake: torch.Tensor, real: torch.Tensor, cls: type) -> None:
+    """Make the Python object `fake` hold `real`'s data, as an instance of `cls`. Do not use `real` afterwards."""
+    theirs = vars(FakeTensor(FakeTensorMode(), torch.empty((), device="meta"), real.device)).keys()
+    attributes = {name: value for name, value in vars(fake).items() if name not in theirs}
+    torch._C._swap_tensor_impl(fake, real)
+    real.__class__, real.__dict__ = FakeTensor, vars(fake)
+    fake.__class__, fake.__dict__ = cls, attributes
+
+
 def fake_device(tensor: Any) -> torch.device:
     return tensor.fake_device
 
@@ -158,15 +166,28 @@ def enable_backend(backend: Any, enabled: bool) -> None:
 
 
 def tracing_overrides() -> list[tuple[Any, str, Any]]:
-    """List the private attributes to set while tracing, as (owner, attribute, value)."""
-    from torch.optim import asgd, radam
+    """List the private attributes of classes to set while tracing, as (class, attribute, value)."""
+    # Argument checks read the data, and do nothing but raise.
+    return [(torch.distributions.Distribution, "_validate_args", False)]
 
-    # An optimizer then skips its check that the parameters are on a GPU and the step counts beside them.
-    as_if_compiled = mock.patch.object(torch.compiler, "is_compiling", lambda: True)
+
+def branching_updates() -> list[tuple[dict[str, Any], str]]:
+    """List the optimizers' functions, as (namespace, name), that branch on the step count unless they are compiled."""
     return [
-        # Argument checks read the data, and do nothing but raise.
-        (torch.distributions.Distribution, "_validate_args", False),
-        # Only the capturable form of these two does not branch on the step count.
-        (asgd, "_single_tensor_asgd", as_if_compiled(asgd._single_tensor_asgd)),
-        (radam, "_single_tensor_radam", as_if_compiled(radam._single_tensor_radam)),
+        (vars(sys.modules["torch.optim.asgd"]), "_single_tensor_asgd"),
+        (vars(sys.modules["torch.optim.radam"]), "_single_tensor_radam"),
     ]
+
+
+def as_if_unwatched(pack: Callable[..., Any]) -> list[tuple[Any, str, Any]]:
+    """List the replacements that make a `TransformerEncoder` decide as in eager, and call `pack` on its fast path."""
+    return [
+        (torch.overrides, "has_torch_function", lambda _: False),
+        (torch, "_nested_tensor_from_mask_left_aligned", lambda *_: True),
+        (torch, "_nested_tensor_from_mask", pack),
+    ]
+
+
+def is_forward_mode_on() -> bool:
+    """Return whether forward-mode differentiation is running, as inside `torch.func.jvp`."""
+    return torch.autograd.forward_ad._current_level >= 0

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,41 +11,79 @@ import torch
 
 from trainhlo.artifact.state_names import FLAG, HYPER_PARAMETER, KEY, RNG, SLOT, STEPPED
 from trainhlo.aten import graph as g
-from trainhlo.aten import threefry
+from trainhlo.aten import threefry, torch_private
 from trainhlo.aten.convert import to_torch
 from trainhlo.aten.graph import Function, Node
 from trainhlo.aten.program import Program
-from trainhlo.aten.source import RefusalScope
+from trainhlo.aten.source import RefusalScope, user_level
 from trainhlo.capture.first_step import Joined, join_first_step, pair_results
+from trainhlo.capture.guards.arguments import check_apart_from_state
 from trainhlo.capture.guards.hidden_state import check_gradients
+from trainhlo.capture.leftovers import Leftovers
 from trainhlo.capture.session import Session, Trace
 from trainhlo.capture.trace.inputs import StateInput
 from trainhlo.eager import naming
 from trainhlo.eager.snapshot import Snapshot
 from trainhlo.eager.step_function import Step
 
+CheckOps = Callable[[Function, Mapping[int, str]], None]
 
-def capture(step: Step, composites: Any, seed: int) -> Program:
-    """Return the program of a step, or raise `ExportError`. Either way the user's objects end as they began."""
-    with Snapshot(step) as snapshot, RefusalScope(step.definition()):
+
+def capture(step: Step, composites: Any, seed: int, check_ops: CheckOps | None = None) -> Program:
+    """Return the program of a step, or raise `ExportError`. Either way the user's objects end as they began.
+
+    If the step is refused, `check_ops(function, module names)` may add to the reasons.
+    """
+    leftovers = Leftovers()
+    with leftovers.made_real():
+        return _capture(step, composites, seed, leftovers, check_ops)
+
+
+def _capture(step: Step, composites: Any, seed: int, leftovers: Leftovers, check_ops: CheckOps | None) -> Program:
+    with Snapshot(step) as snapshot, RefusalScope(step.definition()) as scope:
         # Find the state: each tensor and hyper-parameter of the step's objects becomes an input of the graph.
-        session = Session(step, snapshot, composites)
+        session = Session(step, snapshot, composites, leftovers)
 
         # Trace two calls, since optimizers create their slots in the first.
         first = session.trace()
         later = session.trace_again(first)
+        step.may_draw = bool(session.tracer.ordinals.count) or session.tracer.rng in session.graph.used
 
         # Guard. Writes, the clock and Python's state were watched during the calls; this needs their results.
         state = _needed_state(session, first, later)
-        pairs = pair_results(state, first, later)
-        check_gradients([node for pair in pairs for node in pair])
-
-        # Join the two traces. Only then is it known which inputs the step changes.
-        joined = join_first_step(session, state, pairs, first, later)
-        session.regions.check_all_matched()
-        changed = {piece.node for piece, result in zip(state, joined.results, strict=False) if result is not piece.node}
+        traces = (first, later)
+        results = [node for each in traces for node in (*(each.state[p] for p in state), *each.output_nodes) if node]
+        changed = {piece.node for piece in state if any(each.state[piece] is not piece.node for each in traces)}
+        check_gradients(results)
         session.tracer.assumptions.check_unchanged(changed)
+        check_apart_from_state(step, session.state, changed)
+        if scope.findings and check_ops:
+            inputs = (node for node in g.ancestors(results) if node.target == g.INPUT)
+            check_ops(Function(tuple(inputs), tuple(results)), _module_names(session))
+        scope.stop_if_refused()
+        _warn_of_lost_gradients(session, results)
+
+        # Join the two traces.
+        joined = join_first_step(session, state, pair_results(state, first, later), first, later)
+        session.regions.check_all_matched()
         return _program(session, joined, later.outputs, seed)
+
+
+def _warn_of_lost_gradients(session: Session, results: list[Node]) -> None:
+    """Warn of a micro-step: one that runs `backward()` for the sake of a later call, which the program would forget."""
+    leaves = session.tracer.real_tensors.leaves.values()
+    fakes = (each.grad for each in leaves if isinstance(each.grad, torch_private.FakeTensor))
+    gradients = set(map(session.tracer.memory.read_as_left, fakes))
+    if gradients and not session.has_updated and gradients.isdisjoint(g.ancestors(results)):
+        warnings.warn(
+            "the step computes gradients, and neither applies nor returns any of them. The program does not keep "
+            ".grad between calls: call optimizer.step() in the step, after a loop over the micro-batches.",
+            stacklevel=user_level(),
+        )
+
+
+def _module_names(session: Session) -> dict[int, str]:
+    return {id(found.value): found.path for found in session.heap.found if isinstance(found.value, torch.nn.Module)}
 
 
 def _needed_state(session: Session, *traces: Trace) -> list[StateInput]:
@@ -107,12 +147,14 @@ def _program(session: Session, joined: Joined, outputs: Any, seed: int) -> Progr
         Function((*(each.node for each in state), *session.batch), (*(each.result for each in state), *output_nodes)),
         {each.name: each.initial for each in state},
         outputs,
-        {id(found.value): found.path for found in session.heap.found if isinstance(found.value, torch.nn.Module)},
+        _module_names(session),
         aliases={p.name: [entry.name for entry in p.entries[1:] if not entry.is_attribute] for p in pieces},
         nonzero={p.name for p in pieces if p.node in assumptions.nonzero and not _is_harmless_at_zero(session, p)},
         # A carried tensor has no module or optimizer to ask, so the signature goes by its name.
         kinds={each.name: each.kind for each in described},
         owners={each.name: each.owner for each in described if each.owner},
+        overwrites=session.overwrites,
+        varying=(session.varying - {p.name for p in session.state if p.node in pinned}) | {each.name for each in state},
     )
 
 

@@ -17,13 +17,19 @@ from trainhlo.artifact.signature import TensorSpec
 from trainhlo.aten import graph as g
 from trainhlo.aten.evaluate import evaluate_all
 from trainhlo.aten.program import Program
-from trainhlo.aten.source import refuse
+from trainhlo.aten.source import refuse, user_level
 from trainhlo.eager.reference.call import Call
 from trainhlo.eager.tensors import norm, plain, widened
+from trainhlo.eager.usage import THREAD_WAY_OUT
 
 # A false alarm breaks a program that worked. So a difference must outlast more and more runs that measure the noise.
 _NUDGE_PAIRS = (2, 8)
 _MARGIN = 2
+_WAY_OUT = (
+    "The cause is unknown. Look for code that takes another path when it is traced (type(x) is Tensor, "
+    "is_compiling()), and for state outside Python, in a file or a C extension. If you find none, report this as a "
+    "bug of trainhlo; export(..., check=False) skips the comparison."
+)
 
 
 def check_call(program: Program, call: Call) -> None:
@@ -41,7 +47,9 @@ def check_call(program: Program, call: Call) -> None:
             )
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"
-        warnings.warn(f"the export could not check itself, so run trainhlo.verify on it ({reason})", stacklevel=2)
+        warnings.warn(
+            f"the export could not check itself, so run trainhlo.verify on it ({reason})", stacklevel=user_level()
+        )
         return
     errors = {
         spec.name: _error(spec, got.cpu(), call.expected[spec.name]) for spec, got in zip(specs, results, strict=True)
@@ -80,10 +88,7 @@ def _refuse(
     else:
         how = f"is off by {errors[name]:.3g}, where noise explains {call.tolerance(name):.3g}"
     others = f" (and {len(wrong) - 1} more)" if wrong[1:] else ""
-    refuse(
-        f"the traced step differs from eager PyTorch in call {call.runner.calls_taken + 1}: {name}{others} {how}",
-        "The cause is unknown. Look for code that takes another path when it is traced (type(x) is Tensor, "
-        "is_compiling()), and for state or work outside PyTorch's ops: in a file, a C extension or another thread. "
-        "If you find none, report this as a bug of trainhlo; export(..., check=False) skips the comparison.",
-        nodes[name].origin.stack,
-    )
+    cause = f"the traced step differs from eager PyTorch in call {call.runner.calls_taken + 1}: {name}{others} {how}"
+    if handed_over_at := call.runner.step.usage.handed_over_at:
+        refuse(f"the step hands work to another thread, and {cause}", THREAD_WAY_OUT, handed_over_at)
+    refuse(cause, _WAY_OUT, nodes[name].origin.stack)

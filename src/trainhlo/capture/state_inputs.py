@@ -60,7 +60,7 @@ class StateInputs:
             stand_in = self._tracer.real_tensors.stand_in(value)
             return StateInput([], stand_in.start, initial, stand_in.storage)
         node = self._tracer.graph.input(entry.name, Meta.of(initial))
-        self._tracer.assumptions.allow_pinning(node, initial)
+        self._tracer.assumptions.declare(node, initial, may_pin=True)
         return StateInput([], node, initial, known=float(value) if entry.kind == HYPER_PARAMETER else None)
 
     def adopt_new_slots(self) -> None:
@@ -76,6 +76,9 @@ class StateInputs:
             if _place(entry) not in by_place:
                 piece = by_place[_place(entry)] = StateInput(
                     [], tracer.graph.input(name, self.node_of(value).meta), None
+                )
+                tracer.assumptions.declare(
+                    piece.node, torch.zeros((), dtype=piece.node.meta.dtype).expand(piece.node.meta.shape)
                 )
                 if isinstance(value, torch.Tensor):
                     self._tensors[entry] = tracer.tensor_like(piece.node, value)

@@ -14,6 +14,7 @@ from trainhlo.hlo.jax_private import stablehlo
 from trainhlo.hlo.location import Origin
 
 _STATE_SHOWN = 12
+_CONSTANTS_SHOWN = 24
 
 
 def executed_ops(
@@ -54,6 +55,7 @@ def summarize(exported: ExportedStep) -> dict[str, Any]:
     return {
         "stablehlo_version": exported.stablehlo_version,
         **{role: list(map(dataclasses.asdict, getattr(signature, role))) for role in ("inputs", "outputs", "state")},
+        "constants": {path: _as_json(value) for path, value in exported.constants.items()},
         "state_bytes": sum(spec.nbytes for spec in signature.state),
         "reference_cases": len(exported.reference.cases) if exported.reference else 0,
         "flops": flops,
@@ -63,6 +65,12 @@ def summarize(exported: ExportedStep) -> dict[str, Any]:
         ],
         "ops": {name: dict(dtypes.most_common()) for name, dtypes in sorted(ops.items())},
     }
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_as_json, value))
+    return repr(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _types(values: Any) -> tuple[str, ...]:
@@ -112,6 +120,12 @@ def format_summary(summary: dict[str, Any]) -> str:
     ]
     if len(state) > _STATE_SHOWN:
         lines.append(f"  and {len(state) - _STATE_SHOWN} more, which --json lists")
+    # Shortest paths first: the user's own settings lie nearer to the step than those of the layers.
+    constants = sorted(summary["constants"].items(), key=lambda item: item[0].count("."))
+    lines.append(f"Constants: {len(constants)} Python values, frozen at export")
+    lines += table([(repr(path)[1:-1], repr(value)) for path, value in constants[:_CONSTANTS_SHOWN]])
+    if len(constants) > _CONSTANTS_SHOWN:
+        lines.append(f"  and {len(constants) - _CONSTANTS_SHOWN} more, which --json lists")
     lines.append("Composites:" if summary["composites"] else "Composites: none")
     lines += table(
         [

@@ -16,7 +16,5 @@ def plain_kernels() -> Iterator[None]:
         for backend in (torch.backends.mkldnn, torch.backends.cudnn):
             stack.callback(torch_private.enable_backend, backend, backend.enabled)
             torch_private.enable_backend(backend, False)
-        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         yield

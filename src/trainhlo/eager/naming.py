@@ -17,7 +17,9 @@ from trainhlo.artifact import tree
 from trainhlo.artifact.state_names import BUFFER, HYPER_PARAMETER, PARAMETER, RNG, SLOT
 from trainhlo.aten import torch_private
 from trainhlo.aten.graph import SymbolicNumber
+from trainhlo.eager.heap_links import instance_dict
 from trainhlo.eager.heap_walk import Found, HeapWalk
+from trainhlo.eager.usage import Usage
 from trainhlo.errors import ExportError
 
 _ALWAYS_REAL = ("lr", "momentum", "weight_decay")
@@ -66,6 +68,12 @@ def entries(objects: Mapping[str, Any]) -> dict[str, Entry]:
             raise ExportError(f"state[{key!r}] is a scheduler, which runs on the host. {SCHEDULER_WAY_OUT}")
         elif not isinstance(value, Optimizer):
             loose = [each for each in _nested(key, None, key, objects, key) if isinstance(each.get(), torch.Tensor)]
+            held = instance_dict(value).items()
+            if not loose and (inner := next((name for name, each in held if isinstance(each, Optimizer)), None)):
+                raise ExportError(
+                    f"state[{key!r}] is a {type(value).__name__}, which wraps an optimizer and is none itself: "
+                    f"give its attribute .{inner} instead"
+                )
             if not loose:
                 raise ExportError(
                     f"state[{key!r}] is a {type(value).__name__}: give modules, optimizers, tensors, "
@@ -211,7 +219,7 @@ def named_state(objects: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return named
 
 
-def discover(step_fn: Callable[..., Any]) -> tuple[dict[str, Any], set[str]]:
+def discover(step_fn: Callable[..., Any], usage: Usage) -> tuple[dict[str, Any], set[str]]:
     """Find a step's state when `state=` is left out.
 
     Returns the modules, optimizers and loose tensors that the step can reach, by key, and the keys of those tensors.
@@ -224,10 +232,13 @@ def discover(step_fn: Callable[..., Any]) -> tuple[dict[str, Any], set[str]]:
                 return True
         return False
 
-    heap = HeapWalk(step_fn, {})
+    heap = HeapWalk(step_fn, {}, usage)
+    in_the_open = [found for found in heap.found if not found.is_hidden]
     objects: dict[str, Any] = {}
     paths: dict[str, str] = {}
-    candidates = [each for each in heap.found if isinstance(each.value, (Module, Optimizer)) and each.value is not root]
+    candidates = [
+        each for each in in_the_open if isinstance(each.value, (Module, Optimizer)) and each.value is not root
+    ]
     outermost = [each for each in candidates if isinstance(each.value, Optimizer) or not is_within(each)]
     for found in outermost:
         if any(found.value is not other.value and _contains(other.value, found.value) for other in outermost):
@@ -241,8 +252,9 @@ def discover(step_fn: Callable[..., Any]) -> tuple[dict[str, Any], set[str]]:
     covered = {id(entry.get()) for entry in entries(objects).values() if not is_unclaimed(entry, objects)}
     loose = {
         found.path: found.value
-        for found in heap.tensors()
-        if id(found.value) not in covered and found.path not in objects and found.path != RNG and _is_named(found, root)
+        for found in in_the_open
+        if isinstance(found.value, torch.Tensor) and id(found.value) not in covered
+        if found.path not in objects and found.path != RNG and _is_named(found, root)
     }
     return objects | loose, set(loose)
 

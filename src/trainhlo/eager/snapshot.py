@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import array
 import collections
+import contextlib
+import contextvars
+import ctypes
 import functools
 import itertools
 import operator
+import queue
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from trainhlo.artifact import tree
 from trainhlo.aten import torch_private
-from trainhlo.eager import heap_walk, naming
-from trainhlo.eager.heap_walk import UNSET, HeapWalk
+from trainhlo.aten.graph import SymbolicNumber
+from trainhlo.eager import heap_links, naming
+from trainhlo.eager.heap_links import UNSET, Link, Via
+from trainhlo.eager.heap_walk import Found
 from trainhlo.eager.step_function import Step
-from trainhlo.eager.tensors import identity, unusable
+from trainhlo.eager.tensors import identity, is_same, plain, unusable
 
 Undo = Callable[[], Any]
 
@@ -26,19 +34,23 @@ class Snapshot:
     """A step's containers, attributes, variables, gradients and generators as they are now.
 
     `put_back` may be called many times, and is called at the end of a `with` block. Tracing never writes to a real
-    tensor, so the values of the state and its gradients are copied only `with_values`.
+    tensor, so the values of the state and its gradients are copied only `with_values`. `copies` has those, by state
+    name, that the caller has made already.
     """
 
-    def __init__(self, step: Step, *, with_values: bool = False) -> None:
-        self.heap = HeapWalk(step.function, step.objects)
-        self._undo = [*_keep_torch_settings(), _keep_container(step.objects)]
-        for found in self.heap.found:
-            self._undo += self._keep(found.value)
+    def __init__(
+        self, step: Step, *, with_values: bool = False, copies: Mapping[str, torch.Tensor] | None = None
+    ) -> None:
+        self.heap, self._usage = step.walk(), step.usage
+        self._settings = [*_keep_torch_settings(step), _keep_container(step.objects)]
+        self._undo = [(found, list(self._keep(found))) for found in self.heap.found]
+        self._values: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}  # the tensor, its data, a copy
+        self._own: set[int] | None = None  # the objects that the step may have changed, if another thread is alive
         if with_values:
-            tensors = [entry.get() for entry in naming.entries(step.objects).values()]
-            tensors += [found.value.grad for found in self.heap.tensors() if found.value.is_leaf]
-            usable = {id(each): each for each in tensors if isinstance(each, torch.Tensor) and not unusable(each)}
-            self._undo += map(_keep_value, usable.values())
+            for name, entry in naming.entries(step.objects).items():
+                self.keep_value(entry.get(), (copies or {}).get(name))
+            for found in self.heap.tensors():
+                self.keep_value(found.value.grad if found.value.is_leaf else None)
 
     def __enter__(self) -> Snapshot:
         return self
@@ -49,40 +61,122 @@ class Snapshot:
     def add_leaf(self, tensor: torch.Tensor) -> None:
         """Also keep the gradient of a tensor that the heap walk may have missed, and that tracing has just met."""
         gradient = None if isinstance(tensor.grad, torch_private.FakeTensor) else tensor.grad
-        self._undo.append(functools.partial(setattr, tensor, "grad", gradient))
+        self._settings.append(functools.partial(setattr, tensor, "grad", gradient))
+
+    def keep_value(self, tensor: Any, copy: torch.Tensor | None = None) -> None:
+        """Also keep the values of a real tensor. Anything else is ignored."""
+        is_real = isinstance(tensor, torch.Tensor) and not isinstance(tensor, torch_private.FakeTensor)
+        if is_real and id(tensor) not in self._values and not unusable(tensor):
+            memory = plain(tensor).data
+            fits = copy is not None and (copy.dtype, copy.device) == (memory.dtype, memory.device)
+            self._values[id(tensor)] = (tensor, memory, copy if copy is not None and fits else memory.clone())
+
+    def overwritten(self) -> list[Found]:
+        """List the tensors that no longer have the values that were kept."""
+        kept = ((found, self._values.get(id(found.value))) for found in self.heap.tensors())
+        return [found for found, values in kept if values and not is_same(*values[1:])]
 
     def put_back(self) -> None:
-        """Make everything as it was when the snapshot was taken."""
-        for undo in reversed(self._undo):  # so that the earliest record of an object wins
+        """Make everything as it was when the snapshot was taken, except what only another thread can have changed."""
+        for tensor, memory, copy in self._values.values():
+            if identity(tensor) != identity(memory):
+                tensor.data = memory
+            if not is_same(memory, copy):  # an expanded or read-only tensor cannot be written to
+                memory.copy_(copy)
+        places = self.heap.the_steps()
+        self._own = None if places is None else {id(found.value) for found in places}
+        # In reverse, so that the earliest record of an object wins.
+        undos = [undo for found, own in self._undo if self._own is None or id(found.value) in self._own for undo in own]
+        for undo in (*reversed(self._settings), *reversed(undos)):
             undo()
 
-    def _keep(self, value: Any) -> Iterator[Undo]:
-        if isinstance(value, (dict, list, set, collections.deque, bytearray)):
+    def _keep(self, found: Found) -> Iterator[Undo]:
+        value, links = found.value, self.heap.links
+        if isinstance(value, (list, collections.deque)) and found.link.label in self._usage.names_of_others:
+            yield _keep_container(value, self._with_newcomers)
+        elif isinstance(value, (dict, list, set, collections.deque, bytearray)):
             yield _keep_container(value)
-        elif isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= heap_walk.MAX_ARRAY_BYTES:
+        elif isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= heap_links.MAX_ARRAY_BYTES:
             yield functools.partial(np.copyto, value, value.copy())
-        elif generator := heap_walk.generator_state(value):
+        elif generator := heap_links.generator_state(value):
             yield functools.partial(generator[1], generator[0])
         elif isinstance(value, types.FunctionType):
-            for cell in value.__closure__ or ():
-                if (held := heap_walk.cell_value(cell)) is not UNSET:
-                    yield functools.partial(setattr, cell, "cell_contents", held)
-            yield from (keep_names(namespace, names) for _, namespace, names in self.heap.global_names(value))
-        elif isinstance(value, type) and self.heap.is_users(value):
-            yield functools.partial(_reset_class, value, dict(vars(value)))
+            variables = [_keep_cell(cell) for cell in value.__closure__ or ()]
+            variables += [keep_names(namespace, names) for _, namespace, names in links.global_names(value)]
+            yield lambda: [undo() for undo in variables if self._is_own(value, Link(Via.CELL, "", None))]
+        elif isinstance(value, type) and links.is_users(value):
+            yield self._keep_attributes(value, lambda: dict(vars(value)), setattr, delattr)
         elif isinstance(value, torch.Tensor) and value.is_leaf and not isinstance(value, torch_private.FakeTensor):
             yield functools.partial(_reset_leaf, value, value.requires_grad, value.grad)
             for name, hooks in torch_private.gradient_hooks(value).items():
                 if not hooks:
                     yield lambda name=name: (torch_private.gradient_hooks(value)[name] or {}).clear()  # type: ignore[misc]
-        if self.heap.is_open(value):
+        elif undo := _keep_built_in(value, self._usage.has_company):
+            yield undo
+        if links.is_open(value):
             stores = torch_private.module_stores(value) if isinstance(value, torch.nn.Module) else ()
-            yield from (
-                _keep_container(each) for each in (heap_walk.instance_dict(value), *stores) if isinstance(each, dict)
-            )
-            yield from (
-                functools.partial(object.__setattr__, value, *slot) for slot in heap_walk.slot_values(value).items()
-            )
+            yield from (_keep_container(each) for each in stores if isinstance(each, dict))
+            yield _keep_container(heap_links.instance_dict(value), functools.partial(self._with_others_work, value))
+            if heap_links.slot_values(value):
+                slots = functools.partial(heap_links.slot_values, value)
+                yield self._keep_attributes(value, slots, object.__setattr__, object.__delattr__)
+
+    def _is_own(self, holder: Any, link: Link) -> bool:
+        return self._own is None or self._usage.touches(holder, link)
+
+    def _keep_attributes(self, holder: Any, read: Callable[[], dict[str, Any]], assign: Any, delete: Any) -> Undo:
+        saved = read()
+
+        def reset() -> None:
+            now = read()
+            for name in saved.keys() | now.keys():
+                old, new = saved.get(name, UNSET), now.get(name, UNSET)
+                if old is not new and self._is_own(holder, Link(Via.ATTRIBUTE, name, new)):
+                    delete(holder, name) if old is UNSET else assign(holder, name, old)
+
+        return reset
+
+    def _with_others_work(self, holder: Any, saved: list[Any], now: list[Any]) -> list[Any]:
+        """Return an object's saved attributes, with the present values of those that the step does not use."""
+        old, new = (dict(zip(each[::2], each[1::2], strict=True)) for each in (saved, now))
+        links = (Link(Via.ATTRIBUTE, name, new.get(name)) for name in old | new)
+        kept = {link.label: (old if self._is_own(holder, link) else new).get(link.label, UNSET) for link in links}
+        return [each for pair in kept.items() if pair[1] is not UNSET for each in pair]
+
+    def _with_newcomers(self, saved: list[Any], now: list[Any]) -> list[Any]:
+        """Return the saved items of a list that another thread uses too, and those that it may have added."""
+        old, traced = set(map(id, saved)), (torch_private.FakeTensor, SymbolicNumber)
+        added = [each for each in now if id(each) not in old and not tree.leaves(each, of=traced)]
+        return saved if self._own is None else saved + added
+
+
+def _keep_cell(cell: types.CellType) -> Undo:
+    held = heap_links.cell_value(cell)
+    return lambda: held is UNSET or setattr(cell, "cell_contents", held)
+
+
+def _keep_built_in(value: Any, has_company: bool) -> Undo | None:
+    if isinstance(value, heap_links.C_DATA):
+        return functools.partial(ctypes.memmove, ctypes.addressof(value), bytes(value), ctypes.sizeof(value))
+    if isinstance(value, array.array):
+        return functools.partial(value.__setitem__, slice(None), value[:])
+    if isinstance(value, heap_links.CACHED_FUNCTION) and not value.cache_info().currsize:
+        return value.cache_clear
+    if isinstance(value, contextvars.ContextVar):
+        with contextlib.suppress(LookupError):
+            return functools.partial(value.set, value.get())
+    if isinstance(value, queue.SimpleQueue) and not has_company:  # it shows its items only by giving them up
+        items = _refill(value, None)
+        return functools.partial(_refill, value, items)
+    return None
+
+
+def _refill(waiting: queue.SimpleQueue[Any], items: Collection[Any] | None) -> list[Any]:
+    """Replace a queue's items by `items`, or else by themselves. Return those that it had."""
+    taken = [waiting.get() for _ in range(waiting.qsize())]
+    for item in taken if items is None else items:
+        waiting.put(item)
+    return taken
 
 
 def keep_names(namespace: dict[str, Any], names: Iterable[str]) -> Undo:
@@ -99,56 +193,53 @@ def keep_names(namespace: dict[str, Any], names: Iterable[str]) -> Undo:
     return rebind
 
 
-def _keep_torch_settings() -> Iterator[Undo]:
+def _keep_torch_settings(step: Step) -> Iterator[Undo]:
     yield functools.partial(torch.set_grad_enabled, torch.is_grad_enabled())
-    yield functools.partial(torch.set_rng_state, torch.get_rng_state())
-    if torch.cuda.is_initialized():
-        yield functools.partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+    if not step.usage.spares_generator():
+        yield functools.partial(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_initialized():
+            yield functools.partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
 
 
-def _keep_value(tensor: torch.Tensor) -> Undo:
-    memory, value = tensor.data, tensor.detach().clone()
+def _keep_container(container: Any, merge: Callable[[list[Any], list[Any]], list[Any]] | None = None) -> Undo:
+    """Return the function that refills a container with its present contents, or with `merge(those, its later ones)`.
 
-    def refill() -> None:
-        if identity(tensor) != identity(memory):
-            tensor.data = memory
-        if 0 not in memory.stride() or not torch.equal(memory, value):  # an expanded tensor cannot be written to
-            memory.copy_(value)
-
-    return refill
-
-
-def _keep_container(container: Any) -> Undo:
-    """Return the function that refills a container. It avoids a subclass's methods, which may do more."""
+    It avoids a subclass's methods, which may do more. A dict's contents are its keys and values in turn.
+    """
     bases = (collections.OrderedDict, dict, list, set, collections.deque, bytearray)
     base: Any = next(cls for cls in bases if isinstance(container, cls))
+    is_dict = issubclass(base, dict)
 
     def contents() -> list[Any]:
-        is_dict = issubclass(base, dict)
         return list(itertools.chain.from_iterable(base.items(container)) if is_dict else base.__iter__(container))
 
     saved = contents()
 
     def refill() -> None:
         now = contents()
-        if len(now) == len(saved) and all(map(operator.is_, now, saved)):
+        if _are_same(now, saved) or _are_same(now, wanted := merge(saved, now) if merge else saved):
             return
-        base.clear(container)
-        if issubclass(base, dict):
-            for key, item in zip(saved[::2], saved[1::2], strict=True):
+        if not is_dict:
+            base.clear(container)
+            (set.update if base is set else base.extend)(container, wanted)
+            return
+        # Another thread may be reading, so keys stay where they can.
+        keys, kept = wanted[::2], set(map(id, wanted[::2]))
+        staying = [key for key in now[::2] if id(key) in kept]
+        is_in_order = _are_same(staying, keys[: len(staying)])
+        for key in now[::2]:
+            if id(key) not in kept or not is_in_order:
+                base.__delitem__(container, key)
+        present = dict(zip(map(id, now[::2]), now[1::2], strict=True))
+        for key, item in zip(keys, wanted[1::2], strict=True):
+            if present.get(id(key), UNSET) is not item or not base.__contains__(container, key):
                 base.__setitem__(container, key, item)
-        else:
-            (set.update if base is set else base.extend)(container, saved)
 
     return refill
 
 
-def _reset_class(cls: type, saved: dict[str, Any]) -> None:
-    for name, value in list(vars(cls).items()):
-        if name not in saved:
-            delattr(cls, name)
-        elif value is not saved[name]:
-            setattr(cls, name, saved[name])
+def _are_same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def _reset_leaf(tensor: torch.Tensor, requires_grad: bool, grad: torch.Tensor | None) -> None:

@@ -16,6 +16,8 @@ from trainhlo.artifact.nesting import flatten, nesting_of
 from trainhlo.artifact.state_names import owner_of
 from trainhlo.aten.source import Line
 from trainhlo.eager import naming
+from trainhlo.eager.heap_walk import HeapWalk
+from trainhlo.eager.usage import Usage
 from trainhlo.errors import ExportError
 
 
@@ -32,12 +34,22 @@ class Step:
     kwargs: dict[str, Any]
     arg_names: tuple[str, ...]
     objects: dict[str, Any]
+    usage: Usage
     optional: set[str] = field(default_factory=set)  # keys of `objects` that are state only if the step uses them
     carried: tuple[Any, ...] = ()
     carried_names: tuple[str, ...] = ()
+    may_draw: bool = True  # until tracing has shown that it draws no random numbers
 
     @classmethod
-    def of(cls, function: Any, args: Any, kwargs: Any, objects: Mapping[str, Any] | None, carry: int = 0) -> Step:
+    def of(
+        cls,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        objects: Mapping[str, Any] | None,
+        carry: int = 0,
+        usage: Usage | None = None,
+    ) -> Step:
         """Check the arguments of `export`, and find the step's objects if `objects` is None."""
         if not callable(function):
             raise ExportError(f"step_fn is a {type(function).__name__}: pass the function that takes one step")
@@ -50,9 +62,9 @@ class Step:
         for leaf in tree.leaves((args, kwargs or {})):
             if not isinstance(leaf, torch.Tensor):
                 raise ExportError(f"the example batch holds a {type(leaf).__name__}: pass torch tensors to export")
-        names = _argument_names(function, len(args))
-        found, optional = naming.discover(function) if objects is None else (dict(objects), set())
-        step = cls(function, tuple(args[carry:]), dict(kwargs or {}), names[carry:], found, optional)
+        names, usage = _argument_names(function, len(args)), usage or Usage()
+        found, optional = naming.discover(function, usage) if objects is None else (dict(objects), set())
+        step = cls(function, tuple(args[carry:]), dict(kwargs or {}), names[carry:], found, usage, optional)
         if carry:
             step._carry(tuple(args[:carry]), names[:carry], only_what_is_used=objects is None)
         return step
@@ -81,8 +93,20 @@ class Step:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Take one step on a batch, and return its outputs."""
-        if not self.carried:
-            return self.function(*args, **kwargs)
+        with self.usage.watching():
+            return self._call_with_carried(args, kwargs) if self.carried else self.function(*args, **kwargs)
+
+    def named_arguments(self) -> dict[str, torch.Tensor]:
+        """Return the example's tensors by their paths, such as `batch.x`."""
+        named: dict[str, torch.Tensor] = {}
+        given = dict(zip(self.arg_names, self.args, strict=True)) | self.kwargs
+        tree.walk(given, lambda path, leaf: named.update({".".join(map(str, path)): leaf}))
+        return named
+
+    def walk(self) -> HeapWalk:
+        return HeapWalk(self.function, self.objects, self.usage)
+
+    def _call_with_carried(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         names, count = iter(self.carried_names), len(self.carried)
         results = self.function(*tree.map_leaves(lambda _: self.objects[next(names)], self.carried), *args, **kwargs)
         if count == 1 and (not isinstance(results, (tuple, list)) or _same_nesting(results, self.carried[0])):

@@ -12,9 +12,10 @@ from trainhlo.aten.functionalize.views import Geometry
 
 def identity(tensor: torch.Tensor) -> Any:
     """Return a key that is equal for tensors that show the same memory in the same way, as `p` and `p.data` do."""
-    if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor) or not tensor.data_ptr():
-        return id(tensor)
-    return tensor.device, tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype
+    with torch_private.without_function_modes():
+        if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor) or not tensor.data_ptr():
+            return id(tensor)
+        return tensor.device, tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
 def span(tensor: torch.Tensor) -> int:
@@ -45,6 +46,26 @@ def like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         tensor = values if type(original) is torch.Tensor else torch_private.leaf_of_class(values, type(original))
         vars(tensor).update(vars(original))
         return tensor.requires_grad_(original.requires_grad)
+
+
+def reached_leaves(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """List the tensors to whose `.grad` a backward pass through this one would add."""
+    leaves, seen, pending = [], set(), [tensor.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += (each for each, _ in node.next_functions)
+            leaves += [node.variable] if hasattr(node, "variable") else []
+    return leaves
+
+
+def is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Return whether two tensors of one shape and dtype have the same values, NaNs included."""
+    return first.equal(second) or (
+        first.is_floating_point()
+        and bool(first.sum().isnan())
+        and bool(((first == second) | (first.isnan() & second.isnan())).all())
+    )
 
 
 def is_inexact(tensor: torch.Tensor) -> bool:

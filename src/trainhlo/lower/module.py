@@ -15,7 +15,7 @@ import torch
 
 from trainhlo.aten import graph as g
 from trainhlo.aten.program import Program
-from trainhlo.aten.source import RefusalScope, own_line, refuse
+from trainhlo.aten.source import own_line, refuse, user_level
 from trainhlo.hlo import ir
 from trainhlo.hlo.inline import inline_calls
 from trainhlo.hlo.jax_private import constants_embedded, mlir, module_of
@@ -27,15 +27,8 @@ def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_me
     """Return a program as MLIR bytecode. Raises one `ExportError` that lists every op without a lowering."""
     interpreter = Interpreter(lowerings)
 
-    def trace(function: g.Function) -> Any:
-        def step(*arrays: Any) -> tuple[Any, ...]:
-            return tuple(interpreter.run(function, arrays))
-
-        return jax.jit(step, keep_unused=True).trace(*(spec_of(each.meta) for each in function.parameters))
-
     with _jax_settings():
-        traced = [trace(program.function)]
-        traced += (trace(region.body) for region in interpreter.regions)  # the list grows by nested regions
+        traced = _traced(interpreter, program.function)
         if interpreter.failures:
             _refuse_unsupported(interpreter.failures, program.module_names)
         modules = [module_of(each.lower(lowering_platforms=("cpu",))) for each in traced]
@@ -44,7 +37,7 @@ def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_me
             f"lowerings= has {', '.join(unused)}, which matches no op in the step. Check the overload. An op that "
             "PyTorch runs as other ops (aten.linear as aten.addmm) or that works in place needs the key of those ops "
             "or of its out-of-place form.",
-            stacklevel=3,  # the caller of export
+            stacklevel=user_level(),
         )
     nodes = interpreter.nodes if with_metadata else {}
     names = {index: metadata.location_name(node, program.module_names) for index, node in nodes.items()}
@@ -55,6 +48,31 @@ def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_me
     with modules[0].context, mlir.Location.unknown():
         _link_composites(modules[0], interpreter.regions, [_bytecode(body) for body in modules[1:]])
         return _bytecode(modules[0])
+
+
+def check_ops(
+    lowerings: Mapping[Any, Callable[..., Any]], function: g.Function, module_names: Mapping[int, str]
+) -> None:
+    """Refuse the ops that `lower` would refuse, in the graph of a step that is refused for another reason."""
+    interpreter = Interpreter(lowerings)
+    with _jax_settings():
+        _traced(interpreter, function)
+    if failures := [each for each in interpreter.failures if not isinstance(each[0].target, str)]:
+        _refuse_unsupported(failures, module_names)
+
+
+def _traced(interpreter: Interpreter, main: g.Function) -> list[Any]:
+    """Trace a function and then each of its regions with JAX."""
+
+    def trace(function: g.Function) -> Any:
+        def step(*arrays: Any) -> tuple[Any, ...]:
+            return tuple(interpreter.run(function, arrays))
+
+        return jax.jit(step, keep_unused=True).trace(*(spec_of(each.meta) for each in function.parameters))
+
+    traced = [trace(main)]
+    traced += (trace(region.body) for region in interpreter.regions)  # the list grows by nested regions
+    return traced
 
 
 @contextlib.contextmanager
@@ -147,5 +165,4 @@ def _refuse_unsupported(failures: list[tuple[g.Node, str]], module_names: Mappin
     lines.append(
         f"Give each a JAX function of its arguments: trainhlo.export(..., lowerings={{torch.ops.{example}: fn}})."
     )
-    with RefusalScope():
-        refuse(cause, "\n".join(lines), failures[0][0].origin.stack)
+    refuse(cause, "\n".join(lines), failures[0][0].origin.stack)

@@ -1,6 +1,6 @@
 """Defines the callable that trains. It checks each call, runs the executable, and names and nests the results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,8 @@ class CompiledStep:
         executable: The runtime's own callable on flat arrays.
     """
 
-    def __init__(self, signature: Signature, executable: Executable) -> None:
-        self.signature = signature
+    def __init__(self, signature: Signature, executable: Executable, watch: Callable[[], None] | None = None) -> None:
+        self.signature, self._watch = signature, watch
         self.executable = executable
         self._names = [spec.name for spec in signature.state]
         self._device_types: tuple[type, ...] = tuple(getattr(executable, "array_types", ()))
@@ -42,6 +42,8 @@ class CompiledStep:
             ArgumentError: A name, the nesting, a shape or a dtype is wrong. Nothing has run then.
             CompileError: The runtime returned other results than the signature lists.
         """
+        if self._watch:
+            self._watch()
         signature = self.signature
         values = signature.flatten_state(state)
         inputs = signature.flatten_inputs(args, kwargs)

@@ -59,7 +59,7 @@ class Recorder(torch_private.PlainDispatchMode):
     def tensor_like(self, node: Node, like: torch.Tensor) -> torch.Tensor:
         """Make a fake tensor whose value is `node`, with `like`'s strides unless its elements overlap."""
         with torch_private.without_modes():
-            if 0 in like.stride():
+            if Geometry.of(like).may_repeat():
                 return self.tensor(node, like.device)
             return self.memory.allocate(torch_private.fake_strided(self.fake_mode, like), node)
 
@@ -96,6 +96,8 @@ class Recorder(torch_private.PlainDispatchMode):
                 return unroll_foreach(method, args, kwargs)
         if op is aten.native_batch_norm.default:
             return self._batch_norm(*args, **kwargs)
+        if op is aten._reshape_alias.default and not isinstance(args[0], torch_private.FakeTensor):
+            op, args = aten.view.default, args[:2]  # its strides are for the real tensor, which a fake may not share
         op = _LAZY_VIEWS.get(op) or _HIDDEN_VIEWS.get(op) or op
         if torch.Tag.inplace_view in op.tags:
             return self._change_geometry(op, args, kwargs)

@@ -45,6 +45,7 @@ class Memory:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.storages: dict[int, Storage] = {}
+        self.accesses: list[tuple[Storage, bool]] | None = None  # if a list: each read, and each write as True
 
     def knows(self, fake: torch.Tensor) -> bool:
         return torch_private.storage_id(fake) in self.storages
@@ -68,11 +69,20 @@ class Memory:
 
     def read(self, fake: torch.Tensor) -> Node:
         """Return the node that is a fake tensor's present value."""
+        if self.accesses is not None:
+            self.accesses.append((self.storage(fake), False))
         return self._read(self.storage(fake), Geometry.of(fake))
+
+    def read_as_left(self, fake: torch.Tensor) -> Node:
+        """Return a fake tensor's value after tracing, when reads are no longer reported."""
+        self.storage(fake).on_read = None
+        return self.read(fake)
 
     def write(self, fake: torch.Tensor, value: Node) -> None:
         """Make `value` a fake tensor's value, and update each tensor that it is a view of."""
         storage, geometry = self.storage(fake), Geometry.of(fake)
+        if self.accesses is not None:
+            self.accesses.append((storage, True))
         values = {geometry: value} | self._untouched_siblings(storage, geometry)
         while geometry != storage.root:
             view, (geometry, steps) = geometry, self._parent(storage, geometry)

@@ -12,13 +12,13 @@ from collections.abc import Iterable
 import torch
 
 from trainhlo.aten.functionalize.storage import Storage
-from trainhlo.aten.source import refuse
+from trainhlo.aten.source import note
 from trainhlo.capture.trace.dispatch_mode import Tracer
 from trainhlo.capture.trace.inputs import StateInput
 from trainhlo.capture.trace.real_tensors import StandIn
 from trainhlo.eager.heap_walk import HeapWalk
 from trainhlo.eager.step_function import Step
-from trainhlo.eager.tensors import addresses, identity
+from trainhlo.eager.tensors import addresses, identity, may_repeat
 
 
 class AliasingGuard:
@@ -40,15 +40,21 @@ class AliasingGuard:
             self.ever_written.add(each.storage)
             if each.start not in declared:
                 what = f"the tensor {each.path}" if each.path else f"a tensor of shape {tuple(each.real.shape)}"
-                refuse(
+                note(
                     f"the step changes {what}, which is not part of the state",
                     'Name it, or the module that owns it: trainhlo.export(..., state={..., "name": tensor}).',
                     changed_at.stack,
                 )
             self._check_arrays(each)
+            if each.storage.written_at and may_repeat(each.real):
+                note(
+                    f"the step writes to {each.path or 'a tensor'}, whose elements share memory",
+                    "Make it a clone() before the export.",
+                    changed_at.stack,
+                )
         for pair in _overlapping([each for each in lasting if each.storage.written_at or each.start in self._read]):
             if written_at := pair[0].storage.written_at or pair[1].storage.written_at:
-                refuse(
+                note(
                     f"{' and '.join(each.path or 'another tensor' for each in pair)} share memory, "
                     "and the step writes to it",
                     "Keep one of them, and take the view inside the step; or clone() the other.",
@@ -56,7 +62,7 @@ class AliasingGuard:
                 )
         for storage, name in self._handed_over.items():
             if storage.written_at:
-                refuse(
+                note(
                     f"{name} is left sharing memory with a tensor that the next call writes to",
                     "Store a clone(), or update it in place with copy_().",
                     storage.written_at.stack,
@@ -66,7 +72,7 @@ class AliasingGuard:
         own = addresses(written.real)
         for path, array in self._tracer.real_tensors.arrays.items():
             if max(own.start, array.start) < min(own.stop, array.stop):
-                refuse(
+                note(
                     f"the NumPy array {path} shares memory with {written.path}, which the step changes",
                     "Use the tensor itself, or make the array a copy.",
                 )
@@ -91,13 +97,13 @@ class AliasingGuard:
     def _check_old_references(self, rebound: dict[Storage | None, StateInput]) -> None:
         """Refuse a second reference to rebound state: in eager it would keep the old value."""
         names = {entry.name for piece in self._state for entry in piece.entries}
-        for path, (_, found) in HeapWalk(self._step.function, self._step.objects).places.items():
+        for path, (_, found) in self._step.walk().places.items():
             earlier, tensor = self._heap.places.get(path), found.value
             is_old = earlier is not None and earlier[1].value is tensor and isinstance(tensor, torch.Tensor)
             if is_old and path not in names and identity(tensor) in self._tracer.real_tensors.stand_ins:
                 piece = rebound.get(self._tracer.storage_of(tensor))
                 if piece is not None and piece.node in self._read:
-                    refuse(
+                    note(
                         f"the step rebinds {piece.name}, while {path} goes on referring to the old tensor",
                         f"Update {piece.name} in place, or make {path} a clone().",
                     )

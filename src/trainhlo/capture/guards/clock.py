@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from trainhlo.aten.source import refuse, written_by
+from trainhlo.aten import per_thread
+from trainhlo.aten.source import note, refuse, written_by
 from trainhlo.capture.trace.position import Position
 from trainhlo.eager.heap_walk import HeapWalk
 
@@ -22,10 +23,13 @@ _COUNTERS = ("time", "monotonic", "perf_counter", "process_time", "thread_time",
 # These read the clock unless they are given more arguments than this.
 _CALENDARS = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
 _NUMPY_GENERATORS = ("RandomState", "SeedSequence", "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
-_PASS_THROUGH = ("random", "secrets", "uuid", __name__)  # modules that draw for their caller
+_PASS_THROUGH = ("random", "secrets", "uuid", per_thread.__name__, __name__)  # modules that call for their caller
+_WAY_OUT = "Do that in your loop, and pass what the step needs of it as a tensor argument."
 
 
-def _guard(position: Position, original: Any, cause: str, applies: Callable[..., bool] = lambda *_, **__: True) -> Any:
+def _guard(
+    position: Position, original: Any, cause: str, applies: Callable[..., bool] = lambda *_, **__: True, how: Any = note
+) -> Any:
     """Wrap a function so that it refuses the step if the user's own code calls it while `applies` holds."""
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -33,7 +37,7 @@ def _guard(position: Position, original: Any, cause: str, applies: Callable[...,
         while caller.f_globals.get("__name__") in _PASS_THROUGH and caller.f_back:
             caller = caller.f_back
         if written_by(caller.f_code.co_filename) == "user" and position.is_in_step() and applies(*args, **kwargs):
-            refuse(cause, "Do that in your loop, and pass what the step needs of it as a tensor argument.")
+            how(cause, _WAY_OUT)
         return original(*args, **kwargs)
 
     return guarded
@@ -43,7 +47,9 @@ def guarded_next(position: Position, heap: HeapWalk) -> Any:
     """Return a `next` that refuses to advance an iterator which outlives the call, such as a data loader's."""
     lasting = {id(found.value) for found in heap.found}
     cause = "the step advances an iterator, which the program would not do"
-    return _guard(position, next, cause, lambda source, *_: id(source) in lasting)
+    return _guard(
+        position, next, cause, lambda source, *_: id(source) in lasting, refuse
+    )  # at once, or an item is lost
 
 
 def replacements(position: Position) -> list[tuple[Any, str, Any]]:
@@ -82,11 +88,27 @@ def _passing_for(cls: type, construct: Callable[..., Any], methods: dict[str, An
     """Make a subclass that stands in for a built-in class, which cannot itself be patched."""
 
     class PassesFor(type):
+        def __new__(metaclass, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
+            if any(
+                isinstance(base, metaclass) for base in bases
+            ):  # a class that is defined meanwhile gets the real base
+                return type(name, tuple(cls if base is stand_in else base for base in bases), members)
+            return super().__new__(metaclass, name, bases, members)
+
         def __instancecheck__(self, instance: Any) -> bool:
-            return isinstance(instance, cls) if self is stand_in else super().__instancecheck__(instance)
+            return isinstance(instance, cls)
+
+        def __subclasscheck__(self, subclass: type) -> bool:
+            return issubclass(subclass, cls)
+
+        def __eq__(self, other: object) -> bool:
+            return other is self or other is cls
+
+        def __hash__(self) -> int:
+            return hash(cls)
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            return construct(*args, **kwargs) if self is stand_in else super().__call__(*args, **kwargs)
+            return construct(*args, **kwargs)
 
     stand_in: type = PassesFor(cls.__name__, (cls,), methods)
     return stand_in

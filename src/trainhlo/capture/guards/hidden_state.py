@@ -10,7 +10,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Collection, Iterator
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -18,14 +18,17 @@ from trainhlo.aten import graph as g
 from trainhlo.aten import torch_private
 from trainhlo.aten.functionalize.storage import Storage
 from trainhlo.aten.graph import Node
-from trainhlo.aten.source import Line, refuse, written_by
+from trainhlo.aten.source import Line, RefusalScope, note, written_by
 from trainhlo.capture.trace.dispatch_mode import Tracer
 from trainhlo.capture.trace.earlier_values import Read
 from trainhlo.capture.trace.scalars import Number
-from trainhlo.eager.heap_walk import Found, HeapWalk, summary
+from trainhlo.eager.heap_links import generator_state, summary
+from trainhlo.eager.heap_walk import Found, HeapWalk
 from trainhlo.eager.naming import SCHEDULER_WAY_OUT
 from trainhlo.eager.step_function import Step
 from trainhlo.errors import ExportError
+
+_MAX_CHANGES = 8
 
 
 class HiddenStateGuard:
@@ -33,8 +36,8 @@ class HiddenStateGuard:
 
     def __init__(self, step: Step, tracer: Tracer) -> None:
         self._step, self._tracer = step, tracer
-        self._before = HeapWalk(step.function, step.objects)
-        self._held_before = self._held_values(self._before)
+        self.before = step.walk()
+        self._held_before = self._held_values(self.before)
 
     @contextlib.contextmanager
     def watching(self, changed: Collection[Node], rewound: Collection[Storage], first_walk: HeapWalk) -> Iterator[None]:
@@ -45,24 +48,27 @@ class HiddenStateGuard:
         gradients = {tracer.storage_of(leaf.grad) for leaf in leaves if leaf.grad is not None}
         left_over = [storage for storage in tracer.memory.storages.values() if storage not in rewound]
         tracer.earlier_values.watch(left_over, changed, gradients)
+        findings = RefusalScope.current().findings
+        count = len(findings)
         try:
             yield
         finally:
-            # A stale value often leads to another refusal further on. It is the cause, so it comes first.
-            for read in tracer.earlier_values.reads:
-                if not read.is_cache:
+            if stale := [read for read in tracer.earlier_values.reads if not read.is_cache]:
+                del findings[count:]  # a stale value often leads to another refusal further on, and is its cause
+                for read in stale:
                     self._refuse_read(read)
 
     def check(self, trace: Callable[[], Any]) -> None:
         """Refuse if the call changed a Python value or a cache. `trace` repeats the call, to find the line."""
-        after = HeapWalk(self._step.function, self._step.objects)
-        if changes := after.changes(self._before):
-            _refuse_change(after, changes, trace)
+        after = self._step.walk()
+        changes = after.changes(self.before)
         held_after = self._held_values(after)
         for read in self._tracer.earlier_values.reads:
             moved_on = any(held_after.get(path, (None, None))[1] is not read.node for path in self._paths(read))
             if moved_on or (type(read.holder) is Storage and read.holder.value is not read.node):
                 self._refuse_read(read)
+        if changes:
+            _refuse_changes(after, changes, trace)
 
     def _held_values(self, heap: HeapWalk) -> dict[str, tuple[Any, Node]]:
         """Map each path to the storage or the `Number` that is there, and its node."""
@@ -78,9 +84,9 @@ class HiddenStateGuard:
     def _paths(self, read: Read) -> list[str]:
         return [path for path, (holder, _) in self._held_before.items() if holder is read.holder]
 
-    def _refuse_read(self, read: Read) -> NoReturn:
+    def _refuse_read(self, read: Read) -> None:
         path = next((path.rstrip("'") for path in self._paths(read)), None)
-        refuse(
+        note(
             f"the step reads {path or 'a tensor'}, which the previous call computed and which is not part of the state",
             "Make it a tensor before the first step, as a buffer of a module or under a name in state=, and update it "
             "in place. To keep statistics, return the value and add it up in your loop.",
@@ -94,7 +100,7 @@ def check_gradients(results: list[Node]) -> None:
     for node in nodes:
         if node.target == g.CARRIED:
             reader = next((each for each in nodes if node in each.operands and each.origin.stack), node)
-            refuse(
+            note(
                 "the step uses gradients that an earlier call left in .grad",
                 "Call optimizer.zero_grad() in the step, before backward() or after step(). "
                 "To accumulate, loop over the micro-batches inside one step.",
@@ -102,57 +108,66 @@ def check_gradients(results: list[Node]) -> None:
             )
 
 
-def _refuse_change(
-    after: HeapWalk, changes: list[tuple[Found | None, Found | None]], trace: Callable[[], Any]
-) -> NoReturn:
-    def lineage(found: Found | None) -> Iterator[Any]:
-        while found is not None:
-            yield found.value
-            found = found.parent
+Change = tuple[Found | None, Found | None]  # what was at a path before the call, and after it
 
-    def is_schedule(change: tuple[Found | None, Found | None]) -> bool:
-        return any(isinstance(each, torch.optim.lr_scheduler.LRScheduler) for each in lineage(change[1]))
 
-    old, new = change = next(filter(is_schedule, changes), changes[0])
-    found = new or old
-    assert found is not None
-    stack = _lines_that_change(after, found, trace)
-    if is_schedule(change):
-        refuse(f"the step advances a scheduler ({found.path}), which runs on the host", SCHEDULER_WAY_OUT, stack)
-    if isinstance(summary(found.value), bytes) and not isinstance(found.value, bytearray):
-        refuse(
+def _refuse_changes(after: HeapWalk, changes: list[Change], trace: Callable[[], Any]) -> None:
+    """Refuse each changed value, but only one for a container and what it holds."""
+    reported: dict[Found, Change] = {}
+    for change in sorted(changes, key=lambda change: not _is_schedule(change[1])):
+        found = change[1] or change[0]
+        assert found is not None
+        if len(reported) < _MAX_CHANGES and not any(found.path.startswith(f"{each.path}.") for each in reported):
+            reported[found] = change
+    lines = _lines_that_change(after, list(reported), trace)
+    for found, change in reported.items():
+        if lines[found] or not RefusalScope.current().findings:
+            note(*_cause(found, *change), lines[found])
+
+
+def _is_schedule(found: Found | None) -> bool:
+    holders = found.lineage() if found else ()
+    return any(isinstance(each.value, torch.optim.lr_scheduler.LRScheduler) for each in holders)
+
+
+def _cause(found: Found, old: Found | None, new: Found | None) -> tuple[str, str]:
+    if _is_schedule(new):
+        return f"the step advances a scheduler ({found.path}), which runs on the host", SCHEDULER_WAY_OUT
+    if generator_state(found.value):
+        return (
             f"the step draws from {found.path}, and the program would repeat one draw forever",
             "Draw with torch.rand, torch.randn and their kin, or draw in your loop and pass the result as a tensor.",
-            stack,
         )
-    shown = old and new and all(type(each.value) in (bool, int, float, str) for each in (old, new))
-    values = f" ({old.value!r}, then {new.value!r})" if shown and old and new else ""
-    refuse(
-        f"the Python value {found.path} changes from call to call{values}, and the program would freeze it",
+    what, values = f"the Python value {found.path}", ""
+    if old and new and all(type(each.value) in (bool, int, float, str) for each in (old, new)):
+        values = f" ({old.value!r}, then {new.value!r})"
+    elif old and new and isinstance(new.value, dict):
+        what = f"the set or the order of the keys of {found.path}"
+    return (
+        f"{what} changes from call to call{values}, and the program would freeze it",
         "Keep it in a tensor that is part of the state, or keep it in your loop and pass it as a tensor argument.",
-        stack,
     )
 
 
-def _lines_that_change(heap: HeapWalk, found: Found, trace: Callable[[], Any]) -> list[Line]:
-    """Trace one more call, line by line, and return the lines that are running when a value changes."""
-    parent = found.parent
+def _lines_that_change(heap: HeapWalk, places: list[Found], trace: Callable[[], Any]) -> dict[Found, list[Line]]:
+    """Trace one more call, line by line, and return the lines that are running when each value changes."""
 
-    def look() -> Any:
-        if parent is None:
+    def look(found: Found) -> Any:
+        if found.parent is None:
             return summary(found.value)
-        return [summary(child) for _, label, child in heap.children(parent.value) if found.path.endswith(label)]
+        return [summary(link.value) for link in heap.links.of(found.parent.value) if link.label == found.link.label]
 
-    start = look()
-    blamed: list[Line] = []
+    waiting = {found: look(found) for found in places}
+    blamed: dict[Found, list[Line]] = {found: [] for found in places}
     running: dict[FrameType, Line] = {}
 
     def on_event(frame: FrameType, event: str, _: Any) -> Any:
-        if blamed or written_by(frame.f_code.co_filename) == "framework":
+        if not waiting or written_by(frame.f_code.co_filename) == "framework":
             return None
         with torch_private.without_modes():
-            if running and look() != start:
-                blamed.extend(running.values())
+            for found in [found for found, start in waiting.items() if running and look(found) != start]:
+                blamed[found].extend(running.values())
+                del waiting[found]
         if event == "return":
             running.pop(frame, None)
         else:
@@ -162,7 +177,7 @@ def _lines_that_change(heap: HeapWalk, found: Found, trace: Callable[[], Any]) -
     debugger = sys.gettrace()
     sys.settrace(on_event)
     try:
-        with contextlib.suppress(ExportError):
+        with contextlib.suppress(ExportError), RefusalScope(apart=True):
             trace()
     finally:
         sys.settrace(debugger)

@@ -6,17 +6,23 @@ cannot know this yet, so it *pins* the input to its present value, and `check_un
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 
 import torch
 
+from trainhlo.artifact import tree
 from trainhlo.aten import graph as g
 from trainhlo.aten import torch_private
 from trainhlo.aten.evaluate import evaluate, settled
 from trainhlo.aten.graph import Node
-from trainhlo.aten.source import Line, call_stack, refuse
+from trainhlo.aten.source import Line, RefusalScope, call_stack, note
+from trainhlo.eager.tensors import plain
 
 Reason = tuple[str, str]  # why Python needs a value: the cause and the way out, should the value turn out to vary
+
+# How many elements may be computed for a step that is refused anyway: about a second's work.
+_BUDGET, _SMALL = 2**27, 2**12
 
 BRANCH = (
     "Python needs the value of a tensor here (a branch, a loop bound, an index or a conversion), "
@@ -38,28 +44,39 @@ class Assumptions:
     """The inputs that tracing has pinned to their values, and those that it has assumed not to be 0."""
 
     def __init__(self) -> None:
-        self._values: dict[Node, torch.Tensor] = {}
+        self.examples: dict[Node, torch.Tensor] = {}  # each input's value at export
+        self._may_pin: set[Node] = set()
+        self._budget = _BUDGET
         # Each with the arguments of the refusal that is due if the step changes the input.
         self.pinned: dict[Node, tuple[str, str, tuple[Line, ...]]] = {}
         self.nonzero: dict[Node, tuple[str, str, tuple[Line, ...]]] = {}
 
-    def allow_pinning(self, node: Node, value: torch.Tensor) -> None:
-        """Declare that the input `node` holds `value` at export, and may well keep it."""
-        self._values[node] = value
+    def declare(self, node: Node, value: torch.Tensor, may_pin: bool = False) -> None:
+        """Declare that the input `node` holds `value` at export and, with `may_pin`, that it may well keep it."""
+        self.examples[node] = plain(value)
+        if may_pin:
+            self._may_pin.add(node)
 
     def value(self, node: Node, reason: Reason = BRANCH) -> torch.Tensor:
         """Return a node's value at export, and pin the inputs that it needs. Refuses if one of them may not be."""
         with torch_private.without_modes():
             if (answer := settled(node)) is not None:
                 return torch.full(node.meta.shape, answer)
-            needed = [each for each in g.ancestors([node]) if each.target in (g.INPUT, g.CARRIED)]
-            if not all(each in self._values for each in needed):
-                refuse(*reason)
-            for each in needed:
-                if each not in self.pinned:
-                    self.pinned[each] = (*reason, call_stack()[0])
+            nodes = g.ancestors([node])
+            needed = [each for each in nodes if each.target in (g.INPUT, g.CARRIED)]
+            if self._may_pin.issuperset(needed):
+                for each in needed:
+                    if each not in self.pinned:
+                        self.pinned[each] = (*reason, call_stack()[0])
+            else:
+                # With the example's value, tracing goes on as eager would, and finds the step's other faults too.
+                note(*reason)
+                metas = tree.leaves([each.meta for each in nodes], of=g.Meta)
+                self._budget -= sum(max(math.prod(meta.shape), _SMALL) for meta in metas)
+                if self._budget < 0:
+                    RefusalScope.current().stop_if_refused()
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
-                return evaluate(node, {each: self._values[each].cpu() for each in needed})
+                return evaluate(node, self.examples)
 
     def assume_nonzero(self, node: Node) -> None:
         """Record that the trace holds only while the input `node` is not 0."""
@@ -67,10 +84,10 @@ class Assumptions:
             self.nonzero[node] = (*BRANCH, call_stack()[0])
 
     def pinned_value(self, node: Node) -> torch.Tensor:
-        return self._values[node]
+        return self.examples[node]
 
     def check_unchanged(self, changed: Collection[Node]) -> None:
         """Refuse the step if anything was assumed about one of the inputs that it changes."""
         for node, refusal in (self.pinned | self.nonzero).items():
             if node in changed:
-                refuse(*refusal)
+                note(*refusal)

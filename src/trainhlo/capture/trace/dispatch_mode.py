@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import MutableMapping
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from trainhlo.aten.functionalize.storage import Storage
 from trainhlo.aten.graph import Graph, Meta
 from trainhlo.aten.source import refuse
 from trainhlo.capture.trace.assumptions import BRANCH, SHAPE, Assumptions, Reason
+from trainhlo.capture.trace.choices import Choices
 from trainhlo.capture.trace.earlier_values import EarlierValues
 from trainhlo.capture.trace.position import Position
 from trainhlo.capture.trace.real_tensors import RealTensors
 from trainhlo.eager.snapshot import Snapshot
+from trainhlo.eager.usage import THREAD_WAY_OUT
 
 aten = torch.ops.aten
 KEY = Meta((2,), torch.uint32)
@@ -37,26 +40,43 @@ _SPARSE = {
 class Tracer(Recorder):
     """A `Recorder` that also copes with real tensors, random draws, and ops that need the values of their operands.
 
-    What tracing learns on the way is kept by four parts, each of which alone writes its own fields: `position`,
-    `real_tensors`, `assumptions` and `earlier_values`.
+    What tracing learns on the way is kept by five parts, each of which alone writes its own fields: `position`,
+    `real_tensors`, `assumptions`, `earlier_values` and `choices`.
     """
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, fakes: MutableMapping[int, torch.Tensor]) -> None:
+        """`fakes` gets every fake tensor that the step is handed, by id."""
         super().__init__(Graph())
         self.rng = self.graph.input("rng", KEY)
         self.position = Position(self.graph)
         self.assumptions = Assumptions()
         self.real_tensors = RealTensors(snapshot, self.memory, self.fake_mode, self.assumptions)
         self.earlier_values = EarlierValues(self.position)
+        self.choices = Choices()
+        self._usage, self._fakes = snapshot.heap.usage, fakes
 
-    def begin_call(self) -> None:
+    def begin_call(self, ordinals: draws.Ordinals) -> None:
         self.position.begin_call()
-        self.ordinals = draws.Ordinals().__enter__()
+        self.choices.begin_call()
+        self.ordinals = ordinals
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        for each in result if isinstance(result, (tuple, list)) else (result,):
+            if isinstance(each, torch_private.FakeTensor):
+                self._fakes[id(each)] = each
+        return result
 
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, torch_private.FakeTensor):
             return self.real_tensors.fake(tensor)
         if not self.memory.knows(tensor):
+            if self._usage.handed_over_at is not None:
+                refuse(
+                    "the step uses a tensor that another thread has computed",
+                    THREAD_WAY_OUT,
+                    self._usage.handed_over_at,
+                )
             refuse("the step uses a fake tensor from another trace", "Export with real tensors.")
         return tensor
 
@@ -81,6 +101,12 @@ class Tracer(Recorder):
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.position.located_graph()
+        if op.namespace == "c10d":
+            refuse(
+                f"the step communicates with other processes ({op}), and a program has no collectives",
+                "Export the step of one process, with the model inside DistributedDataParallel (model.module). "
+                "Then train it on several devices with compile(device=trainhlo.DataParallel()).",
+            )
         if torch_private.composite_kernel(op):
             return super().dispatch(op, args, kwargs)
         if draws.is_random(op, args, kwargs):

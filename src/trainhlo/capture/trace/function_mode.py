@@ -17,11 +17,14 @@ from trainhlo.capture.trace import traceable_forms
 from trainhlo.capture.trace.assumptions import BRANCH, PRINT
 from trainhlo.capture.trace.dispatch_mode import Tracer
 from trainhlo.capture.trace.scalars import Number, item
+from trainhlo.eager.tensors import is_inexact
 
 Tensor = torch.Tensor
 # The mode is off inside a function that it lets run. These are entered, to see the calls that they make.
 _ENTERED_MODULES = {"torch.nn.functional", "torch.autograd"}
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__reduce_ex__}
+_READS |= {Tensor.__float__, Tensor.__int__, Tensor.__index__}  # as by `torch.Tensor([x])`, which turns dispatch off
+_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, torch.scalar_tensor)
 _PRINTS = {Tensor.__repr__, Tensor.__format__}
 
 
@@ -48,6 +51,11 @@ class FunctionMode(TorchFunctionMode):
         self._wrappers = wrappers
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and (handlers := [cls for cls in types if hasattr(cls, "stands_for")]):
+            with self:  # a subclass goes first, as in eager, and its own calls come back here
+                for cls in handlers:
+                    if (result := cls.__torch_function__(function, types, args, kwargs or {})) is not NotImplemented:
+                        return result
         with self.tracer.position.in_function(getattr(function, "__name__", "")):
             if wrapper := self._wrappers.get(function):
                 return wrapper(lambda *a, **k: self._call(function, a, k), args, kwargs or {})
@@ -57,6 +65,8 @@ class FunctionMode(TorchFunctionMode):
         tracer = self.tracer
         if form := traceable_forms.FUNCTIONS.get(function):
             return self._with_numbers(form, args, kwargs)
+        if function in (Tensor.backward, torch.autograd.backward):
+            tracer.choices.before_backward(tree.leaves(args[0], of=Tensor))
         if function is Tensor.backward or getattr(function, "__globals__", {}).get("__name__") in _ENTERED_MODULES:
             with self:
                 return torch_private.past_torch_function(function)(*args, **kwargs)
@@ -81,8 +91,11 @@ class FunctionMode(TorchFunctionMode):
                 "the step takes the address of a tensor, and what happens to that memory cannot be traced",
                 "Wrap the kernel in torch.library.custom_op, and give it a lowering with lowerings=.",
             )
-        if function is torch.tensor and isinstance(args[0], (list, tuple)) and tree.leaves(args[0], of=Tensor):
-            return self._from_data(args[0], kwargs)
+        if function in _FROM_DATA and (data := _data_of(function, args, kwargs)):
+            return self._from_data(*data)
+        if function in (Tensor.__getitem__, Tensor.__setitem__) and isinstance(args[1], tuple):
+            index = tuple(self._from_data(each, {}) if _is_live_data(each) else each for each in args[1])
+            args = (args[0], index, *args[2:])
         if function is Tensor.__deepcopy__:
             return _deep_copy(*args)
         if function is torch.nn.functional.scaled_dot_product_attention:
@@ -103,9 +116,6 @@ class FunctionMode(TorchFunctionMode):
             return self._batch_norm(*args)
         if factor_name and len(args) == (3 if factor_name == "alpha" else 4):  # the old order, add_(alpha, other)
             args, kwargs = (args[0], *args[2:]), {**kwargs, factor_name: args[1]}
-        if function in (torch.tensor, torch.as_tensor, Tensor.new_tensor, torch.scalar_tensor):
-            like = {"dtype": args[0].dtype, "device": args[0].device} if function is Tensor.new_tensor else {}
-            return self._from_data(args[-1], like | kwargs)
         if function in (torch.full, torch.full_like, Tensor.new_full):
             kwargs = dict(kwargs)
             *head, fill = (*args, kwargs.pop("fill_value")) if "fill_value" in kwargs else args
@@ -114,10 +124,15 @@ class FunctionMode(TorchFunctionMode):
             args, kwargs = tree.map_leaves(self._bound, (args, kwargs), of=(int, float))
             return function(*args, **kwargs)
         # Two 0-dim tensors promote as equals, where a Python number would give way.
-        first = next(iter(tree.leaves(args, of=Tensor)), None)
-        yields = first is not None and first.ndim == 0 and first.is_floating_point()
-        dtype = first.dtype if first is not None and yields else None
-        args, kwargs = tree.map_leaves(lambda number: self._tensor(number, dtype), (args, kwargs), of=Number)
+        tensors = tree.leaves(args, of=Tensor)
+        yields = bool(tensors) and tensors[0].ndim == 0 and tensors[0].is_floating_point()
+        # Beside integers, a Python float gives the default dtype, however precise it is.
+        real = torch.get_default_dtype() if tensors and not any(map(is_inexact, tensors)) else None
+
+        def as_tensor(number: Number) -> Tensor:
+            return self._tensor(number, tensors[0].dtype if yields else real if isinstance(number, float) else None)
+
+        args, kwargs = tree.map_leaves(as_tensor, (args, kwargs), of=Number)
         if factor_name and isinstance(kwargs.get(factor_name), Tensor):
             return _scaled(function, args, kwargs, factor_name)
         return function(*args, **kwargs)
@@ -133,11 +148,13 @@ class FunctionMode(TorchFunctionMode):
         def scalar(_: tree.Path, value: Any) -> Tensor:
             if isinstance(value, Tensor):
                 return value.detach().reshape(())
-            return self._tensor(value)
+            return self._tensor(
+                value, options.get("dtype") or (torch.get_default_dtype() if isinstance(value, float) else None)
+            )
 
         tensor = tree.walk(data, scalar, lambda _, rows: torch.stack(rows), scalar, of=Tensor)
-        dtype = options.get("dtype") or (torch.get_default_dtype() if tensor.is_floating_point() else tensor.dtype)
-        return tensor.to(options.get("device") or "cpu", dtype).requires_grad_(options.get("requires_grad", False))
+        tensor = tensor.to(options.get("device") or "cpu", options.get("dtype") or tensor.dtype, copy=True)
+        return tensor.requires_grad_(bool(options.get("requires_grad")))
 
     def _batch_norm(self, x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Tensor:
         training, momentum, *rest = options
@@ -148,6 +165,20 @@ class FunctionMode(TorchFunctionMode):
             mean.lerp_(batch_mean, self._tensor(momentum, mean.dtype))
             variance.lerp_(batch_variance, self._tensor(momentum, mean.dtype))
         return torch.batch_norm(x, weight, bias, None, None, True, 0.0, *rest)
+
+
+def _is_live_data(data: Any) -> bool:
+    """Return whether a list holds tensors or `Number`s. PyTorch would copy their present values, unseen by dispatch."""
+    return isinstance(data, (list, tuple)) and bool(tree.leaves(data, of=(Tensor, Number)))
+
+
+def _data_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """Return the data and the options of a call such as `torch.tensor(data)`, or None if it can run as it is."""
+    if function is Tensor.new_tensor:
+        args, kwargs = args[1:], {"dtype": args[0].dtype, "device": args[0].device} | kwargs
+    options = kwargs | dict(zip(("data", "dtype", "device"), args, strict=False))
+    data = options.get("data", options.get("obj"))
+    return (data, options) if type(data) is Number or _is_live_data(data) else None
 
 
 def _scaled(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], factor_name: str) -> Tensor:

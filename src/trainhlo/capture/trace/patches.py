@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import builtins as python
 import contextlib
+import functools
 import inspect
 import math
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.optim import Optimizer
 
-from trainhlo.aten import torch_private
-from trainhlo.capture.trace import scalars
+from trainhlo.aten import per_thread, torch_private
+from trainhlo.aten.per_thread import Replacement
+from trainhlo.capture.trace import eager_paths, scalars
 from trainhlo.eager.backends import plain_kernels
 from trainhlo.eager.heap_walk import HeapWalk
 from trainhlo.eager.snapshot import keep_names
@@ -42,34 +44,39 @@ def start_momentum_at_zero(optimizer: Optimizer) -> None:
 
 @contextlib.contextmanager
 def applied(
-    heap: HeapWalk, optimizers: Iterable[Optimizer], guarded: list[tuple[Any, str, Any]], guarded_next: Any
+    heap: HeapWalk, optimizers: Iterable[Optimizer], guarded: list[Replacement], builtins: dict[str, Any]
 ) -> Iterator[None]:
-    """Apply all patches for one traced call. `guarded` has the guards' own, as (holder, attribute, replacement).
+    """Apply all patches for one traced call, on this thread alone. `guarded` and `builtins` have the guards' own.
 
     A replacement also goes into the globals of the user's modules and of the optimizers' modules, where
     `from math import sqrt` has copied the original and where built-ins can be shadowed.
     """
     replacements = [(math, name, function) for name, function in scalars.MATH.items()] + guarded
     by_original = {id(getattr(module, name)): function for module, name, function in replacements}
-    builtins = scalars.BUILTINS | {"next": guarded_next}
     methods = (each for optimizer in optimizers for cls in type(optimizer).__mro__ for each in vars(cls).values())
     homes = (inspect.unwrap(method).__globals__ for method in methods if inspect.isfunction(method))
-    namespaces = heap.namespaces | {id(home): home for home in homes}
+    namespaces = heap.links.namespaces | {id(home): home for home in homes}
 
     with contextlib.ExitStack() as stack:
 
         def define(namespace: dict[str, Any], values: dict[str, Any]) -> None:
             stack.callback(keep_names(namespace, values))
-            namespace.update(values)
+            for name, value in values.items():
+                original = namespace.get(name) or getattr(python, name)
+                namespace[name] = value if isinstance(value, type) else per_thread.only_here(value, original)
 
         for namespace in namespaces.values():
-            imported = {name: by_original[id(value)] for name, value in namespace.items() if id(value) in by_original}
-            unshadowed = {name: function for name, function in builtins.items() if name not in namespace}
-            define(namespace, imported | unshadowed)
+            imported = {
+                name: by_original[id(each)] for name, each in list(namespace.items()) if id(each) in by_original
+            }
+            define(namespace, imported | {name: each for name, each in builtins.items() if name not in namespace})
         # BatchNorm with momentum=None calls float() on its counter.
         define(vars(torch.nn.modules.batchnorm), {"float": lambda count: count.item() * 1.0})
-        for holder, name, value in replacements + torch_private.tracing_overrides():
-            stack.enter_context(mock.patch.object(holder, name, value))
+        for namespace, name in torch_private.branching_updates():
+            define(namespace, {name: functools.partial(_as_if_compiled, namespace[name])})
+        stack.enter_context(
+            per_thread.replaced(replacements + eager_paths.REPLACEMENTS + torch_private.tracing_overrides())
+        )
         stack.enter_context(plain_kernels())
         stack.enter_context(torch_private.without_torch_compile())
         if hasattr(torch.jit, "optimized_execution"):  # TorchScript rewrites a module after its first call
@@ -80,3 +87,9 @@ def applied(
         warnings.filterwarnings("ignore", ".*constructed with capturable=True")
         stack.callback(torch.clear_autocast_cache)
         yield
+
+
+def _as_if_compiled(update: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an optimizer's capturable form without its check that the parameters and step counts are on a GPU."""
+    with per_thread.replaced([(torch.compiler, "is_compiling", lambda: True)]):
+        return update(*args, **kwargs)

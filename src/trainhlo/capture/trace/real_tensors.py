@@ -14,7 +14,7 @@ from trainhlo.aten.graph import Meta, Node
 from trainhlo.aten.source import Origin, refuse
 from trainhlo.capture.trace.assumptions import Assumptions
 from trainhlo.eager.snapshot import Snapshot
-from trainhlo.eager.tensors import identity, unusable
+from trainhlo.eager.tensors import identity, may_repeat, unusable
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class RealTensors:
         self._snapshot, self._memory, self._fake_mode, self._assumptions = snapshot, memory, fake_mode, assumptions
         real = [found for found in snapshot.heap.tensors() if not isinstance(found.value, torch_private.FakeTensor)]
         self._gradients = {identity(f.value.grad) for f in real if f.value.is_leaf and f.value.grad is not None}
-        self._paths = {identity(found.value): found.path for found in reversed(real)}
+        self._paths = {identity(found.value): found.path for found in reversed(real) if not found.is_hidden}
         self._rebound: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.arrays = snapshot.heap.array_memory()
         self.stand_ins: dict[Any, StandIn] = {}  # by `identity`
@@ -67,9 +67,12 @@ class RealTensors:
                 start = graph.constant(tensor)
             else:
                 start = graph.input(("tensor", len(self.stand_ins)), Meta.of(tensor))
-                if not tensor.requires_grad:
-                    self._assumptions.allow_pinning(start, tensor)
-            fake = self._memory.allocate(torch_private.fake_strided(self._fake_mode, tensor), start)
+                self._assumptions.declare(start, tensor, may_pin=not tensor.requires_grad)
+            if start.target == g.INPUT and may_repeat(tensor):  # in a later call, its rows need not be equal
+                fake = torch_private.fake_contiguous(self._fake_mode, *Meta.of(tensor), tensor.device)
+            else:
+                fake = torch_private.fake_strided(self._fake_mode, tensor)
+            self._memory.allocate(fake, start)
             self.stand_ins[key] = StandIn(tensor, fake, self._memory.storage(fake), start, path, key in self._gradients)
         return self.stand_ins[key]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 import math
 import numbers
@@ -41,14 +40,16 @@ def _apply(op: Any, python: Callable[..., Any], *operands: Any, gives: str = "sa
     tracer = next(each.tracer for each in operands if type(each) is Number)
     kinds = {_kind(each) for each in operands}
     is_float = gives == "float" or torch.float32 in kinds
-    dtype = torch.float64 if torch.float64 in kinds else torch.float32 if is_float else torch.int64
+    is_double = any(each.is_double for each in operands if type(each) is Number)
+    is_wide = torch.float64 in kinds or (is_float and is_double)
+    dtype = torch.float64 if is_wide else torch.float32 if is_float else torch.int64
     graph = tracer.position.located_graph()
     nodes = tuple(
         graph.cast(each.node, dtype) if type(each) is Number else graph.full(each, Meta((), dtype)) for each in operands
     )
     known = [each.known if type(each) is Number else each for each in operands]
     node = graph.add(op, nodes, Meta((), torch.bool if gives == "bool" else dtype), kwargs)
-    return Number(tracer, node, None if None in known else python(*known))
+    return Number(tracer, node, None if None in known else python(*known), is_double)
 
 
 def _binary(op: Any, python: Callable[..., Any], **options: Any) -> tuple[Any, Any]:
@@ -78,8 +79,9 @@ class Number(SymbolicNumber):
     shape = ()
     __array_ufunc__ = None
 
-    def __init__(self, tracer: Tracer, node: Node, known: float | None = None) -> None:
+    def __init__(self, tracer: Tracer, node: Node, known: float | None = None, is_double: bool = False) -> None:
         self.tracer, self.dtype = tracer, node.meta.dtype
+        self.is_double = is_double  # whether arithmetic on it is done in float64, as Python's is
         self.known = known  # its exact value at export, if it follows from hyper-parameters alone
         self._node, self._call = node, tracer.position.call_number
 
@@ -190,7 +192,18 @@ def item(tracer: Tracer, tensor: torch.Tensor) -> Any:
     if dtype not in (torch.bool, torch.float64):
         dtype = torch.float32 if dtype.is_floating_point else torch.int64
     graph = tracer.position.located_graph()
-    return Number(tracer, graph.cast(graph.reshape(node, ()), dtype))
+    # An optimizer's count is exact in float32, and its bias correction must not need float64 of every chip.
+    is_double = not (tracer.position.optimizer_depth and _is_count(node))
+    return Number(tracer, graph.cast(graph.reshape(node, ()), dtype), is_double=is_double)
+
+
+def _is_count(node: Node) -> bool:
+    """Return whether a node is a constant or an input, plus constants."""
+    while not node.is_constant and node.target in (aten.add.Tensor, aten.add.Scalar, aten._to_copy.default):
+        node, *others = sorted(node.operands, key=lambda operand: operand.is_constant)
+        if not all(other.is_constant for other in others):
+            return False
+    return node.is_constant or node.target == INPUT
 
 
 def _when_recorded(
@@ -206,11 +219,13 @@ def _when_recorded(
     return replacement
 
 
-def _extreme(op: Any, python: Any) -> Callable[..., Any]:
+def _extreme(tracer: Tracer, op: Any, python: Any) -> Callable[..., Any]:
     def of_two(best: Any, other: Any) -> Any:
         tensors = [each for each in (best, other) if isinstance(each, torch.Tensor)]
         if tensors and all(each.numel() == 1 and each.is_floating_point() for each in tensors):
-            return torch.where(other > best if python is builtins.max else other < best, other, best)
+            chosen = torch.where(other > best if python is max else other < best, other, best)
+            tracer.choices.mark(chosen)
+            return chosen
         if not tensors and Number in (type(best), type(other)):
             return _apply(op, python, best, other)
         return python(best, other)
@@ -230,4 +245,8 @@ MATH = {
     name: _elementary(name) for name in ("sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "cos", "sin", "tanh")
 }
 MATH["pow"] = _when_recorded(math.pow, lambda base, exponent: (base * 1.0) ** exponent)
-BUILTINS = {"min": _extreme(aten.minimum.default, builtins.min), "max": _extreme(aten.maximum.default, builtins.max)}
+
+
+def extremes(tracer: Tracer) -> dict[str, Any]:
+    """Return the stand-ins for the built-in `min` and `max`, which would branch on a tensor or a `Number`."""
+    return {"min": _extreme(tracer, aten.minimum.default, min), "max": _extreme(tracer, aten.maximum.default, max)}

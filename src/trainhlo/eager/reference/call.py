@@ -19,7 +19,7 @@ from trainhlo.artifact.state_names import BUFFER
 from trainhlo.eager.reference import batches, nudges
 from trainhlo.eager.reference.runner import Runner, Tensors
 from trainhlo.eager.snapshot import Snapshot
-from trainhlo.eager.tensors import is_inexact, norm, plain, widened
+from trainhlo.eager.tensors import is_inexact, is_same, norm, plain, widened
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,22 @@ _OF_VALUE = 2**-22
 
 
 class Call:
-    """One eager call from the snapshot `start`: its `batch`, the state `before` it, and the `expected` results.
+    """One eager call: its `batch`, the state `before` it, and the `expected` results.
 
     Noise is measured when it is first asked for, by running the call again, so call `finish` before the next one.
+    `earlier` has copies of the state that may still be right.
     """
 
-    def __init__(self, runner: Runner, batch: Any, start: Snapshot) -> None:
-        self.runner, self.batch, self._start, self._number = runner, batch, start, runner.calls_taken
-        self.before = _copies(runner.state(self._number), runner.initial)
-        self.expected = _copies(runner.run(batches.copied(batch)), self.before)
-        self._end = Snapshot(runner.step, with_values=True)
+    def __init__(self, runner: Runner, batch: Any, earlier: Tensors) -> None:
+        self.runner, self.batch, self._number = runner, batch, runner.calls_taken
+        self.before = _copies(runner.state(self._number), earlier)
+        self.start = Snapshot(runner.step, with_values=True, copies=self.before)
+        try:
+            self.expected = _copies(runner.run(batches.copied(batch)), self.before)
+        except BaseException:
+            self.start.put_back()
+            raise
+        self._end = Snapshot(runner.step, with_values=True, copies=self.expected)
         self._pairs, self._saw_ties, self._nudges_batch = 0, False, True
         # By name: the L2 distance or, for integers and booleans, the number of elements that differ.
         self._from_expected: dict[str, float] = defaultdict(float)
@@ -98,7 +104,7 @@ class Call:
         exact = [name for name, value in self.expected.items() if not is_inexact(value)]
         return Case(
             {spec.name: to_numpy(plain(leaf)).copy() for spec, leaf in inputs},  # the caller may refill its batch
-            {name: _frozen(value) for name, value in self.before.items() if value is not initial[name]},
+            {name: _frozen(value) for name, value in self.before.items() if not is_same(value, initial[name])},
             {name: _frozen(value) for name, value in self.expected.items()},
             tolerance | dict.fromkeys(exact, 0.0),
             leeway={name: int(tolerance[name]) for name in exact if tolerance[name]},
@@ -107,7 +113,7 @@ class Call:
 
     def _says_nothing(self, name: str, tolerance: float) -> bool:
         value = self.expected[name]
-        if not value.numel() or value is self.before.get(name):
+        if not value.numel() or value is self.runner.initial.get(name):
             return False
         if not is_inexact(value):
             return tolerance >= value.numel()
@@ -157,7 +163,7 @@ class Call:
         """Run the call with nudged weights. Return how far each result is from the expected one, beyond its nudge."""
         runner = self.runner
         for _ in range(1 + self._nudges_batch):
-            self._start.put_back()
+            self.start.put_back()
             shifts = nudges.nudge_weights(runner.step, runner.initial, seed, size)
             batch = batches.copied(self.batch)
             if self._nudges_batch:
@@ -183,7 +189,7 @@ def _gap(value: torch.Tensor, expected: torch.Tensor, shift: torch.Tensor | None
 def _copies(tensors: Tensors, earlier: Tensors) -> Tensors:
     """Copy the tensors, except those that equal their `earlier` value, which stands in for them."""
     return {
-        name: earlier[name] if name in earlier and value.equal(earlier[name]) else value.clone()
+        name: earlier[name] if name in earlier and is_same(value, earlier[name]) else value.clone()
         for name, value in tensors.items()
     }
 

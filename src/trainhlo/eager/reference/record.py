@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from trainhlo.artifact.reference import Case, Reference
 from trainhlo.artifact.signature import Signature
-from trainhlo.aten import torch_private
+from trainhlo.aten import draws, torch_private
 from trainhlo.aten.source import RefusalScope, lines_of, refuse
 from trainhlo.eager.reference import batches, probe
 from trainhlo.eager.reference.call import Call
-from trainhlo.eager.reference.runner import Runner
+from trainhlo.eager.reference.runner import Runner, Tensors
 from trainhlo.eager.snapshot import Snapshot
 from trainhlo.eager.step_function import Step
+from trainhlo.eager.usage import Usage
 from trainhlo.errors import Error
 
 
@@ -43,9 +45,15 @@ def record_reference(
     Raises:
         ExportError: The step fails in eager PyTorch, or `initial_state` does not fit the objects.
     """
-    cases: list[Case] = []
-    take_calls(Step.of(step_fn, args, kwargs, state), initial_state, signature, lambda call: cases.append(call.case()))
-    return Reference(tuple(cases))
+    usage = Usage()
+
+    def attempt() -> Reference:
+        cases: list[Case] = []
+        step = Step.of(step_fn, args, kwargs, state, usage=usage)
+        take_calls(step, initial_state, signature, lambda call: cases.append(call.case()))
+        return Reference(tuple(cases))
+
+    return usage.run(attempt)
 
 
 def take_calls(
@@ -53,35 +61,45 @@ def take_calls(
 ) -> None:
     """Take the first call, a later one and the probe, and `use` each. The step's objects end as they were."""
     runner, example = Runner(step, initial_state, signature), (step.args, step.kwargs)
-    with (
-        Snapshot(step, with_values=True) as start,
-        RefusalScope(step.definition()),
-        torch_private.without_torch_compile(),
-    ):
+    with _in_eager(step, runner.initial):
+        use(call := Call(runner, example, runner.initial))
+        call.finish()
+        # Other rates and other data, so that a program with either baked in does not pass.
+        probe.halve_rates(step, runner.initial)
+        use(call := _next_call(call, seed=1))
+        use(_probe_call(call))
+
+
+def check_runs_in_eager(step: Step) -> None:
+    """Refuse the step if it raises on the example in eager PyTorch. Its objects end as they were."""
+    with _in_eager(step, {}), draws.Ordinals(step.usage.spares_generator()):
+        step.call(*batches.copied((step.args, step.kwargs)))
+
+
+@contextlib.contextmanager
+def _in_eager(step: Step, copies: Tensors) -> Iterator[None]:
+    with Snapshot(step, with_values=True, copies=copies), RefusalScope(step.definition()) as scope:
+        scope.frame = sys._getframe(2)  # the function whose `with` block this is
         try:
-            use(call := Call(runner, example, start))
-            call.finish()
-            # Other rates and other data, so that a program with either baked in does not pass.
-            probe.halve_rates(step, runner.initial)
-            use(call := _next_call(call, seed=1))
-            use(_probe_call(call))
+            with torch_private.without_torch_compile():
+                yield
         except Error:
             raise
         except Exception as error:
             cause = f"the step fails in eager PyTorch on the example batch, with {type(error).__name__}: {error}"
-            refuse(cause, "Export with a real batch.", lines_of(error), error)
+            refuse(cause.rstrip(". \n"), "Make it run there first, on a real batch.", lines_of(error), error)
 
 
 def _next_call(previous: Call, seed: int) -> Call:
     """Take a call from where the objects are, on the most unlike batch that eager accepts and that spoils nothing."""
-    runner, step = previous.runner, previous.runner.step
-    start, example = Snapshot(step, with_values=True), (step.args, step.kwargs)
+    runner = previous.runner
+    example = runner.step.args, runner.step.kwargs
     for batch in batches.made_up(example, seed):
         with contextlib.suppress(Exception):  # we made the batch up, so the fault is ours
-            if (call := Call(runner, batch, start)).not_finite <= previous.not_finite:
+            if (call := Call(runner, batch, previous.expected)).not_finite <= previous.not_finite:
                 return call
-        start.put_back()
-    return Call(runner, example, start)
+            call.start.put_back()
+    return Call(runner, example, previous.expected)
 
 
 def _probe_call(previous: Call) -> Call:

@@ -57,9 +57,10 @@ class Runner:
     def run(self, batch: Any, mode: Any = None) -> Tensors:
         """Call the step, under `mode` if one is given. The results may share the memory of the step's objects."""
         with contextlib.ExitStack() as stack:
-            ordinals = stack.enter_context(draws.Ordinals())
+            ordinals = stack.enter_context(draws.Ordinals(self.step.usage.spares_generator()))
             if RNG in self.initial:
                 stack.enter_context(plain_kernels())  # fused kernels draw their masks where we cannot feed them
+            if self.step.may_draw:
                 stack.enter_context(_ProgramDraws(self._rng(self.calls_taken), ordinals))
             stack.enter_context(mode or contextlib.nullcontext())
             outputs = self.step.call(*batch)
@@ -90,7 +91,7 @@ class Runner:
         return found
 
     def _rng(self, calls: int) -> np.ndarray:
-        rng = to_numpy(self.initial[RNG])
+        rng = to_numpy(self.initial[RNG]) if RNG in self.initial else threefry.first_rng(0)
         for _ in range(calls):
             rng = threefry.next_rng(rng)
         return rng

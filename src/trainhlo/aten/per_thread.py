@@ -1,0 +1,72 @@
+"""Replaces attributes of modules and classes for one thread. Other threads go on seeing the originals."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+import threading
+import types
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from unittest import mock
+
+Replacement = tuple[Any, str, Any]  # a module or class, an attribute's name, and the value for this thread
+
+
+@contextlib.contextmanager
+def replaced(replacements: Iterable[Replacement]) -> Iterator[None]:
+    """Apply the replacements inside the block. A module's own code reads its globals, and does not see them."""
+    thread, imported = threading.get_ident(), set(sys.modules)
+    properties: dict[types.ModuleType, dict[str, property]] = defaultdict(dict)
+    originals = {}
+    with contextlib.ExitStack() as stack:
+        for holder, name, value in replacements:
+            if isinstance(holder, types.ModuleType):
+                originals[id(value)] = getattr(holder, name)
+                properties[holder][name] = _module_attribute(name, value, thread)
+            else:
+                choice = _ClassAttribute(inspect.getattr_static(holder, name), value, thread)
+                stack.enter_context(mock.patch.object(holder, name, choice))
+        for module, attributes in properties.items():
+            stack.callback(setattr, module, "__class__", type(module))
+            module.__class__ = type("module", (type(module),), attributes)
+        try:
+            yield
+        finally:
+            # A module that was imported meanwhile may have copied a replacement, by `from math import sqrt`.
+            for name in set(sys.modules) - imported:
+                namespace = getattr(sys.modules.get(name), "__dict__", {})
+                if copied := {
+                    key: originals[id(each)] for key, each in list(namespace.items()) if id(each) in originals
+                }:
+                    namespace.update(copied)
+
+
+def only_here(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that is `replacement` on this thread and `original` on others, to put among globals."""
+    thread = threading.get_ident()
+
+    @functools.wraps(original, updated=())
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
+
+    return either
+
+
+def _module_attribute(name: str, value: Any, thread: int) -> property:
+    return property(
+        lambda module: value if threading.get_ident() == thread else vars(module)[name],
+        lambda module, new: vars(module).__setitem__(name, new),
+    )
+
+
+class _ClassAttribute:
+    def __init__(self, original: Any, value: Any, thread: int) -> None:
+        self._original, self._value, self._thread = original, value, thread
+
+    def __get__(self, instance: Any, cls: type) -> Any:
+        found = self._value if threading.get_ident() == self._thread else self._original
+        return found.__get__(instance, cls) if hasattr(found, "__get__") else found

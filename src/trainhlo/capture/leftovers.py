@@ -1,0 +1,70 @@
+"""Turns the fake tensors that outlive tracing into real ones.
+
+A snapshot puts back what the step can reach, but a library's cache or global may keep a fake tensor as well, and
+would hand it to eager PyTorch later. Each gets the value that it would have had in a call on the example.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import traceback
+import weakref
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from trainhlo.aten import graph as g
+from trainhlo.aten import torch_private
+from trainhlo.aten.evaluate import evaluate_all
+from trainhlo.aten.functionalize.storage import Memory
+
+
+class Leftovers:
+    """What is needed to give fake tensors their values, without keeping any of them alive."""
+
+    def __init__(self) -> None:
+        self.fakes: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self.memory: Memory | None = None
+        self.examples: Mapping[g.Node, torch.Tensor] = {}
+
+    @contextlib.contextmanager
+    def made_real(self) -> Iterator[None]:
+        """Wrap all of tracing. Whatever holds its fake tensors must be a local variable of a call inside the block."""
+        try:
+            yield
+        except BaseException as error:
+            _clear_frames(error)
+            raise
+        finally:
+            self._replace_survivors()
+
+    def _replace_survivors(self) -> None:
+        if not self.fakes or (memory := self.memory) is None:
+            return
+        if not all(memory.storage(fake).value.is_constant for fake in self.fakes.values()):
+            gc.collect()  # slow, but quicker than computing what only garbage holds
+        fakes = list(self.fakes.values())
+        self.fakes.clear()
+        with torch_private.without_modes(), torch.no_grad():
+            nodes = [memory.read_as_left(fake) for fake in fakes]
+            for fake, value in zip(fakes, self._values(nodes), strict=True):
+                real = torch.empty_like(value, device=torch_private.fake_device(fake)).copy_(value)
+                torch_private.make_real(fake, real, getattr(type(fake), "stands_for", torch.Tensor))
+
+    def _values(self, nodes: list[g.Node]) -> list[torch.Tensor]:
+        try:
+            return evaluate_all(nodes, self.examples, torch.device("cpu"))
+        except Exception:  # the step would have raised on the example; what does not depend on that is still known
+            if len(nodes) > 1:
+                return [self._values([node])[0] for node in nodes]
+            return [torch.zeros(node.meta.shape, dtype=node.meta.dtype) for node in nodes]
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """Drop the local variables that an exception's tracebacks keep. Their lines can still be printed."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__

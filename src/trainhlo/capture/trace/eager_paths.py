@@ -1,0 +1,98 @@
+"""Makes tracing follow eager PyTorch where PyTorch itself would treat fake tensors otherwise."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.backends import mha
+
+from trainhlo.aten import per_thread, torch_private
+from trainhlo.aten.per_thread import Replacement
+
+_AS_SUBCLASS = Tensor.as_subclass
+_IS_FAST = mha.get_fastpath_enabled
+_ENCODE = nn.TransformerEncoder.forward
+
+
+def as_subclass(tensor: Tensor, cls: type) -> Tensor:
+    """Stand in for `Tensor.as_subclass`, which fails on a fake tensor."""
+    with torch_private.without_function_modes():
+        alias = torch.ops.aten.alias.default(tensor)
+    return with_class(alias, cls) if isinstance(alias, torch_private.FakeTensor) else _AS_SUBCLASS(tensor, cls)
+
+
+def with_class(fake: Tensor, cls: Any) -> Tensor:
+    """Make a fake tensor an instance of a subclass of `Tensor`, whose methods and `__torch_function__` then run."""
+    if cls not in (Tensor, nn.Parameter):
+        fake.__class__ = cls if issubclass(cls, torch_private.FakeTensor) else _fake_class(cls)
+    return fake
+
+
+@functools.lru_cache(maxsize=256)
+def _fake_class(cls: Any) -> type:
+    def torch_function(_: type, function: Any, types: Any, *rest: Any, **options: Any) -> Any:
+        types = tuple(getattr(each, "stands_for", each) for each in types)
+        return cls.__torch_function__(function, types, *rest, **options)
+
+    members = {"stands_for": cls, "__torch_function__": classmethod(torch_function), "__module__": cls.__module__}
+    return type(cls.__name__, (cls, torch_private.FakeTensor), members)
+
+
+class _Packs(Exception):
+    """The encoder has begun to pack its input."""
+
+
+class _NoLayers(list[nn.Module]):
+    """A list of layers that can be looked at, but runs none in a loop."""
+
+    def __iter__(self) -> Any:
+        return iter(())
+
+
+def _would_pack(encoder: nn.TransformerEncoder, *args: Any) -> bool:
+    """Ask PyTorch's own code whether eager takes the fast path for padding that is all at the end."""
+
+    def pack(*_: Any, **__: Any) -> None:
+        raise _Packs
+
+    hollow = copy.copy(encoder)
+    vars(hollow).update(layers=_NoLayers(encoder.layers), norm=None)
+    try:
+        with per_thread.replaced([(mha, "get_fastpath_enabled", _IS_FAST), *torch_private.as_if_unwatched(pack)]):
+            _ENCODE(hollow, *args)
+    except _Packs:
+        return True
+    return False
+
+
+def _encode(
+    encoder: nn.TransformerEncoder,
+    src: Tensor,
+    mask: Any = None,
+    src_key_padding_mask: Any = None,
+    is_causal: Any = None,
+) -> Tensor:
+    """Run a `TransformerEncoder`. Its fast path, which tracing cannot take, leaves zeros at padded positions."""
+    args = (src, mask, src_key_padding_mask, is_causal)
+    if src_key_padding_mask is None or encoder.layers[0].training or not _would_pack(encoder, *args):
+        return _ENCODE(encoder, *args)
+    padded = src_key_padding_mask.bool()
+    at_the_end = torch.arange(src.shape[1], device=src.device) >= padded.logical_not().sum(1, keepdim=True)
+    if not getattr(encoder, "mask_check", True):
+        src_key_padding_mask = padded = at_the_end
+    layers = copy.copy(encoder)
+    vars(layers).update(norm=None)
+    encoded = _ENCODE(layers, src, mask, src_key_padding_mask, is_causal)
+    encoded = encoded.masked_fill((padded & (padded == at_the_end).all()).unsqueeze(-1), 0)
+    return encoded if encoder.norm is None else encoder.norm(encoded)
+
+
+REPLACEMENTS: list[Replacement] = [
+    (Tensor, "as_subclass", as_subclass),
+    (mha, "get_fastpath_enabled", lambda: False),
+    (nn.TransformerEncoder, "forward", _encode),
+]
