@@ -1,6 +1,7 @@
 """Fails first, and by name, when a private PyTorch API that capture relies on moves."""
 
 import collections
+import functools
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.optim.radam import radam
 
 from trainhlo.artifact.tree import registered_types
 from trainhlo.aten import torch_private
+from trainhlo.capture.trace import patches
 
 aten = torch.ops.aten
 
@@ -70,8 +72,8 @@ def test_unwrapping_hooks_and_module_stores():
 
 
 def test_radam_is_traced_with_its_parameters_on_a_gpu_and_its_step_counts_on_the_host(monkeypatch):
-    for holder, name, value in torch_private.tracing_overrides():
-        monkeypatch.setattr(holder, name, value)
+    for namespace, name in torch_private.branching_updates():
+        monkeypatch.setitem(namespace, name, functools.partial(patches._as_if_compiled, namespace[name]))
     mode = torch_private.FakeTensorMode()
     tensors = [[torch_private.fake_contiguous(mode, (2,), torch.float32, "meta")] for _ in range(4)]
     count = torch_private.fake_contiguous(mode, (), torch.float32, "cpu")

@@ -15,7 +15,7 @@ from trainhlo.aten import threefry, torch_private
 from trainhlo.aten.convert import to_torch
 from trainhlo.aten.graph import Function, Node
 from trainhlo.aten.program import Program
-from trainhlo.aten.source import RefusalScope, user_level
+from trainhlo.aten.source import RefusalScope, note, user_level
 from trainhlo.capture.first_step import Joined, join_first_step, pair_results
 from trainhlo.capture.guards.arguments import check_apart_from_state
 from trainhlo.capture.guards.hidden_state import check_gradients
@@ -57,6 +57,7 @@ def _capture(step: Step, composites: Any, seed: int, leftovers: Leftovers, check
         check_gradients(results)
         session.tracer.assumptions.check_unchanged(changed)
         check_apart_from_state(step, session.state, changed)
+        _check_not_flushed(state, changed)
         if scope.findings and check_ops:
             inputs = (node for node in g.ancestors(results) if node.target == g.INPUT)
             check_ops(Function(tuple(inputs), tuple(results)), _module_names(session))
@@ -80,6 +81,16 @@ def _warn_of_lost_gradients(session: Session, results: list[Node]) -> None:
             ".grad between calls: call optimizer.step() in the step, after a loop over the micro-batches.",
             stacklevel=user_level(),
         )
+
+
+def _check_not_flushed(state: list[StateInput], changed: set[Node]) -> None:
+    """Refuse a subnormal setting, such as `eps=1e-40`. Unlike a constant, it is not known when the step is lowered."""
+    is_wide = any(piece.storage and piece.node.meta.dtype is torch.float64 for piece in state)
+    tiny = torch.finfo(torch.float64 if is_wide else torch.float32).tiny
+    for piece in state:
+        value = piece.initial if piece.node not in changed and piece.entry.kind != SLOT else None
+        if value is not None and value.numel() == 1 and value.is_floating_point() and 0 < abs(value.item()) < tiny:
+            note(f"{piece.name} is {value.item():.3g}, which devices flush to zero", f"Make it {tiny:.2g} or more.")
 
 
 def _module_names(session: Session) -> dict[int, str]:

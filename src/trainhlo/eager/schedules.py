@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
+import weakref
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
+import torch
 
 from trainhlo.artifact.state_names import HYPER_PARAMETER, optimizer_keys
 from trainhlo.eager.naming import entries
 from trainhlo.errors import ArgumentError
+
+_LEFT_AT: weakref.WeakKeyDictionary[Any, Any] = (
+    weakref.WeakKeyDictionary()
+)  # each scheduler's count after our last step
 
 
 def step_scheduler(scheduler: Any, state: Mapping[str, Any], *metrics: Any, key: str | None = None) -> dict[str, Any]:
     """Advance a learning-rate scheduler, and copy the hyper-parameters that it sets into a state.
 
     Args:
-        scheduler: A scheduler of the exported optimizer, created before the export.
+        scheduler: A scheduler of the exported optimizer, created before the export. After `load_state_dict` it goes
+            on from the rate in `state`, so its optimizer need not be restored.
         state: The present state. It is not changed.
         *metrics: The arguments of `scheduler.step`, such as the loss for `ReduceLROnPlateau`.
         key: The optimizer's key in the state. Needed only if there are several.
@@ -35,10 +45,12 @@ def step_scheduler(scheduler: Any, state: Mapping[str, Any], *metrics: Any, key:
         found = entries({key: scheduler.optimizer})
         return {name: float(entry.get()) for name, entry in found.items() if entry.kind == HYPER_PARAMETER}
 
+    _resume(scheduler, state, key)
     before = settings()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")  # the program steps
         scheduler.step(*map(float, metrics))
+    _LEFT_AT[scheduler] = getattr(scheduler, "last_epoch", None)
     updated = dict(state)
     for name, value in settings().items():
         if name.endswith(".lr") or value != before.get(name, value):
@@ -49,3 +61,31 @@ def step_scheduler(scheduler: Any, state: Mapping[str, Any], *metrics: Any, key:
                 )
             updated[name] = value
     return updated
+
+
+def _resume(scheduler: Any, state: Mapping[str, Any], key: str) -> None:
+    """Give the optimizer the state's rates, if the scheduler was loaded from a checkpoint and the optimizer was not.
+
+    Most schedulers compute the next rate from the optimizer's, which in a new process is the first one again.
+    """
+    count = getattr(scheduler, "last_epoch", None)
+    if scheduler in _LEFT_AT and count == _LEFT_AT[scheduler]:
+        return
+    groups, last = scheduler.optimizer.param_groups, []
+    with contextlib.suppress(AttributeError):  # not every scheduler keeps its rates
+        last = [float(rate) for rate in scheduler.get_last_lr()]
+    for index, group in enumerate(groups if count != 0 else ()):
+        name, own = f"{key}.param_groups.{index}.lr", last[index] if index < len(last) else None
+        if (
+            name in state
+            and float(group["lr"]) != own
+            and np.float32(float(group["lr"])) != np.float32(float(state[name]))
+        ):
+            rate = float(state[name])
+            rate = (
+                own if own is not None and np.float32(own) == np.float32(rate) else rate
+            )  # the exact one, if it is that
+            if isinstance(group["lr"], torch.Tensor):
+                group["lr"].fill_(rate)
+            else:
+                group["lr"] = rate

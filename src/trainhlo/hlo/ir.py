@@ -5,6 +5,8 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from trainhlo.errors import ArtifactError
 from trainhlo.hlo.jax_private import PassManager, mlir, new_context, stablehlo
 
@@ -24,6 +26,10 @@ ELEMENTWISE = frozenset(
         "and or xor not shift_left shift_right_arithmetic shift_right_logical",
     )
     for name in family.split()
+)
+MOVES_VALUES = frozenset(
+    f"stablehlo.{name}"
+    for name in ("reshape", "transpose", "broadcast_in_dim", "slice", "reverse", "concatenate", "pad")
 )
 _BYTECODE = b"ML\xefR"
 # NumPy's name for each of MLIR's element types.
@@ -179,6 +185,29 @@ def shape_and_dtype(tensor_type: Any) -> tuple[tuple[int, ...], str]:
     return tuple(tensor_type.shape), _DTYPES.get(element, element)
 
 
+def is_float(value: Value) -> bool:
+    return "float" in shape_and_dtype(value.type)[1]
+
+
+def constant_values(ops: Iterable[Op]) -> set[Value]:
+    """Return the results, among ops in the order of `walk`, that follow from constants alone."""
+    found: set[Value] = set()
+    for op in ops:
+        if op.name != "stablehlo.while" and found.issuperset(op.operands):
+            found.update(op.results)
+    return found
+
+
+def constant_array(constant: Op) -> np.ndarray:
+    """Return the values of a float constant in float64. If they are all equal, it has no axes."""
+    value = constant.attributes["value"]
+    if value.is_splat:
+        return np.array(value.get_splat_value().value)
+    if shape_and_dtype(constant.result.type)[1] == "bfloat16":  # NumPy cannot read these at once
+        return np.reshape(list(value), constant.result.type.shape)
+    return np.array(value).astype(np.float64)
+
+
 def attribute_names(op: Op) -> list[str]:
     return [op.attributes[i].name for i in range(len(op.attributes))]
 
@@ -217,6 +246,15 @@ def donated_arguments(main: Op) -> list[int]:
     if "arg_attrs" not in main.attributes:
         return []
     return [i for i, attributes in enumerate(main.attributes["arg_attrs"]) if ALIAS in attributes]
+
+
+def passed_on(main: Op) -> set[int]:
+    """Return the positions at which a function's result is its argument at that position."""
+    block = body(main)
+    returned = block.operations[len(block.operations) - 1].operands
+    return {
+        i for i, (argument, result) in enumerate(zip(block.arguments, returned, strict=False)) if argument == result
+    }
 
 
 def ints(attribute: Any) -> list[int]:

@@ -19,10 +19,14 @@ def make_portable(module: ir.Module) -> None:
 def serialize_step(module: ir.Module, state_count: int, version: str | None) -> bytes:
     """Return portable bytecode for a StableHLO version, or for the oldest one that has the module's ops.
 
-    The first `state_count` arguments of `@main` are marked as reusable for the results at the same positions.
+    The first `state_count` arguments of `@main` are marked as reusable for the results at the same positions, except
+    those that it only passes on.
     """
     main, i32 = ir.main_function(module), mlir.IntegerType.get_signless(32)
-    aliases: list[dict[str, Any]] = [{ir.ALIAS: mlir.IntegerAttr.get(i32, i)} for i in range(state_count)]
+    kept = ir.passed_on(main)
+    aliases: list[dict[str, Any]] = [
+        {} if i in kept else {ir.ALIAS: mlir.IntegerAttr.get(i32, i)} for i in range(state_count)
+    ]
     attributes = aliases + [{}] * (len(ir.function_type(main).inputs) - state_count)
     main.attributes["arg_attrs"] = mlir.ArrayAttr.get([mlir.DictAttr.get(entries) for entries in attributes])
     newest = ir.serialize(module)

@@ -20,7 +20,9 @@ from trainhlo.hlo import ir
 from trainhlo.hlo.inline import inline_calls
 from trainhlo.hlo.jax_private import constants_embedded, mlir, module_of
 from trainhlo.lower import metadata
+from trainhlo.lower.divisions import keep_divisions
 from trainhlo.lower.interpreter import REGION, SCOPE, Interpreter, spec_of
+from trainhlo.lower.subnormals import widen_subnormals
 
 
 def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_metadata: bool) -> bytes:
@@ -45,6 +47,7 @@ def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_me
         with module.context:
             inline_calls(module)
             _locate(module, names)
+            keep_divisions(widen_subnormals(module))
     with modules[0].context, mlir.Location.unknown():
         _link_composites(modules[0], interpreter.regions, [_bytecode(body) for body in modules[1:]])
         return _bytecode(modules[0])

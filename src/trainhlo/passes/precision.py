@@ -19,14 +19,21 @@ def round_products_at_once(module: ir.Module) -> ir.Module:
     for op in ir.walk(module):
         if op.name not in _MAY_FOLLOW:
             continue
-        (_, left), (_, right), (shape, wide) = (ir.shape_and_dtype(v.type) for v in (*op.operands, op.result))
+        # A convolution's operands are widened first, since StableHLO gives its result their type.
+        operands = [x.owner.operands[0] if _is_widened(x) else x for x in op.operands]
+        (_, left), (_, right), (shape, wide) = (ir.shape_and_dtype(v.type) for v in (*operands, op.result))
         is_half = left == right and left in ("float16", "bfloat16") and wide == "float32"
         if is_half and "algorithm" not in op.attributes and _is_only_rounded(op.result, left, _MAY_FOLLOW[op.name]):
+            op.operands[0], op.operands[1] = operands
             op.result.set_type(tensor_type(shape, left))
             with mlir.InsertionPoint.after(op), op.location:
                 widened = stablehlo.convert(tensor_type(shape, wide), op.result)
             op.result.replace_all_uses_except(widened, widened.owner.operation)
     return module
+
+
+def _is_widened(value: ir.Value) -> bool:
+    return ir.producer(value) == "stablehlo.convert" and ir.shape_and_dtype(value.type)[1] == "float32"
 
 
 def _is_only_rounded(value: ir.Value, dtype: str, may_follow: tuple[str, ...]) -> bool:

@@ -130,13 +130,7 @@ def floor_divide(a: Array, b: Array) -> Array:
 def div(a: Array, b: Array, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "floor":
         return floor_divide(a, b)
-    return trunc(exact_div(a, b)) if rounding_mode == "trunc" else lax.div(a, b)
-
-
-def exact_div(a: Array, b: Array) -> Array:
-    """Divide by a true division. A compiler would multiply by a reciprocal, and 41 / 41 could round down to 0."""
-    # The select changes no result, and hides the constant. XLA in jax 0.10 sees through an optimization barrier.
-    return lax.div(a, where(lax.ne(a, a), a, b) if is_float(b.dtype) else b)
+    return trunc(lax.div(a, b)) if rounding_mode == "trunc" else lax.div(a, b)
 
 
 @pointwise(aten.pow)

@@ -38,7 +38,7 @@ class _Geometry:
             size + p - (n - 1) * s - 1
             for size, p, n, s in zip(shape[2:], self.padding, small.shape[2:], self.stride, strict=True)
         ]
-        result = lax.conv_general_dilated(
+        result = _in_compute_dtype(
             small,
             lax.rev(swapped, spatial),
             (1,) * len(kernel),
@@ -46,7 +46,6 @@ class _Geometry:
             self.stride,
             self.dilation,
             feature_group_count=self.groups,
-            preferred_element_type=compute_dtype(small.dtype),
         )
         return pad_last(result, [(min(a, 0), min(b, 0), 0) for a, b in zip(low, high, strict=True)])
 
@@ -55,6 +54,13 @@ class _Geometry:
         return _convolve(
             large, small, shape, self.dilation, self.padding, self.stride, (1, 0), batch_group_count=self.groups
         )
+
+
+def _in_compute_dtype(x: Array, kernel: Array, *geometry: Any, **options: Any) -> Array:
+    """Convolve with sums in float32 at least. StableHLO wants one element type for the operands and the result."""
+    # A device that rounds the operands to bfloat16 loses nothing on those that were bfloat16.
+    precision = lax.Precision.DEFAULT if x.dtype.name == "bfloat16" else None
+    return lax.conv_general_dilated(widen(x), widen(kernel), *geometry, precision=precision, **options)
 
 
 def _convolve(
@@ -70,14 +76,13 @@ def _convolve(
     if any(n + h <= 0 for n, h in zip(x.shape[2:], high, strict=True)):
         return lax.full(tuple(shape), 0, compute_dtype(x.dtype))  # only padding is read
     layout = (*leading, *range(2, x.ndim))
-    return lax.conv_general_dilated(
+    return _in_compute_dtype(
         pad_last(x, [(0, min(h, 0), 0) for h in high]),
         kernel,
         stride,
         [(p, max(h, 0)) for p, h in zip(low, high, strict=True)],
         rhs_dilation=dilation,
         dimension_numbers=lax.ConvDimensionNumbers(layout, layout, layout),
-        preferred_element_type=compute_dtype(x.dtype),
         **groups,
     )
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from trainhlo.lower.ops.arithmetic import add, exact_div, floor_divide, mul
+from trainhlo.lower.ops.arithmetic import add, floor_divide, mul
 from trainhlo.lower.ops.arrays import (
     Array,
     Ints,
@@ -247,5 +247,5 @@ def histc(out: Out, x: Array, bins: int, low: Array, high: Array) -> Array:
         low, high = lax.reduce_min(x, (0,)), lax.reduce_max(x, (0,))
         low, high = where(low == high, low - 1, low), where(low == high, high + 1, high)
     inside = (x >= low) & (x <= high)
-    place = cast(exact_div((x - low) * bins, cast(high - low, x.dtype)), np.int32)
+    place = cast((x - low) * bins / cast(high - low, x.dtype), np.int32)
     return put(lax.full((bins,), 0, np.int32), where(inside, lax.min(place, np.int32(bins - 1)), 0), inside, "sum")

@@ -10,11 +10,13 @@ from trainhlo.artifact import files
 from trainhlo.errors import ArgumentError, ArtifactError, CompileError
 from trainhlo.hlo import portable
 from trainhlo.hlo.conv_attributes import Convolution
-from trainhlo.passes import Pass, apply_passes, convolutions
+from trainhlo.hlo.inline import inline_calls
+from trainhlo.passes import Pass, apply_passes, convolutions, miscompiles
+from trainhlo.passes.elementary import complete_powers, expand_in_float64
 from trainhlo.passes.fusion import separate_concatenated_parts
 from trainhlo.passes.legalize import expand_max_pool_gradients
 from trainhlo.passes.precision import sum_in_float64
-from trainhlo.passes.simplify import drop_aliasing, inline_composites
+from trainhlo.passes.simplify import drop_aliasing, inline_composites, merge_equal_ops
 
 _MAX_PATCH_BYTES = 128 << 20  # a layer's patches stay in memory until its backward
 
@@ -28,14 +30,33 @@ def _faster_form(conv: Convolution) -> convolutions.Form | None:
     return convolutions.product_form(conv) if conv.groups == 1 and "float" in conv.dtype and patches_fit else None
 
 
-PASSES: list[Pass] = [drop_aliasing, inline_composites, expand_max_pool_gradients, separate_concatenated_parts]
+_AGAINST_MISCOMPILES: list[Pass] = [
+    inline_calls,
+    miscompiles.convert_before_reshaping,
+    merge_equal_ops,  # as IREE will, which makes forms that the next passes look for
+    miscompiles.hide_constant_sums,
+    miscompiles.separate_window_starts,
+    miscompiles.separate_pads,
+    miscompiles.separate_crossed_sums,
+]
+PASSES: list[Pass] = [
+    drop_aliasing,
+    inline_composites,
+    expand_max_pool_gradients,
+    complete_powers,
+    *_AGAINST_MISCOMPILES,
+    separate_concatenated_parts,
+]
 CPU_PASSES: list[Pass] = [
     drop_aliasing,
     inline_composites,
     # Unfenced, 16-bit conversions meet the forms' transposes, and IREE fails on mixed-up types.
     functools.partial(convolutions.rewrite_convolutions, choose=_faster_form, fenced=True),
     expand_max_pool_gradients,
+    complete_powers,
+    expand_in_float64,
     sum_in_float64,
+    *_AGAINST_MISCOMPILES,
     separate_concatenated_parts,
 ]
 

@@ -15,7 +15,6 @@ _BACKENDS = {
     "local-task": "llvm-cpu",
     "local-sync": "llvm-cpu",
     "cuda": "cuda",
-    "hip": "rocm",
     "metal": "metal-spirv",
     "vulkan": "vulkan-spirv",
 }
@@ -68,7 +67,10 @@ class IreeExecutable:
         device = "local-task" if device == "cpu" else device
         driver = str(device).partition(":")[0]
         if driver not in _BACKENDS:
-            raise ArgumentError(f"IREE has no device {device!r}: use cpu, {', '.join(_BACKENDS)}")
+            raise ArgumentError(
+                f"the IREE runner has no device {device!r}: use cpu, {', '.join(_BACKENDS)}. For another, such as an "
+                "AMD GPU, give save_vmfb the back end and the chip's flags, and run the file with IREE's own tools"
+            )
         self._runtime = runtime = import_iree("runtime")
         self._device = runtime.get_device(device)
         with ir.opened(module) as parsed:

@@ -45,7 +45,9 @@ class XlaExecutable:
     def __init__(self, module: bytes, device: Any = None) -> None:
         with ir.opened(module) as parsed:
             arguments, results = ir.main_types(parsed)
-            donated = ir.donated_arguments(ir.main_function(parsed))
+            # What the step only passes on is neither donated nor copied: the caller gets its own array back.
+            kept = ir.passed_on(ir.main_function(parsed))
+            donated = [i for i in ir.donated_arguments(ir.main_function(parsed)) if i not in kept]
         placement = device
         if not isinstance(placement, Placement):
             single = _single_device_sharding(find_device(device))
@@ -55,17 +57,19 @@ class XlaExecutable:
             module = cpu.tune_for_cpu(module)
         elif platforms == {"gpu"}:
             module = gpu.tune_for_gpu(module)
+        self._passed_on = kept = {i for i in kept if placement.arguments[i] == placement.results[i]}
         self._is_local = not isinstance(device, Placement)
         self._shardings, self._shapes = placement.arguments, [shape for shape, _ in arguments]
 
         # Called from a jitted function, the module gets jit's dispatch, donation, partitioning and cache.
-        def train_step(*arrays: jax.Array) -> list[jax.Array]:
-            return call_module(lambda: drop_aliasing(ir.parse(module)), arrays, results)
+        def train_step(*arrays: jax.Array) -> list[jax.Array | None]:
+            computed = call_module(lambda: drop_aliasing(ir.parse(module)), arrays, results)
+            return [None if i in kept else result for i, result in enumerate(computed)]
 
         jitted = jax.jit(
             train_step,
             in_shardings=placement.arguments,
-            out_shardings=list(placement.results),
+            out_shardings=[None if i in kept else each for i, each in enumerate(placement.results)],
             donate_argnums=donated,
             keep_unused=True,
         )
@@ -78,15 +82,23 @@ class XlaExecutable:
         with jax.enable_x64(True):
             if len(set(map(id, arrays))) < len(arrays):
                 arrays = _without_repeats(arrays)
+            given, results = list(arrays), None
+            for i in self._passed_on:
+                if getattr(given[i], "sharding", None) is not self._shardings[i]:
+                    placed = _place(given[i], self._shardings[i], self._shapes[i])
+                    given[i] = jax.device_put(placed, self._shardings[i]) if isinstance(placed, np.ndarray) else placed
             if self._is_local:
                 # JAX checks where the arrays are before it runs, and far faster than Python can.
                 with contextlib.suppress(ValueError):
-                    return self.compiled(*arrays)
-            placed = [
-                array if getattr(array, "sharding", None) is sharding else _place(array, sharding, shape)
-                for array, sharding, shape in zip(arrays, self._shardings, self._shapes, strict=True)
-            ]
-            return self.compiled(*placed)
+                    results = self.compiled(*given)
+            if results is None:
+                placed = zip(given, self._shardings, self._shapes, strict=True)
+                results = self.compiled(
+                    *(x if getattr(x, "sharding", None) is s else _place(x, s, shape) for x, s, shape in placed)
+                )
+        for i in self._passed_on:
+            results[i] = given[i]
+        return results
 
 
 def compile_for_xla(module: bytes, device: Any = None) -> XlaExecutable:

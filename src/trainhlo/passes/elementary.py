@@ -1,0 +1,102 @@
+"""Writes out the elementary functions that IREE gets wrong at their edges, or lacks in float64."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from trainhlo.hlo import ir
+from trainhlo.hlo.jax_private import mlir, stablehlo, tensor_type
+from trainhlo.hlo.splice import Splicer
+
+# Pi / 2 in parts of 26 bits, whose products with a quadrant's number are exact.
+_HALF_PI = (float.fromhex("0x1.921fb5p0"), float.fromhex("0x1.110b46p-26"), float.fromhex("0x1.1a62633145c07p-54"))
+
+
+def _power(base: jax.Array, exponent: jax.Array) -> jax.Array:
+    """IREE takes `exp(exponent * log(base))`, which is NaN for a negative base, and for 0 to the 0."""
+    size = jnp.where((exponent == 0) | (abs(base) == 1), 1, lax.pow(abs(base), exponent))
+    size = jnp.where((base == 0) & (abs(exponent) > 0), jnp.where(exponent > 0, 0, jnp.inf).astype(size.dtype), size)
+    is_whole = lax.floor(exponent) == exponent
+    is_odd = is_whole & (lax.floor(exponent / 2) * 2 != exponent)
+    is_negative = (base < 0) | (1 / base < 0)
+    return jnp.where((base < 0) & (base != -jnp.inf) & ~is_whole, jnp.nan, jnp.where(is_negative & is_odd, -size, size))
+
+
+def _sine(x: jax.Array, quarter_turns: int = 0) -> jax.Array:
+    quadrant = lax.round(x * (2 / math.pi))
+    for part in _HALF_PI:
+        x = x - quadrant * part
+    quadrant += quarter_turns
+    quadrant -= 4 * lax.floor(quadrant / 4)
+    sine = cosine = jnp.ones_like(x)
+    for power in range(18, 0, -2):  # Taylor's series, to full precision within an eighth of a turn
+        sine, cosine = 1 - sine * x * x / (power * (power + 1)), 1 - cosine * x * x / (power * (power - 1))
+    value = jnp.where((quadrant == 1) | (quadrant == 3), cosine, x * sine)
+    return jnp.where(quadrant >= 2, -value, value)
+
+
+def _expm1(x: jax.Array) -> jax.Array:
+    grown = lax.exp(x)  # its rounding error cancels in the quotient
+    return jnp.where(grown == 1, x, jnp.where(abs(x) < 1, (grown - 1) * x / lax.log(grown), grown - 1))
+
+
+def _log1p(x: jax.Array) -> jax.Array:
+    rounded = lax.optimization_barrier(1 + x)
+    return jnp.where(rounded == 1, x, jnp.where(abs(x) < 1, lax.log(rounded) * x / (rounded - 1), lax.log(rounded)))
+
+
+def _tanh(x: jax.Array) -> jax.Array:
+    grown = _expm1(2 * jnp.clip(x, -20, 20))
+    return grown / (grown + 2)
+
+
+def _remainder(a: jax.Array, b: jax.Array) -> jax.Array:
+    size = abs(b)
+    rest = jnp.where(abs(a) < size, abs(a), abs(a) - lax.floor(abs(a) / size) * size)
+    rest = jnp.where(rest < 0, rest + size, rest)
+    return jnp.where(a < 0, -rest, rest)
+
+
+_FLOAT64: dict[str, Callable[..., jax.Array]] = {
+    "stablehlo.sine": _sine,
+    "stablehlo.cosine": lambda x: _sine(x, 1),
+    "stablehlo.exponential_minus_one": _expm1,
+    "stablehlo.log_plus_one": _log1p,
+    "stablehlo.tanh": _tanh,
+    "stablehlo.remainder": _remainder,
+}
+
+
+def complete_powers(module: ir.Module) -> ir.Module:
+    """Give `power` its right value for a negative base and for a base or exponent of 0."""
+    splicer = Splicer(module)
+    for op in ir.walk(module):
+        if op.name == "stablehlo.power" and ir.is_float(op.result):
+            splicer.replace(op, _power, op.name)
+    return module
+
+
+def expand_in_float64(module: ir.Module) -> ir.Module:
+    """Write out the float64 functions that IREE's CPU back end cannot link, or computes poorly near 0.
+
+    Arithmetic on `item()` may use them. A cosine that divides, as in a tangent, is taken in float64 as well, since
+    IREE's float32 one has few right digits near its zeros.
+    """
+    for op in ir.walk(module):
+        if op.name == "stablehlo.cosine" and ir.is_float(op.result) and any(map(_divides, op.result.uses)):
+            with mlir.InsertionPoint(op), op.location:
+                wide = stablehlo.convert(tensor_type(op.result.type.shape, "float64"), op.operands[0])
+                ir.replace(op, [stablehlo.convert(op.result.type, stablehlo.cosine(wide))])
+    splicer = Splicer(module)
+    for op in ir.walk(module):
+        if op.name in _FLOAT64 and ir.shape_and_dtype(op.result.type)[1] == "float64":
+            splicer.replace(op, _FLOAT64[op.name], op.name)
+    return module
+
+
+def _divides(use: Any) -> bool:
+    return use.owner.operation.name == "stablehlo.divide" and use.operand_number == 1
