@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from trainhlo.hlo import ir
-from trainhlo.hlo.jax_private import mlir, stablehlo, tensor_type
+from trainhlo.hlo.jax_private import mlir, stablehlo, tensor_type, to_attribute
 
 _SUMS = ("stablehlo.reduce", "stablehlo.reduce_window", "stablehlo.dot_general", "stablehlo.convolution")
 _RESHAPES = ("stablehlo.reshape", "stablehlo.transpose", "stablehlo.broadcast_in_dim")
@@ -32,14 +34,20 @@ def hide_constant_sums(module: ir.Module) -> ir.Module:
 
 def separate_window_starts(module: ir.Module) -> ir.Module:
     """Give each pooling a start value of its own. IREE would let two of one shape add into the same memory."""
-    for op in ir.walk(module):
+    for number, op in enumerate(ir.walk(module)):
         if op.name != "stablehlo.reduce_window":
             continue
         sizes = zip(ir.ints(op.attributes["window_dimensions"]), op.operands[0].type.shape, strict=True)
         # A cumulative sum has whole axes for its window, and stays as it is so that IREE recognizes it.
         if op.operands[0].type != op.results[0].type or any(1 < window != size for window, size in sizes):
-            for position in range(len(op.results), len(op.operands)):
-                _hide(op, position)
+            with mlir.InsertionPoint(op), op.location:
+                starts = list(op.operands)[len(op.results) :]
+                # With a number of its own, or equal barriers would be merged.
+                barrier = stablehlo.OptimizationBarrierOp(
+                    [*starts, stablehlo.constant(to_attribute(np.array(number, np.int32)))]
+                )
+            for position in range(len(starts)):
+                op.operands[len(op.results) + position] = barrier.results[position]
     return module
 
 
