@@ -103,7 +103,7 @@ def test_supported_reads_a_list_as_people_type_it(run, layers, tmp_path, data):
     (tmp_path / "ops.txt").write_bytes(data)
     status, text = run("inspect", layers, "--supported", tmp_path / "ops.txt", "--json")
     missing = {"stablehlo.tanh": {"count": 2, "layers": ['model.é "0"', "model.head"]}}
-    assert (status, json.loads(text)) == (1, {"missing": missing, "unknown": []})
+    assert (status, json.loads(text)) == (1, {"missing": missing, "composites": {"my.squash": 2}, "unknown": []})
 
 
 def test_a_kernel_stands_for_its_decomposition_and_a_typo_is_shown(run, layers, tmp_path):

@@ -2,12 +2,16 @@
 
 import contextlib
 import ctypes
+import errno
+import glob
 import hashlib
 import os
 import secrets
+import stat
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -27,6 +31,11 @@ def reporting(action: str, path: Path) -> Iterator[None]:
         raise ArtifactError(f"cannot {action} {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
+def located(path: PathLike) -> Path:
+    """Return a user's path with `~` expanded. A shell does that, but not in a Python string or after `--output=`."""
+    return Path(os.path.expanduser(path))
+
+
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -36,14 +45,58 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[
     path.touch()
     mode = path.stat().st_mode
     # safetensors writes an array's memory as it lies, whatever its strides.
-    safetensors.numpy.save_file({name: np.asarray(array, order="C") for name, array in tensors.items()}, path, metadata)
-    path.chmod(mode)  # it also ignores the umask, and would leave the file readable by its owner only
+    dense = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    try:
+        safetensors.numpy.save_file(dense, path, metadata)
+    except SafetensorError as error:
+        if "header too large" not in str(error):
+            raise
+        raise ArtifactError(
+            f"{path.name} would list {len(tensors):,} tensors, over safetensors' limit of 100 MB for their names and "
+            "shapes: stack small tensors, or export with reference=False"
+        ) from None
+    with _unless_refused():
+        path.chmod(mode)  # it also ignores the umask, and would leave the file readable by its owner only
+
+
+def open_tensors(path: Path) -> Any:
+    """Open a safetensors file for `tensors_in`, as a context manager. It stays readable when the file is replaced."""
+    with reporting("read", path):
+        return safe_open(path, framework="numpy")
+
+
+def tensors_in(file: Any) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """Return an open safetensors file's tensors and metadata."""
+    return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
 
 
 def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """Return a safetensors file's tensors and metadata."""
-    with reporting("read", path), safe_open(path, framework="numpy") as file:
-        return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    with reporting("read", path), open_tensors(path) as file:
+        return tensors_in(file)
+
+
+@contextlib.contextmanager
+def _unless_refused() -> Iterator[None]:
+    """Go on if the file system does not offer what the block asks for, as CIFS and FUSE may not. Real faults pass."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+            raise
+
+
+def keep_permissions(old: Path, new: Path) -> None:
+    """Give a file or folder the mode and the group of the one that it replaces, if there is one."""
+    with _unless_refused():
+        if os.name != "nt":
+            os.chown(new, -1, old.stat().st_gid)
+    with _unless_refused():
+        new.chmod(stat.S_IMODE(old.stat().st_mode))
+
+
+def is_being_replaced(path: Path) -> bool:
+    """Return whether a save to `path` is under way, or was killed."""
+    return any(path.parent.glob(f".{glob.escape(path.name[:40])}.*.tmp"))
 
 
 def sibling(path: Path) -> Path:
@@ -55,12 +108,13 @@ def sibling(path: Path) -> Path:
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a temporary file to write, and rename it to `path` once the block has succeeded."""
     with reporting("save to", Path(path)):
-        target = Path(path).resolve()
+        target = located(path).resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         staging = sibling(target)
         try:
             yield staging
             flush(staging)
+            keep_permissions(target, staging)
             staging.replace(target)
             flush(target.parent)
         finally:
@@ -71,11 +125,12 @@ def flush(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
     if os.name == "nt":  # Windows can open neither a folder, nor a file for syncing without writing
         return
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    with _unless_refused() if path.is_dir() else contextlib.nullcontext():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def exchange(first: Path, second: Path) -> None:

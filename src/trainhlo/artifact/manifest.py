@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from pathlib import Path
-from typing import Any
+import os
+from typing import Any, BinaryIO
 
 from trainhlo.artifact.nesting import nesting_of, unflatten
 from trainhlo.artifact.signature import MAX_TENSORS, Signature, TensorSpec
@@ -13,7 +13,7 @@ from trainhlo.version import __version__
 
 FORMAT = "trainhlo"
 FORMAT_VERSION = 1
-MAX_BYTES = 64 * 2**20
+MAX_BYTES = 256 * 2**20
 _OPTIONAL = ("aliases", "nonzero", "narrowed", "kind", "owner", "overwrites")
 
 
@@ -60,12 +60,13 @@ def checksum(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(file: BinaryIO) -> dict[str, Any]:
     """Parse a `signature.json` of any format version, and check only that trainhlo wrote it."""
-    if (size := path.stat().st_size) > MAX_BYTES:
+    path = file.name
+    if (size := os.fstat(file.fileno()).st_size) > MAX_BYTES:
         raise ArtifactError(f"{path} has {size:,} bytes, over the limit of {MAX_BYTES:,}")
     try:
-        manifest = json.loads(path.read_bytes())
+        manifest = json.loads(file.read())
     except RecursionError:
         raise ArtifactError(f"{path} is nested too deeply") from None
     except ValueError as error:
@@ -75,9 +76,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def decode(path: Path) -> tuple[Signature, dict[str, tuple[int, str]]]:
+def decode(file: BinaryIO) -> tuple[Signature, dict[str, tuple[int, str]]]:
     """Check a `signature.json`, and return the signature and each listed file's size and checksum."""
-    manifest = read_json(path)
+    path, manifest = file.name, read_json(file)
     version = manifest.get("format_version")
     if type(version) is int and version > FORMAT_VERSION:
         raise ArtifactError(

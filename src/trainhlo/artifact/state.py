@@ -32,17 +32,18 @@ def save_state(state: Mapping[str, Any], path: files.PathLike) -> None:
         raise ArgumentError(f"the state is {describe(state)}, not a dict: call save_state(state, path)")
     for name, value in state.items():
         check_alive(name, value)
+    path = files.located(path)
     sharded = {name: value for name, value in state.items() if spans_processes(value)}
     tensors = {name: _host_array(name, value) for name, value in state.items() if name not in sharded}
     if sharded:
-        shards.collect(sharded, Path(path), lambda whole: _write(tensors | whole, path))
+        shards.collect(sharded, path, lambda whole: _write(tensors | whole, path))
     else:
         _write(tensors, path)
 
 
-def _write(tensors: Mapping[str, np.ndarray], path: files.PathLike) -> None:
+def _write(tensors: Mapping[str, np.ndarray], path: Path) -> None:
     with files.replacing(path) as staging:
-        if not _is_replaceable(Path(path)):
+        if not _is_replaceable(path):
             raise ArtifactError(f"{path} exists and is not a saved state, so it is left alone: choose another path")
         files.write_tensors(staging, tensors, {_CHECKSUM: _checksum(tensors)})
 
@@ -59,10 +60,11 @@ def load_state(path: files.PathLike) -> dict[str, np.ndarray]:
     Raises:
         ArtifactError: The file is missing, is damaged or does not match its checksum.
     """
-    if not Path(path).is_file():
-        found = "is not a file" if Path(path).exists() else "does not exist"
+    path = files.located(path)
+    if not path.is_file():
+        found = "is not a file" if path.exists() else "does not exist"
         raise ArtifactError(f"{path} {found}: name a file that save_state wrote")
-    tensors, metadata = files.read_tensors(Path(path))
+    tensors, metadata = files.read_tensors(path)
     if _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors):
         raise ArtifactError(f"{path} was altered: it does not match its checksum")
     return tensors

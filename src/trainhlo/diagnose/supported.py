@@ -1,19 +1,17 @@
 """Compares a step's ops with a user's list of the ops that a runtime has."""
 
-import json
 import re
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from trainhlo.artifact import files
 from trainhlo.diagnose.inspection import executed_ops, table
+from trainhlo.diagnose.op_list import read_op_list
 from trainhlo.errors import ArgumentError
 from trainhlo.exported import ExportedStep
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import stablehlo
 
-MAX_BYTES = 2**20
 _LAYERS_SHOWN = 4
 
 
@@ -23,37 +21,29 @@ def _key(name: str) -> str:
     return re.sub(r"[-_]", "", name).removesuffix("op")
 
 
-def read_op_list(path: Path) -> list[str]:
-    """Return the names in a file, whatever stands between them. `#` and `//` start a comment."""
-    with files.reporting("read", path), path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise ArgumentError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a list of ops")
-    text = data.decode(json.detect_encoding(data), "replace")
-    text = re.sub(r"/\*.*?\*/", " ", text, flags=re.DOTALL)
-    lines = (re.split(r"#|//", line)[0] for line in text.splitlines())
-    return [name for line in lines for name in re.findall(r"[^\W\d]\w*(?:(?:[-./]|::)\w+)*", line)]
-
-
 def find_missing(exported: ExportedStep, path: Path) -> dict[str, Any]:
     """Find the ops that the step needs and the list lacks. A listed composite needs no decomposition."""
-    names = read_op_list(path)
-    listed = set(map(_key, names))
     known = {_key(cls.OPERATION_NAME) for cls in vars(stablehlo).values() if hasattr(cls, "OPERATION_NAME")}
     known |= set(map(_key, (*ir.STRUCTURE, "func.call", "func", "call")))
     counts: Counter[str] = Counter()
+    composites: Counter[str] = Counter()
     layers: dict[str, dict[str, None]] = defaultdict(dict)
     with ir.opened(exported.module) as module:
         known |= {_key(op.attributes["name"].value) for op in ir.walk(module) if op.name == "stablehlo.composite"}
+        names = read_op_list(path, lambda name: _key(name) in known)
+        listed = set(map(_key, names))
         if not listed & known:
             raise ArgumentError(f"{path} names no StableHLO op: list them as in 'add, dot_general, stablehlo.reduce'")
         for op, origin in executed_ops(module, has_kernel=lambda name: _key(name) in listed):
+            if op.name == "stablehlo.composite":
+                composites[op.attributes["name"].value] += 1
             if _key(op.name) not in listed:
                 counts[op.name] += 1
                 if place := origin.layer or origin.source or origin.phase:
                     layers[op.name][place] = None
     return {
         "missing": {name: {"count": count, "layers": list(layers[name])} for name, count in sorted(counts.items())},
+        "composites": dict(sorted(composites.items())),
         "unknown": [name for name in dict.fromkeys(names) if _key(name) not in known],
     }
 
@@ -70,6 +60,9 @@ def format_missing(found: dict[str, Any]) -> str:
     lines += table([(name, entry["count"], some(entry["layers"])) for name, entry in missing.items()])
     if missing and not any(entry["layers"] for entry in missing.values()):
         lines.append("Export with export_node_metadata=True to see which layers need them.")
+    if found["composites"]:
+        lines.append("Composites without a kernel in the list, which need the ops of their decompositions:")
+        lines += table(list(found["composites"].items()))
     if found["unknown"]:
         lines.append(f"Ignored, as neither StableHLO ops nor this step's composites: {', '.join(found['unknown'])}")
     return "\n".join(lines)

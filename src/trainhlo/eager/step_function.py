@@ -13,6 +13,7 @@ import torch
 
 from trainhlo.artifact import tree
 from trainhlo.artifact.nesting import flatten, nesting_of
+from trainhlo.artifact.signature import MAX_TENSORS
 from trainhlo.artifact.state_names import owner_of
 from trainhlo.aten.source import Line
 from trainhlo.eager import naming
@@ -67,7 +68,18 @@ class Step:
         step = cls(function, tuple(args[carry:]), dict(kwargs or {}), names[carry:], found, usage, optional)
         if carry:
             step._carry(tuple(args[:carry]), names[:carry], only_what_is_used=objects is None)
+        step._check_size()
         return step
+
+    def _check_size(self) -> None:
+        """Refuse at once what the signature would refuse after minutes of tracing."""
+        declared = {key: value for key, value in self.objects.items() if key not in self.optional}
+        held = (entry.get() for entry in naming.entries(declared).values() if not entry.is_attribute)
+        count = len({id(each) for each in held if isinstance(each, torch.Tensor)}) + len(self.named_arguments())
+        if count > MAX_TENSORS:
+            raise ExportError(
+                f"a step may take and return at most {MAX_TENSORS:,} tensors, and this one takes {count:,}"
+            )
 
     def _carry(self, arguments: tuple[Any, ...], names: tuple[str, ...], only_what_is_used: bool) -> None:
         def leaf_names(bare_dicts: bool) -> list[str]:

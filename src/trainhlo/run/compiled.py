@@ -52,7 +52,12 @@ class CompiledStep:
             value if value is last else self._prepare(spec, value)
             for spec, value, last in zip(signature.state, values, self._last_state, strict=True)
         ]
-        results = self.executable(*arguments, *map(self._prepare, signature.inputs, inputs))
+        try:
+            results = self.executable(*arguments, *map(self._prepare, signature.inputs, inputs))
+        except RuntimeError:
+            for name, value in zip(self._names, values, strict=True):  # another step may have used it since
+                check_alive(name, value)
+            raise
         if not self._has_run:
             check_results(results, signature.results)
             self._device_types += tuple(set(map(type, results)) - {np.ndarray})

@@ -3,7 +3,6 @@
 import functools
 import importlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from trainhlo.artifact import files
@@ -95,7 +94,7 @@ def compile_vmfb(module: bytes, backend: str, flags: Sequence[str] = ()) -> byte
 
 
 def save_vmfb(module: bytes, path: files.PathLike, backend: str, flags: Sequence[str]) -> None:
-    if Path(path).is_dir():
+    if files.located(path).is_dir():
         raise ArtifactError(f"{path} is a folder: name the .vmfb file to write")
     vmfb = compile_vmfb(module, backend, flags)
     with files.replacing(path) as staging:

@@ -68,8 +68,8 @@ class IreeExecutable:
         driver = str(device).partition(":")[0]
         if driver not in _BACKENDS:
             raise ArgumentError(
-                f"the IREE runner has no device {device!r}: use cpu, {', '.join(_BACKENDS)}. For another, such as an "
-                "AMD GPU, give save_vmfb the back end and the chip's flags, and run the file with IREE's own tools"
+                f"IREE has no device {device!r} that trainhlo drives: use cpu, {', '.join(_BACKENDS)}. For another, "
+                "such as an AMD GPU, give save_vmfb the back end and the chip's flags, and use IREE's own tools"
             )
         self._runtime = runtime = import_iree("runtime")
         self._device = runtime.get_device(device)
