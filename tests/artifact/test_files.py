@@ -1,5 +1,8 @@
 """Saving and loading: nothing is lost or half written, and damage is named."""
 
+import contextlib
+import errno
+import itertools
 import json
 import os
 import shutil
@@ -12,7 +15,7 @@ import safetensors.numpy
 import toy_steps
 
 import trainhlo
-from trainhlo.artifact import files, manifest
+from trainhlo.artifact import files, folder, manifest
 from trainhlo.artifact.arrays import DTYPES
 
 FILES = ["module.mlirbc", "reference.safetensors", "signature.json", "state.safetensors"]
@@ -29,19 +32,19 @@ def saved(exported, tmp_path):
     return tmp_path / "step"
 
 
-def contents(folder: Path) -> dict[str, bytes]:
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+def contents(home: Path) -> dict[str, bytes]:
+    return {str(path.relative_to(home)): path.read_bytes() for path in home.rglob("*") if path.is_file()}
 
 
 def without_reference(exported):
     return trainhlo.ExportedStep(exported.module, exported.signature, exported.initial_state)
 
 
-def rewrite_manifest(folder: Path, edit) -> None:
+def rewrite_manifest(home: Path, edit) -> None:
     """Edits signature.json as another producer would, with a checksum that fits."""
-    data = json.loads((folder / "signature.json").read_text())
+    data = json.loads((home / "signature.json").read_text())
     edit(data)
-    (folder / "signature.json").write_text(json.dumps(data | {"sha256": manifest.checksum(data)}))
+    (home / "signature.json").write_text(json.dumps(data | {"sha256": manifest.checksum(data)}))
 
 
 def test_a_loaded_step_equals_the_saved_one(exported, saved):
@@ -208,3 +211,71 @@ def test_check_destination_says_what_save_would_and_writes_nothing(saved, tmp_pa
         with pytest.raises(trainhlo.ArtifactError, match=message):
             trainhlo.check_destination(path)
     assert contents(tmp_path) == before and not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("moment", ["_member", "_check_intact"])
+def test_a_load_during_a_save_gives_one_whole_artifact(exported, saved, monkeypatch, moment):
+    other = trainhlo.ExportedStep(
+        exported.module, exported.signature, exported.initial_state | {"lr": np.array(0.5, "f")}
+    )
+    original, calls = getattr(folder, moment), itertools.count()
+
+    def save_meanwhile(*args):
+        if next(calls) == 1:
+            other.save(saved)
+        return original(*args)
+
+    monkeypatch.setattr(folder, moment, save_meanwhile)
+    loaded = trainhlo.load(saved)
+    is_new = moment == "_member"  # once its files are open, a load keeps to them
+    assert (loaded.initial_state["lr"] == 0.5, loaded.reference is None) == (is_new, is_new)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_save_keeps_the_users_files_and_permissions(exported, saved, monkeypatch, fails):
+    def modes():
+        return {path: path.stat().st_mode for path in (saved, saved / "state.safetensors", saved / "logs")}
+
+    def flush(path, original=files.flush):
+        if fails and path == saved.parent:  # the last thing that a save does
+            raise OSError(errno.EIO, "Input/output error")
+        original(path)
+
+    (saved / "logs").mkdir()
+    (saved / "logs" / "run.txt").write_text("mine")
+    saved.chmod(0o750), (saved / "state.safetensors").chmod(0o600)
+    before, old_modes = contents(saved.parent), modes()
+    monkeypatch.setattr(files, "flush", flush)
+    with pytest.raises(trainhlo.ArtifactError) if fails else contextlib.nullcontext():
+        without_reference(exported).save(saved)
+    assert modes() == old_modes and os.listdir(saved.parent) == ["step"]
+    assert (contents(saved.parent) == before) == fails and (saved / "logs" / "run.txt").read_text() == "mine"
+
+
+def test_the_home_folder_on_a_file_system_without_chmod_or_folder_sync(exported, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    sync = os.fsync
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(os, "chmod", refuse)
+    monkeypatch.setattr(os, "fsync", lambda file: refuse() if os.path.isdir(file) else sync(file))
+    for _ in range(2):
+        exported.save("~/step")
+        trainhlo.save_state(exported.initial_state, "~/progress")
+    assert sorted(os.listdir(tmp_path)) == ["progress", "step"]
+    assert trainhlo.load("~/step").initial_state.keys() == trainhlo.load_state("~/progress").keys()
+
+
+@pytest.mark.sweep
+def test_the_limit_on_tensors_can_be_reached(tmp_path):
+    names = (f"optimizer.state.model.layers.{i}.self_attn.q_proj.weight.exp_avg_sq" for i in range(200_000))
+    state = dict.fromkeys(names, np.zeros((), "f"))
+    values, types = ", ".join(f"%a{i}" for i in range(len(state))), ", ".join(["tensor<f32>"] * len(state))
+    arguments = ", ".join(f"%a{i}: tensor<f32>" for i in range(len(state)))
+    module = f"func.func @main({arguments}) -> ({types}) {{ return {values} : {types} }}"
+    signature = trainhlo.Signature.from_example(state, (), outputs=None)
+    trainhlo.ExportedStep(module, signature, state).save(tmp_path / "step")
+    assert len(trainhlo.load(tmp_path / "step").initial_state) == 200_000
+    with pytest.raises(trainhlo.ArgumentError, match="at most 200,000"):
+        trainhlo.Signature.from_example(state, (np.zeros(1),), outputs=None)

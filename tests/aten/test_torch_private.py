@@ -86,6 +86,10 @@ def test_radam_is_traced_with_its_parameters_on_a_gpu_and_its_step_counts_on_the
 
 def test_switches_exist():
     assert all(hasattr(holder, name) for holder, name, _ in torch_private.tracing_overrides())
+    assert all(hasattr(holder, name) for holder, name, _ in torch_private.as_if_unwatched(print))
+    with torch.autograd.forward_ad.dual_level():
+        assert torch_private.is_forward_mode_on()
+    assert not torch_private.is_forward_mode_on()
     was_enabled = torch.backends.mkldnn.enabled
     torch_private.enable_backend(torch.backends.mkldnn, not was_enabled)
     try:
@@ -114,3 +118,15 @@ def test_the_pytree_registry_is_where_the_tree_walker_looks():
     children, context = entry.flatten_fn(collections.deque([1, 2]))
     assert entry.unflatten_fn(children, context) == collections.deque([1, 2])
     assert len(entry.flatten_with_keys_fn(collections.deque([1, 2]))[0]) == 2
+
+
+def test_a_fake_tensor_becomes_a_real_one_of_any_class():
+    class Marked(torch.Tensor):
+        pass
+
+    fake = torch_private.fake_contiguous(torch_private.FakeTensorMode(), (2,), torch.float32, "cpu")
+    fake.note = "kept"
+    torch_private.make_real(fake, torch.ones(2), Marked)
+    assert (type(fake), fake.tolist(), vars(fake)) == (Marked, [1, 1], {"note": "kept"})
+    leaf = torch_private.leaf_of_class(torch.ones(2), Marked)
+    assert type(leaf) is Marked and leaf._base is None

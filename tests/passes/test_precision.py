@@ -36,6 +36,10 @@ def test_half_precision_convolutions_get_half_precision_results():
         return Setup(step, {"model": model, "optimizer": optimizer}, ((4, 3, 8, 8), (4, 2)))
 
     exported = seeded(make).export()
+    with ir.opened(exported.module) as saved:  # the specification's constraints on element types
+        for op in ir.walk(saved):
+            alike = {"stablehlo.convolution": (*op.operands, *op.results), "stablehlo.dot_general": op.operands}
+            assert len({value.type.element_type for value in alike.get(op.name, ())}) <= 1
     module = tune_for_gpu(exported.module)
     assert result_types(module, "convolution") == ["bfloat16"] * 5
     assert result_types(module, "dot_general") == ["float32", "bfloat16", "bfloat16"]  # the first has a bias to add

@@ -136,3 +136,17 @@ def test_keywords_are_matched_by_name():
 def test_verifying_and_then_training_compiles_once(exported, tmp_path):
     exported.save(tmp_path / "step")
     assert exported.compile().executable is trainhlo.load(tmp_path / "step").compile(device="cpu").executable
+
+
+def test_state_that_a_step_only_reads_is_not_donated():
+    def step(state, x):
+        return {"weight": state["weight"], "calls": state["calls"] + 1}, x @ state["weight"]
+
+    x = np.ones(3, np.float32)
+    exported = toy_steps.from_jax(step, {"weight": x, "calls": np.zeros((), np.float32)}, x)
+    assert exported.mlir_module().count("tf.aliasing_output") == 1
+    run = exported.compile()
+    first, _ = run(exported.initial_state, x)
+    second, output = run(first, x)
+    assert second["weight"] is first["weight"] and first["calls"].is_deleted()
+    assert (float(output), np.asarray(first["weight"]).tolist()) == (3, [1, 1, 1])

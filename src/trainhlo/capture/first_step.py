@@ -62,7 +62,7 @@ def join_first_step(session: Session, state: list[StateInput], pairs: list[Pair]
     parted = _overlay(pairs)[1]
     for pair in parted:
         if not new or not (pair[1] in new or any(node.origin.phase == "optimizer" for node in pair)):
-            _refuse_difference(pair)
+            _refuse_difference(session, pair)
     initial = {piece: _filled(0, piece.node.meta) if piece.initial is None else piece.initial for piece in state}
 
     # Usually the first step is a later one whose slots hold constants. Those are then the initial state.
@@ -73,7 +73,7 @@ def join_first_step(session: Session, state: list[StateInput], pairs: list[Pair]
 
     # One flag tells two kinds of call apart, so the third call must be like the second.
     if again := _overlay(pair_results(state, later, session.trace_again(later)))[1]:
-        _refuse_difference(again[0])
+        _refuse_difference(session, again[0])
     numbers = session.state.constants
     initial |= {
         piece: torch.tensor(numbers[piece.name], dtype=piece.node.meta.dtype)
@@ -103,7 +103,13 @@ def _constant(node: Node) -> torch.Tensor:
     return _filled(node.args[1], node.meta) if node.target is torch.ops.aten.full.default else evaluate(node, {})
 
 
-def _refuse_difference(pair: Pair) -> NoReturn:
+def _refuse_difference(session: Session, pair: Pair) -> NoReturn:
+    if lines := session.tracer.position.forward_mode_at:  # PyTorch's zero tangents are not traced alike twice
+        refuse(
+            "the step uses forward-mode differentiation (torch.func.jvp or jacfwd), which is not supported",
+            "Use reverse mode: torch.autograd.functional.jvp(..., create_graph=True) or torch.func.jacrev.",
+            lines,
+        )
     located = next((node for node in reversed(pair) if node.origin.stack and node.operands), pair[1])
     refuse(
         "two calls of the step compute different things here, so it depends on something outside its state and batch",

@@ -12,6 +12,7 @@ from trainhlo.errors import ArgumentError
 
 MAX_BYTES = 2**20
 _NAME = re.compile(r"[^\W\d]\w*(?:(?:[-./]|::)\w+)*")
+_LIST_NUMBER, _ROW_NUMBER = r"^\W*\d+[.)]\s", r"^\W*(\d+)\W*?[,;|\t]"
 _YES = {"yes", "y", "true", "1", "1.0", "ok", "supported", "done", "implemented", "✓", "✔", "✅", "☑"}
 _NO = {
     "no",
@@ -41,6 +42,10 @@ def read_op_list(path: Path, is_op: Callable[[str], bool]) -> list[str]:
     text = data.decode(json.detect_encoding(data), "replace")
     text = re.sub(r"/\*.*?\*/", lambda comment: " " + "\n" * comment[0].count("\n"), text, flags=re.DOTALL)
     lines = {number: re.split(r"#|//", line)[0] for number, line in enumerate(text.splitlines(), 1)}
+    # A first column of numbers counts the rows, unless it has only zeros and ones.
+    leading = {found[1] for line in lines.values() if (found := re.match(_ROW_NUMBER, line))}
+    numbering = _LIST_NUMBER if leading <= {"0", "1"} else f"{_LIST_NUMBER}|{_ROW_NUMBER}"
+    lines = {number: re.sub(numbering, "", line) for number, line in lines.items()}
     rows = {number: row for number, line in lines.items() if any(map(is_op, row := _words(line)))}
     if not any(_verdict(word) is not None for row in rows.values() for word in row):
         _check_no_other_column(path, lines, rows, is_op)
@@ -56,7 +61,6 @@ def read_op_list(path: Path, is_op: Callable[[str], bool]) -> list[str]:
 def _words(line: str) -> list[str]:
     """Split a line into names, numbers and marks. A task list's box counts as a verdict after its op."""
     line = re.sub(r"^\W*\[([ xX])\](.*)", lambda box: f"{box[2]} {'no' if box[1] == ' ' else 'yes'}", line)
-    line = re.sub(r"^\W*\d+(?:[.)]\s|\s*[,;|\t])", "", line)  # a row's number
     return re.findall(rf"(?i)not (?:supported|implemented)|{_NAME.pattern}|\d+(?:\.\d+)?|[✓✔✅☑✗✘❌☐]", line)
 
 

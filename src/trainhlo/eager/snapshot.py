@@ -8,11 +8,13 @@ import contextlib
 import contextvars
 import ctypes
 import functools
+import gc
 import itertools
 import operator
 import queue
+import sys
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -111,7 +113,9 @@ class Snapshot:
             for name, hooks in torch_private.gradient_hooks(value).items():
                 if not hooks:
                     yield lambda name=name: (torch_private.gradient_hooks(value)[name] or {}).clear()  # type: ignore[misc]
-        elif undo := _keep_built_in(value, self._usage.has_company):
+        elif isinstance(value, queue.SimpleQueue):
+            yield functools.partial(self._refill_queue, value, _queued(value))
+        elif undo := _keep_built_in(value):
             yield undo
         if links.is_open(value):
             stores = torch_private.module_stores(value) if isinstance(value, torch.nn.Module) else ()
@@ -136,6 +140,11 @@ class Snapshot:
 
         return reset
 
+    def _refill_queue(self, waiting: queue.SimpleQueue[Any], saved: list[Any]) -> None:
+        if not _are_same(_queued(waiting), saved):
+            for item in self._with_newcomers(saved, [waiting.get() for _ in range(waiting.qsize())]):
+                waiting.put(item)
+
     def _with_others_work(self, holder: Any, saved: list[Any], now: list[Any]) -> list[Any]:
         """Return an object's saved attributes, with the present values of those that the step does not use."""
         old, new = (dict(zip(each[::2], each[1::2], strict=True)) for each in (saved, now))
@@ -155,7 +164,7 @@ def _keep_cell(cell: types.CellType) -> Undo:
     return lambda: held is UNSET or setattr(cell, "cell_contents", held)
 
 
-def _keep_built_in(value: Any, has_company: bool) -> Undo | None:
+def _keep_built_in(value: Any) -> Undo | None:
     if isinstance(value, heap_links.C_DATA):
         return functools.partial(ctypes.memmove, ctypes.addressof(value), bytes(value), ctypes.sizeof(value))
     if isinstance(value, array.array):
@@ -165,18 +174,14 @@ def _keep_built_in(value: Any, has_company: bool) -> Undo | None:
     if isinstance(value, contextvars.ContextVar):
         with contextlib.suppress(LookupError):
             return functools.partial(value.set, value.get())
-    if isinstance(value, queue.SimpleQueue) and not has_company:  # it shows its items only by giving them up
-        items = _refill(value, None)
-        return functools.partial(_refill, value, items)
     return None
 
 
-def _refill(waiting: queue.SimpleQueue[Any], items: Collection[Any] | None) -> list[Any]:
-    """Replace a queue's items by `items`, or else by themselves. Return those that it had."""
-    taken = [waiting.get() for _ in range(waiting.qsize())]
-    for item in taken if items is None else items:
-        waiting.put(item)
-    return taken
+def _queued(waiting: queue.SimpleQueue[Any]) -> list[Any]:
+    """List a queue's items. Its own methods show them only by giving them up."""
+    items = [each for each in gc.get_referents(waiting) if each is not queue.SimpleQueue]
+    items = items[0] if sys.version_info < (3, 13) else items  # there it is a list, with the taken ones in front
+    return items[len(items) - waiting.qsize() :]
 
 
 def keep_names(namespace: dict[str, Any], names: Iterable[str]) -> Undo:

@@ -168,8 +168,9 @@ def valid_calls(generate, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("generate", GENERATORS)
-def test_random_options(generate, seed):
-    assert mismatches(valid_calls(generate, seed)) == []
+@pytest.mark.parametrize("runtime", ["xla", pytest.param("iree", marks=pytest.mark.sweep)])
+def test_random_options(runtime, generate, seed):
+    assert mismatches(valid_calls(generate, seed), runtime) == []
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -107,6 +107,8 @@ class Tracer(Recorder):
                 "Export the step of one process, with the model inside DistributedDataParallel (model.module). "
                 "Then train it on several devices with compile(device=trainhlo.DataParallel()).",
             )
+        if torch_private.is_forward_mode_on():
+            self.position.forward_mode_at = self.graph.origin.stack
         if torch_private.composite_kernel(op):
             return super().dispatch(op, args, kwargs)
         if draws.is_random(op, args, kwargs):
