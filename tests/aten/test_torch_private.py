@@ -130,3 +130,4 @@ def test_a_fake_tensor_becomes_a_real_one_of_any_class():
     assert (type(fake), fake.tolist(), vars(fake)) == (Marked, [1, 1], {"note": "kept"})
     leaf = torch_private.leaf_of_class(torch.ones(2), Marked)
     assert type(leaf) is Marked and leaf._base is None
+    assert torch_private.is_view_of(leaf[0], leaf) and not torch_private.is_view_of(leaf + 1, leaf)

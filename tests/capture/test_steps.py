@@ -447,3 +447,13 @@ def test_large_literal_stays_a_constant():
     exported = trainhlo.export(lambda x: (x + torch.tensor(table), torch.arange(3000)), (torch.ones(3000),))
     assert not exported.initial_state
     trainhlo.verify(exported)
+
+
+def test_the_limit_on_nesting_can_be_reached():
+    def nested(depth):
+        return [nested(depth - 1)] if depth else torch.ones(1)
+
+    trainhlo.verify(trainhlo.export(lambda x: [x], (nested(31),)))
+    for step, depth in ((lambda x: None, 32), (lambda x: [[x]], 31)):
+        with pytest.raises(trainhlo.ExportError, match="nested at most 32 deep"):
+            trainhlo.export(step, (nested(depth),))

@@ -239,6 +239,16 @@ def exact_type_of_an_activation(model):
     return loss_of
 
 
+@becomes("axes it has since changed")
+def view_from_before_a_transpose_in_place(model):
+    def loss_of(x, y):
+        square = model(x)[:2].sin()
+        row = square[0]
+        return (square.t_() * y[:2]).sum() + row.square().sum()
+
+    return loss_of
+
+
 @becomes("only one side")
 def easier_head_with_momentum(model):
     model.extra = nn.ModuleList([nn.Linear(3, 2), nn.Linear(3, 2)])

@@ -75,7 +75,7 @@ def walk(
         return tree if on_other is None else on_other(path, tree)
     results = []
     for key, item in items:
-        if len(path) == MAX_DEPTH:
+        if len(path) > MAX_DEPTH:  # one more, for `(args, kwargs)`; the signature holds the exact limit
             raise too_deep()
         results.append(walk(item, on_leaf, on_container, on_other, of, (*path, key)))
     return on_container and on_container(container, results)

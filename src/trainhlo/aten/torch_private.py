@@ -99,6 +99,10 @@ def make_real(fake: torch.Tensor, real: torch.Tensor, cls: type) -> None:
     fake.__class__, fake.__dict__ = cls, attributes
 
 
+def is_view_of(tensor: torch.Tensor, base: torch.Tensor) -> bool:
+    return tensor._base is base
+
+
 def fake_device(tensor: Any) -> torch.device:
     return tensor.fake_device
 

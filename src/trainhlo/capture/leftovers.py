@@ -42,15 +42,16 @@ class Leftovers:
     def _replace_survivors(self) -> None:
         if not self.fakes or (memory := self.memory) is None:
             return
-        if not all(memory.storage(fake).value.is_constant for fake in self.fakes.values()):
+        if not all(memory.storage(fake).value.is_constant for fake in filter(memory.knows, self.fakes.values())):
             gc.collect()  # slow, but quicker than computing what only garbage holds
-        fakes = list(self.fakes.values())
+        fakes = list(filter(memory.knows, self.fakes.values()))
         self.fakes.clear()
         with torch_private.without_modes(), torch.no_grad():
             nodes = [memory.read_as_left(fake) for fake in fakes]
             for fake, value in zip(fakes, self._values(nodes), strict=True):
                 real = torch.empty_like(value, device=torch_private.fake_device(fake)).copy_(value)
-                torch_private.make_real(fake, real, getattr(type(fake), "stands_for", torch.Tensor))
+                with contextlib.suppress(RuntimeError):  # autograd still refers to it, which is no reason to refuse
+                    torch_private.make_real(fake, real, getattr(type(fake), "stands_for", torch.Tensor))
 
     def _values(self, nodes: list[g.Node]) -> list[torch.Tensor]:
         try:

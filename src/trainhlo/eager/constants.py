@@ -60,14 +60,16 @@ class FrozenValues:
         _prune(self._top)
 
     def _add(self, parent: _Holder, owner: Any, found: Found, fetch: Fetch | None) -> None:
-        value = fetch(owner) if fetch else found.value
+        try:
+            value = fetch(owner) if fetch else found.value
+        except Exception:  # the holder's own __getattribute__ objects to the name
+            value, fetch = found.value, None
         if not _is_constant(value):
             return
-        if value is not None and value not in ((), []):
+        if (listed := _listed(value)) not in (None, ()):
             path = found.path
-            while self.by_path.get(path, _listed(value)) not in [_listed(value)]:
+            while repr(self.by_path.setdefault(path, listed)) != repr(listed):  # two functions may share a name
                 path += "'"
-            self.by_path[path] = _listed(value)
         if found.link.via in (Via.CELL, Via.GLOBAL):  # the function may be gone while the variable lives on
             parent.holders.append(parent := _Holder(None, _variable_home(owner, found.link)))
             fetch = _variable_fetcher(found.link)
@@ -187,7 +189,7 @@ def _changes(holder: _Holder, parent: Any) -> list[tuple[str, Any, Any]]:
             now = fetch(subject)
             if now is not frozen and not (isinstance(now, (*_SCALARS, tuple, list)) and now == frozen):
                 changed.append((path, frozen, now))
-    except (AttributeError, LookupError, TypeError):
+    except Exception:
         pass  # the loop has taken the object apart, so the step could not run in eager either
     for each in holder.holders:
         changed += _changes(each, subject)

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 THREAD_WAY_OUT = "Do that work on the step's own thread, or in your loop: tracing sees only the thread that calls it."
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) | {"_compiled_call_impl"}
-_WATCHED_CALLS = 2  # the later ones run the same code, or the step is refused
+_WATCHED_CALLS = 2  # enough to list the constants, which is all that a step without bulky data or company needs
 _ANY_CLASS = ""
 # Tracing switches PyTorch's settings for the whole process, so exports take turns.
 _ONE_AT_A_TIME = threading.RLock()
@@ -53,9 +53,10 @@ def _mentions(code: types.CodeType, file: str, qualified_name: str) -> _Mentions
     for index, (previous, each) in enumerate(itertools.pairwise(instructions), 1):
         if each.opname.endswith(("_ATTR", "_METHOD")) and isinstance(each.argval, str):
             holder = previous.argval[-1:] if isinstance(previous.argval, tuple) else (previous.argval,)
-            on_self = is_method and "LOAD_FAST" in previous.opname and holder == ("self",) and not each.is_jump_target
-            if on_self or author != "framework":
-                touched.add(mention := (cls if on_self else _ANY_CLASS, each.argval))
+            on_self = is_method and holder == ("self",) and previous.opname != "LOAD_ATTR" and not each.is_jump_target
+            mention = (cls if on_self or (is_method and author == "framework") else _ANY_CLASS, each.argval)
+            if on_self or author != "framework" or each.opname == "STORE_ATTR":
+                touched.add(mention)
                 if each.opname == "LOAD_ATTR" and "NULL" not in each.argrepr:
                     read.add(mention)
         if author == "user" and each.opname in ("LOAD_GLOBAL", "LOAD_ATTR"):
@@ -152,8 +153,9 @@ class Usage:
     def watching(self) -> Iterator[None]:
         """Take note of each function that this thread runs inside the block, which is one call of the step."""
         self._calls += 1
+        is_needed = self._calls <= _WATCHED_CALLS or self.has_company or self._set_aside
         try:
-            with _calls_reported(self._note) if self._calls <= _WATCHED_CALLS else contextlib.nullcontext():
+            with _calls_reported(self._note) if is_needed else contextlib.nullcontext():
                 yield
         finally:
             if self._must_start_again:  # also if the step has caught the first one
@@ -188,7 +190,11 @@ def _calls_reported(report: Callable[[types.CodeType], None]) -> Iterator[None]:
 
     def on_call(frame: types.FrameType, event: str, argument: Any) -> Any:
         report(frame.f_code)
-        return debugger and debugger(frame, event, argument)
+        if debugger is None:
+            return None
+        local = debugger(frame, event, argument)
+        sys.settrace(on_call)  # coverage.py's tracer has just put itself back
+        return local
 
     sys.settrace(on_call)
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import MutableMapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from trainhlo.aten import graph as g
 from trainhlo.aten.functionalize.recorder import Recorder
 from trainhlo.aten.functionalize.storage import Storage
 from trainhlo.aten.graph import Graph, Meta
-from trainhlo.aten.source import refuse
+from trainhlo.aten.source import note, refuse
 from trainhlo.capture.trace.assumptions import BRANCH, SHAPE, Assumptions, Reason
 from trainhlo.capture.trace.choices import Choices
 from trainhlo.capture.trace.earlier_values import EarlierValues
@@ -54,6 +55,7 @@ class Tracer(Recorder):
         self.earlier_values = EarlierValues(self.position)
         self.choices = Choices()
         self._usage, self._fakes = snapshot.heap.usage, fakes
+        self._stale_views: MutableMapping[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     def begin_call(self, ordinals: draws.Ordinals) -> None:
         self.position.begin_call()
@@ -70,6 +72,12 @@ class Tracer(Recorder):
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, torch_private.FakeTensor):
             return self.real_tensors.fake(tensor)
+        if id(tensor) in self._stale_views and torch.is_grad_enabled():
+            note(
+                "the step uses a view of a tensor whose axes it has since changed in place, and tracing would send "
+                "the view's gradient to the wrong elements",
+                "Use the out-of-place op: x = x.transpose(0, 1) for x.transpose_(0, 1).",
+            )
         if not self.memory.knows(tensor):
             if self._usage.handed_over_at is not None:
                 refuse(
@@ -120,6 +128,10 @@ class Tracer(Recorder):
             refuse("the step uses sparse tensors", "Use dense ones: nn.Embedding(..., sparse=False).")
         if torch.Tag.data_dependent_output in op.tags:
             return self._run_on_values(op, args, kwargs, BRANCH)
+        if torch.Tag.inplace_view in op.tags and args[0].requires_grad:
+            # For fake tensors, autograd takes such a view again by its op, which now shows other elements.
+            views = {key: each for key, each in self._fakes.items() if torch_private.is_view_of(each, args[0])}
+            self._stale_views.update({key: each for key, each in views.items() if each.requires_grad})
         if op.overloadpacket in _INDEXING:
             args = self._without_masks(op, args)
         try:
