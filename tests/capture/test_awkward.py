@@ -42,6 +42,25 @@ def test_the_self_check_can_be_skipped(option):
         trainhlo.verify(exported)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_memory_that_nothing_wrote_is_no_difference(dtype):
+    def make_step(model, optimizer):
+        def step(x, y):
+            log = torch.empty(64, dtype=dtype)
+            log[0] = descend(model, optimizer, x, y).detach()
+            return log
+
+        return step
+
+    # This fills unset memory with NaN or the largest integer, where chance might give zeros.
+    torch.use_deterministic_algorithms(True)
+    try:
+        exported = around(make_step).export()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert exported.reference.cases[0].expected["outputs"][1] != 0
+
+
 def test_a_check_that_cannot_run_warns_and_does_not_refuse(monkeypatch):
     monkeypatch.setattr(self_check, "evaluate_all", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="could not check itself.*ZeroDivisionError"):

@@ -13,6 +13,8 @@ aten = torch.ops.aten
 
 # Where a tensor lives is no part of its value.
 PLACEMENT = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking"})
+# The ops whose result holds whatever its memory held before.
+UNSET = (aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided)
 
 
 @functools.cache

@@ -59,7 +59,8 @@ def check_call(program: Program, call: Call) -> None:
         if wrong:
             call.measure_noise(pairs)
             wrong = [name for name in wrong if errors[name] > _MARGIN * call.tolerance(name)]
-    if wrong:
+    unset = call.unset(wrong) if wrong else ()
+    if wrong := [name for name in wrong if name not in unset]:
         nodes = dict(zip((spec.name for spec in specs), program.function.results, strict=True))
         _refuse(call, wrong, errors, nodes, set(program.function.parameters))
 

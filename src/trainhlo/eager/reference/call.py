@@ -82,6 +82,13 @@ class Call:
         value, before = self.expected[name], self.before.get(name)
         return 0.0 if value is before else norm(value if before is None else widened(value) - widened(before))
 
+    def unset(self, names: Collection[str]) -> set[str]:
+        """Return those of the results that show memory which nothing has written."""
+        # Not measured from the expected results, which may hold NaN there.
+        zeros, size = dict.fromkeys(names, _ZERO), self._allowance.nudge
+        one, other = self._trial(0, size, zeros), self._trial(0, -size, zeros)
+        return {name for name in one.keys() & other.keys() if norm(one[name] - other[name]) >= nudges.UNSET}
+
     def tolerance(self, name: str) -> float:
         """Return how far a result may be off, by the noise measured so far: an L2 norm, or a count of elements."""
         value, jump = self.expected[name], self._jumps[name]
@@ -139,7 +146,7 @@ class Call:
                 )
                 self._spread[name] = max(self._spread[name], self._size(name, one - other))
             self._pairs += 1
-        if is_first and (stepwise := self._may_jump()):
+        if is_first and (stepwise := {name: self.expected[name] for name in self._may_jump()}):
             for size in (self._allowance.wide_nudge, -self._allowance.wide_nudge):
                 for name, gap in self._trial(0, size, stepwise).items():
                     self._jumps[name] = max(self._jumps[name], self._size(name, gap))
@@ -159,8 +166,8 @@ class Call:
     def _size(self, name: str, gap: torch.Tensor) -> float:
         return norm(gap) if is_inexact(self.expected[name]) else int(gap.count_nonzero())
 
-    def _trial(self, seed: int, size: float, names: Collection[str]) -> Tensors:
-        """Run the call with nudged weights. Return how far each result is from the expected one, beyond its nudge."""
+    def _trial(self, seed: int, size: float, expected: Tensors) -> Tensors:
+        """Run the call with nudged weights. Return how far the results are from `expected`, beyond their nudges."""
         runner = self.runner
         for _ in range(1 + self._nudges_batch):
             self.start.put_back()
@@ -173,7 +180,7 @@ class Call:
                 results = runner.run(batch, mode)
                 runner.is_half |= mode.saw_half_precision
                 self._saw_ties |= mode.saw_ties
-                return {name: _gap(results[name], self.expected[name], shifts.get(name)) for name in names}
+                return {name: _gap(results[name], value, shifts.get(name)) for name, value in expected.items()}
             self._nudges_batch = False
         return {}
 

@@ -11,11 +11,12 @@ from trainhlo.artifact import tree
 from trainhlo.aten import schemas, torch_private
 from trainhlo.eager import naming
 from trainhlo.eager.step_function import Step
-from trainhlo.eager.tensors import identity, may_repeat, plain, widened
+from trainhlo.eager.tensors import identity, is_inexact, may_repeat, plain, widened
 
 aten = torch.ops.aten
 
 FEW = 16  # of more elements, a few runs give a fair sample of the rounding
+UNSET = 2.0**40  # stands in memory that nothing has written
 _ROUNDING = 2**-21  # a few roundings in float32
 _PATTERN = 65537
 _SUMS = {aten.sum, aten.mean, aten.add, aten.sub, aten.rsub}
@@ -54,10 +55,16 @@ def nudge_batch(batch: Any, seed: int, size: float) -> None:
             values.data.addcmul_(values, factors.masked_fill_(is_round, 0))
 
 
-class OtherRounding(torch_private.PlainDispatchMode):
-    """A dispatch mode that breaks ties in another order, and rounds otherwise where a sum cancels.
+def _filled(tensor: torch.Tensor, sign: int) -> torch.Tensor:
+    if not is_inexact(tensor):
+        return tensor.fill_(sign > 0)  # a valid index
+    return tensor.fill_(sign * min(UNSET, torch.finfo(tensor.dtype).max))
 
-    Nudged weights would show neither. The sign of `size` gives the direction, so that a pair of runs differs.
+
+class OtherRounding(torch_private.PlainDispatchMode):
+    """A dispatch mode that breaks ties in another order, rounds otherwise where a sum cancels, and fills `empty`.
+
+    Nudged weights would show none of that. The sign of `size` gives the direction, so that a pair of runs differs.
     """
 
     def __init__(self, seed: int, size: float) -> None:
@@ -72,6 +79,8 @@ class OtherRounding(torch_private.PlainDispatchMode):
         if not isinstance(first, torch.Tensor):
             return result
         self.saw_half_precision |= first.is_floating_point() and first.element_size() < 4
+        if op.overloadpacket in schemas.UNSET and first.layout == torch.strided:
+            return _filled(first, self._sign)
         if op in (aten.topk.default, aten.sort.default, aten.sort.stable) and first.ndim and not kwargs.get("stable"):
             return self._reordered(schemas.bind(op, args, kwargs), *result)
         if op.overloadpacket in _SUMS and first.numel() <= FEW and first.is_floating_point() and "out" not in kwargs:
