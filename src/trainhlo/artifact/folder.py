@@ -59,16 +59,21 @@ def write(contents: Contents, stablehlo_version: str, path: files.PathLike) -> N
 
 def _swap_in(staging: Path, folder: Path) -> None:
     """Put the new artifact in the old one's place, and move the user's other files over. A failure undoes both."""
+
+    def swap_back(new: os.stat_result) -> None:
+        if os.path.samestat(folder.stat(), new):
+            files.exchange(staging, folder)
+
+    def move_back(name: str) -> None:
+        if os.path.lexists(folder / name):
+            (folder / name).rename(staging / name)
+
     with contextlib.ExitStack() as undo:
         if folder.exists():
-            new = staging.stat()
-            # Registered first, since Ctrl-C may come right after the swap.
-            undo.callback(lambda: os.path.samestat(folder.stat(), new) and files.exchange(staging, folder))
+            undo.callback(swap_back, staging.stat())  # first, since Ctrl-C may come right after the swap
             files.exchange(staging, folder)
             for name in {entry.name for entry in staging.iterdir()} - set(_OURS):
-                undo.callback(
-                    lambda name=name: os.path.lexists(folder / name) and (folder / name).rename(staging / name)
-                )  # type: ignore[misc]
+                undo.callback(move_back, name)
                 (staging / name).rename(folder / name)
         else:
             staging.rename(folder)
@@ -230,7 +235,7 @@ def _check_intact(file: BinaryIO, size: int, digest: str) -> None:
     if found != size:
         cause = "is truncated" if found < size else "was altered"
         raise ArtifactError(f"{path} {cause}: it has {found:,} bytes, but {size:,} were saved. Copy or export it again")
-    if hashlib.file_digest(file, "sha256").hexdigest() != digest:  # type: ignore[arg-type]
+    if hashlib.file_digest(file, "sha256").hexdigest() != digest:  # type: ignore[call-overload]
         raise ArtifactError(f"{path} was altered: it does not match its checksum. Copy or export it again")
 
 

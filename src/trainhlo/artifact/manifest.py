@@ -35,7 +35,7 @@ def encode(signature: Signature, stablehlo_version: str, files: dict[str, Any]) 
         "arguments": entries(signature.state, "state") + entries(signature.inputs, "input"),
         "results": entries(signature.state, "state") + entries(signature.outputs, "output"),
         "nesting": signature.nesting,
-        "constants": {path: nesting_of(value, path, str) for path, value in signature.constants.items()},
+        "constants": {path: nesting_of(v, path, lambda name, _: name) for path, v in signature.constants.items()},
         "files": files,
     }
     manifest["sha256"] = checksum(manifest)

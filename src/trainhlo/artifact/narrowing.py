@@ -49,5 +49,5 @@ def _narrow_case(case: Case) -> Case:
     for name, array in case.expected.items():
         if array.dtype == np.float64:  # it is now computed and stored with float32's rounding
             tolerance[name] += 2**-20 * float(np.linalg.norm(array[np.isfinite(array)]))
-    arrays = {part: _narrow_arrays(getattr(case, part)) for part in ("inputs", "state", "expected")}
-    return dataclasses.replace(case, tolerance=tolerance, **arrays)
+    inputs, state, expected = map(_narrow_arrays, (case.inputs, case.state, case.expected))
+    return dataclasses.replace(case, inputs=inputs, state=state, expected=expected, tolerance=tolerance)

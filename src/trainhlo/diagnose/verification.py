@@ -127,7 +127,7 @@ def verify(
 def _judged(exported: ExportedStep) -> set[str]:
     """Return the results that some case computes, and holds to a tolerance that means something."""
     assert exported.reference is not None
-    initial, judged = exported.initial_state, set()
+    initial, judged = exported.initial_state, set[str]()
     for case in exported.reference.cases:
         before = initial | case.state
         for name in case.expected.keys() - judged - set(case.unjudged):

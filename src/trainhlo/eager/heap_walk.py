@@ -93,7 +93,7 @@ class HeapWalk:
                 pending += self.held[id(value)]
 
     def _is_set_aside(self, found: Found) -> bool:
-        value = found.value
+        value: Any = found.value
         if not isinstance(value, (*CONTAINERS, set, frozenset, np.ndarray)) and value is not torch.default_generator:
             return False
         named = next(each for each in found.lineage() if each.link.via is not Via.ITEM)

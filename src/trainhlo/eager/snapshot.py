@@ -161,7 +161,7 @@ class Snapshot:
 
 def _keep_cell(cell: types.CellType) -> Undo:
     held = heap_links.cell_value(cell)
-    return lambda: held is UNSET or setattr(cell, "cell_contents", held)
+    return lambda: None if held is UNSET else setattr(cell, "cell_contents", held)
 
 
 def _keep_built_in(value: Any) -> Undo | None:

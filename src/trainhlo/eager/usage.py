@@ -179,6 +179,7 @@ class Usage:
 
 
 def _subclasses(cls: type) -> Iterator[type]:
+    each: type
     for each in type.__subclasses__(cls):
         yield from (each, *_subclasses(each))
 
@@ -188,7 +189,7 @@ def _calls_reported(report: Callable[[types.CodeType], None]) -> Iterator[None]:
     """Call `report` before each Python function that this thread runs. A debugger goes on working."""
     debugger = sys.gettrace()
 
-    def on_call(frame: types.FrameType, event: str, argument: Any) -> Any:
+    def on_call(frame: types.FrameType, event: Any, argument: Any) -> Any:
         report(frame.f_code)
         if debugger is None:
             return None

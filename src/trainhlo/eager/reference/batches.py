@@ -89,8 +89,8 @@ def _row_chooser(leaves: list[Tensor], seed: int, may_repeat: bool) -> Callable[
 
 def _may_be_offsets(tensor: Tensor) -> bool:
     """Return whether integers rise from 0, as an `EmbeddingBag`'s offsets do. Kernels do not check that order."""
-    values = tensor.tolist() if tensor.ndim == 1 and not is_inexact(tensor) else [None]
-    return values[0] == 0 and all(low <= high for low, high in itertools.pairwise(values))
+    values = tensor.tolist() if tensor.ndim == 1 and not is_inexact(tensor) else []
+    return values[:1] == [0] and all(low <= high for low, high in itertools.pairwise(values))
 
 
 def _is_whole(tensor: Tensor) -> bool:

@@ -59,8 +59,8 @@ class _Geometry:
 def _in_compute_dtype(x: Array, kernel: Array, *geometry: Any, **options: Any) -> Array:
     """Convolve with sums in float32 at least. StableHLO wants one element type for the operands and the result."""
     # A device that rounds the operands to bfloat16 loses nothing on those that were bfloat16.
-    precision = lax.Precision.DEFAULT if x.dtype.name == "bfloat16" else None
-    return lax.conv_general_dilated(widen(x), widen(kernel), *geometry, precision=precision, **options)
+    options["precision"] = lax.Precision.DEFAULT if x.dtype.name == "bfloat16" else None
+    return lax.conv_general_dilated(widen(x), widen(kernel), *geometry, **options)
 
 
 def _convolve(
