@@ -61,6 +61,16 @@ def test_memory_that_nothing_wrote_is_no_difference(dtype):
     assert exported.reference.cases[0].expected["outputs"][1] != 0
 
 
+def test_breaking_ties_otherwise_is_no_draw_of_the_step():
+    def make_step(model, optimizer):
+        def step(x, y):
+            return descend(model, optimizer, torch.dropout(x, 0.5, True), y), x.round().topk(2).indices
+
+        return step
+
+    assert trainhlo.verify(around(make_step).export()).comparisons
+
+
 def test_a_check_that_cannot_run_warns_and_does_not_refuse(monkeypatch):
     monkeypatch.setattr(self_check, "evaluate_all", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="could not check itself.*ZeroDivisionError"):

@@ -26,8 +26,9 @@ def test_python_state_and_generators_come_back_after_an_error():
         raise ZeroDivisionError
 
     generators = random.getstate(), torch.get_rng_state().tolist()
-    with pytest.raises(ZeroDivisionError), Snapshot(Step.of(step_fn, (), None, {"model": model})):
-        step_fn()
+    step = Step.of(step_fn, (), None, {"model": model})
+    with pytest.raises(ZeroDivisionError), Snapshot(step):
+        step.call((), {})
     assert (CALLS, total, seen, array.tolist(), hasattr(model, "note")) == (0, 0, [], [0, 0], False)
     assert model.training and model[0].weight.requires_grad
     assert (random.getstate(), torch.get_rng_state().tolist()) == generators

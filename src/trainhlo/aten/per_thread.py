@@ -64,6 +64,8 @@ def _module_attribute(name: str, value: Any, thread: int) -> property:
 
 
 class _ClassAttribute:
+    """A class's attribute that is `value` on one thread and `original` on all others."""
+
     def __init__(self, original: Any, value: Any, thread: int) -> None:
         self._original, self._value, self._thread = original, value, thread
 

@@ -82,10 +82,7 @@ class HeapWalk:
                 is_value = isinstance(value, (torch.Tensor, tuple))
                 self.places[path] = (summary(value) if is_value else ("same as", self._paths[id(value)]), found)
             elif self._is_set_aside(found):
-                self.places[path] = (
-                    (type(value), np.size(value) if isinstance(value, np.ndarray) else len(value)),
-                    found,
-                )
+                self.places[path] = ((type(value), _size(value)), found)
             else:
                 self.places[path], self._paths[id(value)] = (summary(value), found), path
                 self.found.append(found)
@@ -93,7 +90,7 @@ class HeapWalk:
                 pending += self.held[id(value)]
 
     def _is_set_aside(self, found: Found) -> bool:
-        value: Any = found.value
+        value = found.value
         if not isinstance(value, (*CONTAINERS, set, frozenset, np.ndarray)) and value is not torch.default_generator:
             return False
         named = next(each for each in found.lineage() if each.link.via is not Via.ITEM)
@@ -102,7 +99,7 @@ class HeapWalk:
         if value is torch.default_generator:
             self.usage.note_generator(named.parent.value, named.link)
             return False
-        size = value.nbytes // 1024 if isinstance(value, np.ndarray) else len(value)
+        size = value.nbytes // 1024 if isinstance(value, np.ndarray) else _size(value)
         if size <= 8 and named is found:  # such as a layer's strides, which a large model has many of
             return False
         self._items[named.link.label] += size
@@ -141,6 +138,10 @@ class HeapWalk:
         own |= earlier.the_steps() or set()
         values = {id(found.value) for found in own if not is_plain(found.value)}
         return [pair for pair in changed if any(each in own or (each and id(each.value) in values) for each in pair)]
+
+
+def _size(container: Any) -> int:
+    return container.size if isinstance(container, np.ndarray) else len(container)
 
 
 def _root(name: str, value: Any) -> Found:

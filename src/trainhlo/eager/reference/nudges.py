@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainhlo.artifact import tree
@@ -89,8 +90,9 @@ class OtherRounding(torch_private.PlainDispatchMode):
 
     def _reordered(self, given: dict[str, Any], values: torch.Tensor, indices: torch.Tensor) -> Any:
         scores, dim = given["self"], given["dim"]
-        count, generator = scores.shape[dim], torch.Generator().manual_seed(self._seed)
-        order = torch.randperm(count, generator=generator) if self._seed else torch.arange(count)
+        count = scores.shape[dim]
+        # NumPy's, since a draw of PyTorch's would be taken for one of the step.
+        order = torch.tensor(np.random.default_rng(self._seed).permutation(count) if self._seed else np.arange(count))
         order = (order if self._sign > 0 else order.flip(0)).to(scores.device)
         descending = given.get("largest", given.get("descending"))
         ranks = scores.index_select(dim, order).argsort(stable=True, dim=dim, descending=descending)
