@@ -25,3 +25,8 @@ def test_compare_gives_a_table_and_a_chart(tmp_path):
 def test_breakdown_finds_the_kernels_in_the_profile(tmp_path):
     ((_, products, convolutions, *_),) = rows("breakdown.py", "mlp", folder=tmp_path)
     assert products != "0%" and convolutions == "0%"
+
+
+def test_check_cost_gives_three_times_and_a_share(tmp_path):
+    ((_, *times, share),) = rows("check_cost.py", "mlp", folder=tmp_path)
+    assert len([float(each) for each in times]) == 3 and share.endswith("%")

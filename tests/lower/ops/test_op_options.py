@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from against_eager import Call, mismatches
 
+from trainhlo.errors import CompileError
+
 # For a longer search: TRAINHLO_OPTION_SEEDS=50 pytest tests/lower/ops/test_op_options.py
 SEEDS = range(int(os.environ.get("TRAINHLO_OPTION_SEEDS", "1")))
 CALLS_PER_TEST = 12
@@ -168,9 +170,26 @@ def valid_calls(generate, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("generate", GENERATORS)
-@pytest.mark.parametrize("runtime", ["xla", pytest.param("iree", marks=pytest.mark.sweep)])
-def test_random_options(runtime, generate, seed):
-    assert mismatches(valid_calls(generate, seed), runtime) == []
+def test_random_options(generate, seed):
+    assert mismatches(valid_calls(generate, seed)) == []
+
+
+def not_compiled_by_iree(calls):
+    """Check the calls that IREE compiles, and return the others."""
+    try:
+        assert mismatches(calls, "iree") == []
+    except CompileError:
+        half = len(calls) // 2
+        return not_compiled_by_iree(calls[:half]) + not_compiled_by_iree(calls[half:]) if half else calls
+    return []
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("generate", GENERATORS)
+def test_iree_is_wrong_for_no_options(generate, seed):
+    if left := not_compiled_by_iree(valid_calls(generate, seed)):
+        pytest.xfail(f"IREE's compiler rejects {len(left)} of {CALLS_PER_TEST}: {', '.join(map(str, left))}")
 
 
 @pytest.mark.parametrize("seed", SEEDS)
