@@ -27,6 +27,7 @@ def test_python_state_and_generators_come_back_after_an_error():
 
     generators = random.getstate(), torch.get_rng_state().tolist()
     step = Step.of(step_fn, (), None, {"model": model})
+    step.usage.has_company = False  # pytest may have threads, to which PyTorch's generator would be left
     with pytest.raises(ZeroDivisionError), Snapshot(step):
         step.call((), {})
     assert (CALLS, total, seen, array.tolist(), hasattr(model, "note")) == (0, 0, [], [0, 0], False)
