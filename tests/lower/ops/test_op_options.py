@@ -13,6 +13,8 @@ from trainhlo.errors import CompileError
 # For a longer search: TRAINHLO_OPTION_SEEDS=50 pytest tests/lower/ops/test_op_options.py
 SEEDS = range(int(os.environ.get("TRAINHLO_OPTION_SEEDS", "1")))
 CALLS_PER_TEST = 12
+# What IREE's compiler says of some grouped convolutions with dilation, and of an index into a one-wide slice.
+KNOWN_IREE_BUGS = ("'linalg.generic' op inferred input/output operand", "builtin.unrealized_conversion_cast")
 
 
 def floats(*shape):
@@ -175,10 +177,12 @@ def test_random_options(generate, seed):
 
 
 def not_compiled_by_iree(calls):
-    """Check the calls that IREE compiles, and return the others."""
+    """Check the calls that IREE compiles, and return those that meet a known bug of its compiler."""
     try:
         assert mismatches(calls, "iree") == []
-    except CompileError:
+    except CompileError as error:
+        if not any(bug in str(error) for bug in KNOWN_IREE_BUGS):
+            raise
         half = len(calls) // 2
         return not_compiled_by_iree(calls[:half]) + not_compiled_by_iree(calls[half:]) if half else calls
     return []
