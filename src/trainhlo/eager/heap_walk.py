@@ -82,7 +82,8 @@ class HeapWalk:
                 is_value = isinstance(value, (torch.Tensor, tuple))
                 self.places[path] = (summary(value) if is_value else ("same as", self._paths[id(value)]), found)
             elif self._is_set_aside(found):
-                self.places[path] = ((type(value), _size(value)), found)
+                size = value.size if isinstance(value, np.ndarray) else len(value)
+                self.places[path] = ((type(value), size), found)
             else:
                 self.places[path], self._paths[id(value)] = (summary(value), found), path
                 self.found.append(found)
@@ -99,7 +100,7 @@ class HeapWalk:
         if value is torch.default_generator:
             self.usage.note_generator(named.parent.value, named.link)
             return False
-        size = value.nbytes // 1024 if isinstance(value, np.ndarray) else _size(value)
+        size = value.nbytes // 1024 if isinstance(value, np.ndarray) else len(found.value)
         if size <= 8 and named is found:  # such as a layer's strides, which a large model has many of
             return False
         self._items[named.link.label] += size
@@ -138,10 +139,6 @@ class HeapWalk:
         own |= earlier.the_steps() or set()
         values = {id(found.value) for found in own if not is_plain(found.value)}
         return [pair for pair in changed if any(each in own or (each and id(each.value) in values) for each in pair)]
-
-
-def _size(container: Any) -> int:
-    return container.size if isinstance(container, np.ndarray) else len(container)
 
 
 def _root(name: str, value: Any) -> Found:
