@@ -27,7 +27,7 @@ def prose(page):
 
 
 def test_the_readmes_step_trains(tmp_path, monkeypatch):
-    (code,) = python_blocks(ROOT / "README.md")
+    (code,) = (block for block in python_blocks(ROOT / "README.md") if "import trainhlo" in block)
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     exec(compile(code, "README.md", "exec"), names)
@@ -106,7 +106,7 @@ def public_callables():
 def test_help_explains_each_argument_and_the_result(function):
     text, signature = inspect.getdoc(function), inspect.signature(function)
     assert re.findall(r"(?m)^    \**([a-z_]+): ", text) == [name for name in signature.parameters if name != "self"]
-    assert ("\nReturns:\n" in text) == (signature.return_annotation not in (None, "None"))
+    assert ("\nReturns:\n" in text) == (signature.return_annotation not in (None, "None", "NoReturn"))
     assert set(re.findall(r"(?m)^    (\w+Error): ", text)) <= set(trainhlo.__all__)
 
 

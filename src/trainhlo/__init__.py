@@ -31,6 +31,10 @@ if TYPE_CHECKING:  # so that editors and type checkers see what `__getattr__` gi
     from trainhlo.exported import ExportedStep as ExportedStep
     from trainhlo.exported import load as load
     from trainhlo.exporting import export as export
+    from trainhlo.routes.arguments import arrange_arguments as arrange_arguments
+    from trainhlo.routes.first_step import Update as Update
+    from trainhlo.routes.keyed_draws import keyed_draws as keyed_draws
+    from trainhlo.routes.route import Route as Route
     from trainhlo.run.xla.parallel import DataParallel as DataParallel
 
 # Imported on first use: loading, verifying and training must work where torch is not installed.
@@ -40,12 +44,16 @@ _HOMES = {
     "DataParallel": "run.xla.parallel",
     "ExportedStep": "exported",
     "Reference": "artifact.reference",
+    "Route": "routes.route",
     "Signature": "artifact.signature",
     "TensorSpec": "artifact.signature",
+    "Update": "routes.first_step",
+    "arrange_arguments": "routes.arguments",
     "bisect": "diagnose.bisection",
     "check_destination": "artifact.folder",
     "composite": "capture.composites.spec",
     "export": "exporting",
+    "keyed_draws": "routes.keyed_draws",
     "load": "exported",
     "load_state": "artifact.state",
     "named_state": "eager.naming",

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from trainhlo.aten import schemas
+from trainhlo.aten import schemas, torch_private
 from trainhlo.aten.source import note, refuse
 
 Uniform = Callable[[Any], torch.Tensor]  # shape -> float32 in [0, 1)
@@ -210,3 +210,19 @@ def draw(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], source: Callabl
             "Build the draw from torch.rand or torch.randn, or draw outside the step and pass it as an argument.",
         )
     return value.to(dtype) if target is None else target.copy_(value)
+
+
+class Fed(torch_private.PlainDispatchMode):
+    """A dispatch mode that runs ops as they are, but feeds random ones from `source`, as `draw` does."""
+
+    def __init__(self, source: Callable[[Any, Any], torch.Tensor]) -> None:
+        super().__init__()
+        self._source = source
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not is_random(op, args, kwargs or {}):
+            return op(*args, **(kwargs or {}))
+        if kernel := torch_private.composite_kernel(op):  # these come here whole in inference mode
+            with self:
+                return kernel(*args, **(kwargs or {}))
+        return draw(op, args, kwargs or {}, self._source)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -90,6 +91,13 @@ def serialize(module: Module, version: str | None = None) -> bytes:
         except ValueError as error:
             reason = (messages or [str(error)])[0][:300]
             raise ArtifactError(f"the module cannot be written as StableHLO {version}: {reason}") from None
+
+
+def bytecode(module: Module) -> bytes:
+    """Return plain MLIR bytecode, which also holds ops that are not StableHLO."""
+    written = io.BytesIO()
+    module.operation.write_bytecode(written)
+    return written.getvalue()
 
 
 def version_of(bytecode: bytes) -> str:

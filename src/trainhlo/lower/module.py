@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import json
 import re
 import warnings
@@ -49,8 +48,8 @@ def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_me
             _locate(module, names)
             keep_divisions(widen_subnormals(module))
     with modules[0].context, mlir.Location.unknown():
-        _link_composites(modules[0], interpreter.regions, [_bytecode(body) for body in modules[1:]])
-        return _bytecode(modules[0])
+        _link_composites(modules[0], interpreter.regions, [ir.bytecode(body) for body in modules[1:]])
+        return ir.bytecode(modules[0])
 
 
 def check_ops(
@@ -82,7 +81,7 @@ def _traced(interpreter: Interpreter, main: g.Function) -> list[Any]:
 def _jax_settings() -> Iterator[None]:
     with (
         jax.enable_x64(True),
-        jax.default_matmul_precision(_matmul_precision()),
+        jax.default_matmul_precision(matmul_precision()),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
         constants_embedded(),
@@ -90,13 +89,7 @@ def _jax_settings() -> Iterator[None]:
         yield
 
 
-def _bytecode(module: Any) -> bytes:
-    written = io.BytesIO()
-    module.operation.write_bytecode(written)
-    return written.getvalue()
-
-
-def _matmul_precision() -> str:
+def matmul_precision() -> str:
     """Return the precision that PyTorch is set to for float32 products. Unsaid, a GPU would round them."""
     is_reduced = getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "tf32"
     return "high" if is_reduced else "highest"

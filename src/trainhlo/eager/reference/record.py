@@ -61,7 +61,7 @@ def take_calls(
 ) -> None:
     """Take the first call, a later one and the probe, and `use` each. The step's objects end as they were."""
     runner, example = Runner(step, initial_state, signature), (step.args, step.kwargs)
-    with _in_eager(step, runner.initial):
+    with in_eager(step, runner.initial):
         use(call := Call(runner, example, runner.initial))
         call.finish()
         # Other rates and other data, so that a program with either baked in does not pass.
@@ -72,12 +72,13 @@ def take_calls(
 
 def check_runs_in_eager(step: Step) -> None:
     """Refuse the step if it raises on the example in eager PyTorch. Its objects end as they were."""
-    with _in_eager(step, {}), draws.Ordinals(step.usage.spares_generator()):
+    with in_eager(step, {}), draws.Ordinals(step.usage.spares_generator()):
         step.call(*batches.copied((step.args, step.kwargs)))
 
 
 @contextlib.contextmanager
-def _in_eager(step: Step, copies: Tensors) -> Iterator[None]:
+def in_eager(step: Step, copies: Tensors) -> Iterator[None]:
+    """Undo what the block does to the step's objects, and make its failure a refusal."""
     with Snapshot(step, with_values=True, copies=copies), RefusalScope(step.definition()) as scope:
         scope.frame = sys._getframe(2)  # the function whose `with` block this is
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from trainhlo.artifact.arrays import to_numpy
 from trainhlo.artifact.nesting import flatten
 from trainhlo.artifact.signature import Signature
 from trainhlo.artifact.state_names import RNG, STEPPED
-from trainhlo.aten import draws, threefry, torch_private
+from trainhlo.aten import draws, threefry
 from trainhlo.aten.convert import to_torch
 from trainhlo.eager import naming
 from trainhlo.eager.backends import plain_kernels
@@ -24,24 +25,10 @@ from trainhlo.errors import ExportError
 Tensors = dict[str, torch.Tensor]
 
 
-class _ProgramDraws(torch_private.PlainDispatchMode):
-    """A dispatch mode that runs real ops, but gives random ops the draws that the program makes from `rng`."""
-
-    def __init__(self, rng: np.ndarray, ordinals: draws.Ordinals) -> None:
-        super().__init__()
-        self._rng, self._ordinals = rng, ordinals
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not draws.is_random(op, args, kwargs or {}):
-            return op(*args, **(kwargs or {}))
-        if kernel := torch_private.composite_kernel(op):  # these come here whole in inference mode
-            with self:
-                return kernel(*args, **(kwargs or {}))
-        return draws.draw(op, args, kwargs or {}, self._uniform)
-
-    def _uniform(self, shape: tuple[int, ...], device: Any) -> torch.Tensor:
-        key = threefry.draw_key(np, self._rng, self._ordinals.next())
-        return torch.from_numpy(threefry.uniform(np, key, shape)).to(device)
+def _program_draw(rng: np.ndarray, ordinals: draws.Ordinals, shape: tuple[int, ...], device: Any) -> torch.Tensor:
+    """Return the uniform numbers that the program takes from `rng` for its next draw."""
+    key = threefry.draw_key(np, rng, ordinals.next())
+    return torch.from_numpy(threefry.uniform(np, key, shape)).to(device)
 
 
 class Runner:
@@ -61,7 +48,7 @@ class Runner:
             if RNG in self.initial:
                 stack.enter_context(plain_kernels())  # fused kernels draw their masks where we cannot feed them
             if self.step.may_draw:
-                stack.enter_context(_ProgramDraws(self._rng(self.calls_taken), ordinals))
+                stack.enter_context(draws.Fed(functools.partial(_program_draw, self._rng(self.calls_taken), ordinals)))
             stack.enter_context(mode or contextlib.nullcontext())
             outputs = self.step.call(*batch)
         if self.signature is None:

@@ -1,0 +1,1 @@
+"""What an export through another tracer needs beside that tracer. Start with `route.py`."""

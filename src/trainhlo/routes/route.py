@@ -1,0 +1,154 @@
+"""Defines `Route`: everything in an export through another tracer that is not that tracer's own mechanism."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, NoReturn
+
+import torch
+
+from trainhlo.artifact.reference import Case, Reference
+from trainhlo.aten import torch_private
+from trainhlo.diagnose.verification import compare
+from trainhlo.eager import naming
+from trainhlo.eager.reference.record import take_calls
+from trainhlo.eager.step_function import Step
+from trainhlo.eager.usage import Usage
+from trainhlo.errors import ExportError
+from trainhlo.exported import ExportedStep
+from trainhlo.hlo import ir
+from trainhlo.hlo.jax_private import mlir
+from trainhlo.lower.module import matmul_precision
+from trainhlo.routes.first_step import FirstStep, Update, take_first_step
+
+_PRODUCTS = ("stablehlo.dot", "stablehlo.dot_general", "stablehlo.convolution")
+_MAX_CAUSE = 200
+
+
+class _Refusal(ExportError):
+    """The one sentence of a route, which `Route.__exit__` passes on as it is."""
+
+
+class Route:
+    """An export through a tracer of your choice: it names the state, records the reference, and judges the module.
+
+    Trace inside `with Route(...) as route:`, and hand the module to `route.finish`. An exception in the block becomes
+    an `ExportError` of one sentence. The step's objects and the random generators are left as they were.
+
+    `state` is the initial state by name, in the order of `@main`: parameters, buffers, learning rates, the optimizers'
+    slots, which are zeros before a first step, and last "rng" if the step draws random numbers. `signature` is what
+    the module must take and return, and `reference` is what `step_fn` computes in eager PyTorch.
+
+    Args:
+        name: What messages call the route, such as "torchax".
+        step_fn: The unmodified PyTorch step.
+        args: Its positional arguments for a real batch.
+        state: The modules and optimizers by key, as for `export`.
+        arg_names: Names for the arguments in the signature. By default, those of `step_fn`.
+
+    Raises:
+        ExportError: The step fails in eager PyTorch, or a parameter has a gradient hook, which a copy of it would lose.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        step_fn: Callable[..., Any],
+        args: Sequence[Any],
+        *,
+        state: Mapping[str, Any],
+        arg_names: Sequence[str] = (),
+    ) -> None:
+        self._name, usage = name, Usage()
+
+        def in_eager() -> tuple[FirstStep, Reference]:
+            step, cases = Step.of(step_fn, args, None, state, usage=usage), list[Case]()
+            step = replace(step, arg_names=(*arg_names, *step.arg_names[len(arg_names) :]))
+            self._refuse_hooks(step)
+            first = take_first_step(step)
+            step.may_draw = first.draws
+            take_calls(step, first.state, first.signature, lambda call: cases.append(call.case()))
+            return first, Reference(tuple(cases))
+
+        self._first, self.reference = usage.run(in_eager)
+        self.state, self.signature = self._first.state, self._first.signature
+
+    def __enter__(self) -> Route:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if isinstance(error, Exception) and not isinstance(error, _Refusal):
+            selves = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(trace))
+            layers = [each for each in selves if isinstance(each, (torch.nn.Module, torch.optim.Optimizer))]
+            cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".:")[:_MAX_CAUSE]
+            what = type(layers[-1]).__name__ if layers else "this step"
+            raise self._refusal(f"{what} ({type(error).__name__}: {cause})") from error
+
+    def refuse(self, what: str) -> NoReturn:
+        """Stop the export at something that the route cannot do.
+
+        Args:
+            what: Its name, which completes "the route cannot export ...".
+
+        Raises:
+            ExportError: Always. The sentence points to `trainhlo.export`.
+        """
+        raise self._refusal(what)
+
+    def updates(self) -> tuple[Update, ...]:
+        """List what the optimizers do, for a route that traces the model alone and writes the update itself.
+
+        Returns:
+            One `Update` for each parameter that gets a gradient and is in an optimizer.
+
+        Raises:
+            ExportError: The step does more than that list can say: it clips gradients, or skips its optimizer.
+        """
+        if self._first.beyond_updates:
+            self.refuse(self._first.beyond_updates)
+        return self._first.updates
+
+    def finish(self, module: str | bytes) -> ExportedStep:
+        """Make the traced module an exported step, and check it on XLA against the reference.
+
+        Products and convolutions get the precision that PyTorch computes with. Left at `DEFAULT`, as tracers write
+        them, they would be rounded to bfloat16 on a TPU and to TF32 on a GPU.
+
+        Args:
+            module: MLIR text or bytecode, whose `@main` takes and returns what `signature` lists.
+
+        Returns:
+            The step, which passes `verify`.
+
+        Raises:
+            ExportError: A result differs from eager PyTorch's.
+            ArtifactError: The module cannot be read, or contradicts the signature.
+        """
+        exported = ExportedStep(_with_pytorchs_precision(module), self.signature, self.state, self.reference)
+        if mismatches := compare(exported, "xla").mismatches:
+            only_at_first = all(each.case == 0 for each in mismatches)
+            slots = [each for each in mismatches if each.name in self._first.new_slots]
+            if only_at_first and slots:
+                self.refuse(f"an optimizer whose slots do not start at zero, as with SGD's dampening ({slots[0]})")
+            self.refuse(f"this step as PyTorch computes it ({mismatches[0]})")
+        return exported
+
+    def _refusal(self, what: str) -> _Refusal:
+        return _Refusal(f"the {self._name} route cannot export {what}: use trainhlo.export")
+
+    def _refuse_hooks(self, step: Step) -> None:
+        for name, entry in naming.entries(step.objects).items():
+            if isinstance(entry.get(), torch.Tensor) and any(torch_private.gradient_hooks(entry.get()).values()):
+                self.refuse(f"the gradient hook of {name}")
+
+
+def _with_pytorchs_precision(source: str | bytes) -> bytes:
+    with ir.opened(source) as module:
+        precision = mlir.Attribute.parse(f"#stablehlo<precision {matmul_precision().upper()}>")
+        for op in ir.walk(module):
+            if op.name in _PRODUCTS and "algorithm" not in op.attributes:
+                op.attributes["precision_config"] = mlir.ArrayAttr.get([precision, precision])
+        return ir.bytecode(module)
