@@ -62,6 +62,10 @@ def test_spmd_splits_the_batch(tmp_path, baseline):
     run = run_recipe(tmp_path, "train_resnet_spmd", "--cpu-devices", 4)
     assert_trains_like(run, baseline)
     assert run.observed()["batch_shards"] == [(8, 3, 8, 8)] * 4
+    seen = run.observed()
+    assert len(seen["shards"]) == 11
+    for name, replicas in seen["shards"].items():
+        torch.testing.assert_close(replicas, [seen["state"][name]] * 4, atol=0, rtol=0)
 
 
 def test_fsdp_gives_each_device_its_share(tmp_path, baseline):
@@ -69,8 +73,10 @@ def test_fsdp_gives_each_device_its_share(tmp_path, baseline):
     assert_trains_like(run, baseline)
     seen = run.observed()
     assert len(seen["shards"]) == 11
-    for name, shapes in seen["shards"].items():
-        assert [torch.Size(shape).numel() for shape in shapes] == [seen["state"][name].numel() // 2] * 2, name
+    for name, shards in seen["shards"].items():
+        whole = seen["state"][name]
+        (axis,) = (axis for axis, size in enumerate(whole.shape) if shards[0].shape[axis] != size)
+        torch.testing.assert_close(shards, list(whole.chunk(2, axis)), atol=0, rtol=0)
 
 
 def test_amp_convolves_in_bfloat16_and_keeps_float32_weights(tmp_path, baseline):

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 import torch
-from recipe_runs import FLAGS, QUICK_COMPILE, STEPS, run_python, run_recipe
+from recipe_runs import FLAGS, QUICK_COMPILE, ROOT, STEPS, run_python, run_recipe
 from torch.utils.data import DistributedSampler
 from torch_xla.examples import train_resnet_xla_ddp
 from torch_xla.examples.support.data import Batches, load_data
@@ -41,9 +41,19 @@ def test_two_replicas_equal_one_process_that_averages(tmp_path, args, recipe):
     assert_replicas_averaged(run_recipe(tmp_path, recipe, "--replicas", 2), args)
 
 
-def test_ddp_averages_under_torchrun(tmp_path, args):
+@pytest.fixture
+def port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+def test_ddp_averages_on_the_xla_backend(tmp_path, args, port):
+    script = ROOT / "tests" / "recipes" / "observer" / "ddp_on_threads.py"
+    meeting_point = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    assert_replicas_averaged(run_python(tmp_path, script, *FLAGS, observe=True, **meeting_point, **QUICK_COMPILE), args)
+
+
+def test_ddp_averages_under_torchrun(tmp_path, args, port):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     command = [*torchrun, "-m", "--", "torch_xla.examples.train_resnet_ddp", *FLAGS]
     run = run_python(tmp_path, *command, observe=True, GLOO_SOCKET_IFNAME="lo", **QUICK_COMPILE)

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch_xla
 import torch_xla.distributed.xla_backend  # registers the "xla" backend
+import torch_xla.experimental.pjrt_backend  # on a TPU v2 or v3, lets two replicas be threads of one process
 import torch_xla.runtime as xr
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
@@ -26,6 +27,8 @@ from tqdm import tqdm
 def train(index: int, args: Namespace) -> None:
     # On CPU the xla backend gives each process a world of its own, and reduces nothing.
     if xr.device_type() != "CPU":
+        if xr.addressable_device_count() > 1:  # such threads would otherwise clash over the group's name
+            torch._C._distributed_c10d._set_thread_isolation_mode(True)  # type: ignore[attr-defined]
         dist.init_process_group("xla", init_method="xla://")
     elif dist.is_torchelastic_launched():
         dist.init_process_group("gloo")
@@ -43,8 +46,9 @@ def train(index: int, args: Namespace) -> None:
     for tensor in model.state_dict().values():
         dist.broadcast(tensor, src=0)
     # One large bucket: on gloo each all-reduce cuts the graph, and what came before it is computed again.
+    # With gradient_as_bucket_view=True, the xla backend leaves the first layer's gradients unsynchronised.
     trainer.model = DistributedDataParallel(
-        model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True, bucket_cap_mb=1024
+        model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=False, bucket_cap_mb=1024
     )
     sampler: DistributedSampler = DistributedSampler(data.train, replicas, rank, seed=args.seed, drop_last=True)
     loader = MpDeviceLoader(Batches(data.train, args, sampler), device)

@@ -62,18 +62,14 @@ def observe():
             file.truncate(1000)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def shard_shapes(tensor):
-        return [tuple(shard.shape) for shard, _ in _XLAC._get_local_shards([tensor])[0]]
+    def on_devices(tensor):
+        return [shard for shard, _ in _XLAC._get_local_shards([tensor])[0]]
 
     def write():
-        for rank, (model, optimizer, seen) in replicas.items():
+        for rank, (model, _, seen) in replicas.items():
             if xr.is_spmd():
-                seen["batch_shards"] = shard_shapes(seen.pop("batch"))
-                for name, parameter in model.named_parameters():
-                    seen.setdefault("shards", {})[name] = shard_shapes(parameter)
-                    seen.setdefault("slot_shards", {})[name] = shard_shapes(
-                        optimizer.state[parameter]["momentum_buffer"]
-                    )
+                seen["batch_shards"] = [tuple(shard.shape) for shard in on_devices(seen.pop("batch"))]
+                seen["shards"] = {name: on_devices(parameter) for name, parameter in model.named_parameters()}
             seen["rates"] = [rate.cpu().item() for rate in seen["rates"]]
             seen["fallbacks"] = {name: met.counter_value(name) for name in met.executed_fallback_ops()}
             seen["state"] = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
