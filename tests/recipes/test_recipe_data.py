@@ -117,3 +117,66 @@ def test_output_that_holds_other_files_is_refused_before_the_export(capsys, clea
     with pytest.raises(SystemExit):
         export_flags(None, "step").parse_args(["--output", str(clean)])
     assert "clean exists and is not a trainhlo artifact" in capsys.readouterr().err
+
+
+def lay_out(root, *folders):
+    """Put two pictures into each folder. They depend on the folder's place in the list alone."""
+    for number, folder in enumerate(folders):
+        for i in range(2):
+            write(root / folder / f"{i}.png", picture(2 * number + i))
+    return str(root)
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "train/cat train/dog val/cat val/dog",
+        "Train/cat Train/dog VALID/Cat VALID/DOG",
+        "TRAIN/cat TRAIN/dog Test/cat Test/dog",
+        "training/cat training/dog validation/cat validation/dog test/cat test/dog",
+        "train/cat train/dog val/cat val/dog test __MACOSX/train",
+        "cat/train dog/Train cat/val dog/test",
+    ],
+)
+def test_splits_are_taken_as_splits(tmp_path, args, folders):
+    args.data = lay_out(tmp_path / "data", *folders.split())
+    data = load_data(args)
+    lay_out(tmp_path / "flat", *"abcd")
+    pixels, _ = read_image_folder(tmp_path / "flat", args.image_size)
+    assert (data.classes, data.train.labels.tolist(), data.held_out.labels.tolist()) == (2, [0, 0, 1, 1], [0, 0, 1, 1])
+    assert torch.equal(torch.cat([data.train.pixels, data.held_out.pixels]), pixels)
+
+
+def test_a_held_out_split_may_lack_a_class_and_stand_beside_notes(tmp_path, args):
+    args.data = lay_out(tmp_path, "train/cat", "train/dog", "train/emu", "val/emu")
+    (tmp_path / "annotations").mkdir()
+    (tmp_path / "annotations" / "boxes.json").touch()
+    data = load_data(args)
+    assert (data.classes, len(data.train), data.held_out.labels.tolist()) == (3, 6, [2, 2])
+
+
+@pytest.mark.parametrize("folders", ["bus train", "invalid valid", "control test", "train/cat train/dog"])
+def test_without_a_held_out_split_a_fifth_is_held_out(tmp_path, args, folders):
+    args.data = lay_out(tmp_path, *folders.split())
+    data = load_data(args)
+    assert (data.classes, len(data.train), len(data.held_out)) == (2, 3, 1)
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        ("train val", r"train' needs a subfolder for each of two or more classes"),
+        ("train/a train/b val", r"val' has no class folders"),
+        ("train/a train/b val/c", r"val/c' is no class of"),
+        ("train/a train/b val/a val/A", r"are one class"),
+        ("train/a train/b val/a valid/a", r"both 'val' and 'valid'"),
+        ("train/a Train/b val/a", r"both 'Train' and 'train'"),
+        ("train/a train/b val/a extra", r"also images in 'extra'"),
+        ("train/a train/b holdout/a holdout/b", r"may be splits or classes: rename 'holdout' to val"),
+        ("val/a val/b test/a test/b", r"none named train"),
+    ],
+)
+def test_an_ambiguous_layout_is_named(tmp_path, args, folders, message):
+    args.data = lay_out(tmp_path, *folders.split())
+    with pytest.raises(SystemExit, match=message):
+        load_data(args)

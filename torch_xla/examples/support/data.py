@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, Dataset, DistributedSampler
-from torch_xla.examples.support.image_folder import read_image_folder
+from torch_xla.examples.support.image_folder import read_splits
 
 Batch = tuple[Tensor, Tensor]
 
@@ -38,15 +38,16 @@ class Data:
 def load_data(args: Namespace) -> Data:
     """Read all images now, since an error in the device loader's thread would only end the loop early."""
     if args.data == "digits":
-        pixels, labels = _digits(args.image_size)
+        splits = [_digits(args.image_size)]
     elif args.data == "fake":
-        pixels, labels = _noisy_patterns(args.image_size, count=max(1280, 20 * args.batch_size))
+        splits = [_noisy_patterns(args.image_size, count=max(1280, 20 * args.batch_size))]
     else:
-        pixels, labels = read_image_folder(Path(args.data).expanduser(), args.image_size)
-    # Every fifth image of each class is held out, whatever the seed.
-    by_class = labels.argsort(stable=True)
-    is_held_out = torch.arange(len(labels)) % 5 == 0
-    train, held_out = (Images(args.data, pixels[i], labels[i]) for i in (by_class[~is_held_out], by_class[is_held_out]))
+        splits = read_splits(Path(args.data).expanduser(), args.image_size)
+    pixels, labels = splits[0]
+    if len(splits) == 1:  # every fifth image of each class is held out, whatever the seed
+        by_class, is_held_out = labels.argsort(stable=True), torch.arange(len(labels)) % 5 == 0
+        splits = [(pixels[i], labels[i]) for i in (by_class[~is_held_out], by_class[is_held_out])]
+    train, held_out = (Images(args.data, *split) for split in splits)
     return Data(train, held_out, classes=int(labels.max()) + 1)
 
 
@@ -79,7 +80,7 @@ class Batches:
         if not len(self.epoch):
             replicas = self.sampler.num_replicas
             raise SystemExit(
-                f"{images.source} has {len(images)} training images (a fifth of all are held out), fewer than one "
+                f"{images.source} has {len(images)} training images besides the held-out ones, fewer than one "
                 f"batch of {args.batch_size}{f' for each of {replicas} replicas' if replicas > 1 else ''}: "
                 "lower --batch-size or add images"
             )

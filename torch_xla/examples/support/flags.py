@@ -55,7 +55,9 @@ def training_flags(description: str | None) -> argparse.ArgumentParser:
 def resnet_flags(description: str | None) -> argparse.ArgumentParser:
     parser = training_flags(description)
     parser.add_argument("--model", choices=RESNETS, default="resnet18", metavar="NAME", help=", ".join(RESNETS))
-    parser.add_argument("--data", default="digits", help="digits, fake, or a folder with one subfolder for each class")
+    parser.add_argument(
+        "--data", default="digits", help="digits, fake, or a folder of class folders, or of train and val"
+    )
     parser.add_argument("--image-size", type=whole_number(8), default=32, metavar="PIXELS", help="side of an image")
     return parser
 
