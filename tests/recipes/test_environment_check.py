@@ -9,13 +9,15 @@ from torch_xla.examples.support import smoke
 from torch_xla.examples.support.smoke import find_recipes
 
 LEARNS = "print('step 0: loss 2.0\\nstep 10: loss 1.0\\nheld-out accuracy 50.0%')"
+MODULE = "func.func @main(%w: tensor<2xf32>) -> (tensor<2xf32>, tensor<f32>) { stablehlo.dot }"
 
 
 def test_lists_every_recipe_with_its_summary(tmp_path):
     listing = run_python(tmp_path, "-m", "torch_xla.examples")
     assert listing.returncode == 0, listing.stderr
-    summaries = dict(line.split(maxsplit=1) for line in listing.stdout.splitlines() if line.startswith("train_"))
-    assert summaries.keys() == {path.stem for path in (ROOT / "torch_xla" / "examples").glob("train_*.py")}
+    summaries = dict(line.split(maxsplit=1) for line in listing.stdout.splitlines() if "_" in line[:8])
+    files = {path.stem for path in (ROOT / "torch_xla" / "examples").glob("*.py")}
+    assert summaries.keys() == files - {"__init__", "__main__", "trainer"}
     assert summaries["train_resnet"].startswith("Train a ResNet on one XLA device")
 
 
@@ -26,6 +28,9 @@ def test_smoke_finds_new_recipes_and_gives_the_cause_of_each_failure(tmp_path, m
         "train_crashes": ("import os; os.kill(os.getpid(), 9)", "FAIL", "killed by signal 9"),
         "train_diverges": (LEARNS.replace("1.0", "nan"), "FAIL", "the loss went from 2.0 to nan"),
         "train_hangs": ("import time; time.sleep(600)", "FAIL", "still running after 5 s"),
+        "minimal_good": (f"print('{MODULE}')", "pass", "a module with 2 results"),
+        "minimal_forward": (f"print('{MODULE.replace('tensor<2xf32>, ', '')}')", "FAIL", "the loss alone"),
+        "minimal_silent": ("", "FAIL", "printed no StableHLO module"),
         "train_silent": ("", "FAIL", "printed fewer than two losses"),
         "train_unparsable": ("def", "FAIL", "SyntaxError"),
     }
@@ -41,8 +46,8 @@ def test_smoke_finds_new_recipes_and_gives_the_cause_of_each_failure(tmp_path, m
     monkeypatch.setattr(sys, "argv", ["examples", "--smoke", "--timeout", "5"])
     assert command.main() == 1
     output = capsys.readouterr().out
-    assert "torch_xla 2.9" in output and "device: CPU:0" in output and "1 of 7 recipes passed" in output
-    rows = {line.split()[0]: line for line in output.splitlines() if line.startswith("train_")}
+    assert "torch_xla 2.9" in output and "device: CPU:0" in output and "2 of 10 recipes passed" in output
+    rows = {line.split()[0]: line for line in output.splitlines() if line.startswith(("train_", "minimal_"))}
     for name, (_, verdict, detail) in recipes.items():
         assert rows[name].split()[1] == verdict and detail in rows[name]
 

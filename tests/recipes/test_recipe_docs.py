@@ -8,7 +8,7 @@ import pytest
 from recipe_runs import ROOT, run_python
 from torch_xla.examples.support.smoke import find_recipes
 
-SECTIONS = dict(re.findall(r"^## (train_\w+)\n(.*?)(?=^## |\Z)", (ROOT / "docs/recipes.md").read_text(), re.M | re.S))
+SECTIONS = dict(re.findall(r"^## (\w+_\w+)\n(.*?)(?=^## |\Z)", (ROOT / "docs/recipes.md").read_text(), re.M | re.S))
 
 
 def train_function(recipe):

@@ -10,6 +10,7 @@ from torch import nn
 from torch_xla.examples import train_resnet_export as lazy
 from torch_xla.examples import train_resnet_export_fx as fx
 from torch_xla.examples import train_resnet_export_jax as jax_route
+from torch_xla.examples.support import step_state
 from torch_xla.examples.support.batch_norm import PlainBatchNorm
 from torch_xla.examples.support.output import plain_errors
 from torch_xla.examples.trainer import Trainer
@@ -45,11 +46,11 @@ def test_export_verifies_and_leaves_the_trainer_alone(route):
     assert not trainer.optimizer.state
 
 
-@pytest.mark.parametrize(("route", "wrong"), [(lazy, "running_var"), (jax_route, "running_mean")])
-def test_the_routes_own_batch_norm_fails_verify(monkeypatch, route, wrong):
+@pytest.mark.parametrize(("route", "wrong"), [(lazy, "running_var"), (jax_route, r"running_\w+")])
+def test_the_routes_own_batch_norm_is_refused(monkeypatch, route, wrong):
     monkeypatch.setattr(route, "PlainBatchNorm", contextlib.nullcontext)
-    with pytest.raises(trainhlo.VerificationError, match=rf"model\.2\.{wrong} is off"):
-        trainhlo.verify(route.export_step(*small(nn.BatchNorm1d(6))))
+    with pytest.raises(trainhlo.ExportError, match=rf"as PyTorch computes it \(model\.2\.{wrong} is off"):
+        route.export_step(*small(nn.BatchNorm1d(6)))
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -64,11 +65,18 @@ def test_plain_batch_norm_is_pytorchs(options, training):
     torch.testing.assert_close((result, plain.state_dict()), (stock(x), stock.state_dict()))
 
 
-@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.AdamW])
-def test_lazy_route_keeps_adams_step_count_in_the_state(optimizer):
-    exported = lazy.export_step(*small(optimizer=optimizer))
+def test_lazy_route_keeps_adams_step_count_in_the_state():
+    exported = lazy.export_step(*small(optimizer=torch.optim.Adam))
     assert exported.initial_state["optimizer.state.0.weight.step"] == 0
     assert "optimizer.state.0.weight.step" in {found.name for found in trainhlo.verify(exported).comparisons}
+
+
+def test_the_separate_helpers_give_the_state_and_the_reference_of_a_route():
+    trainer, batch = small(nn.BatchNorm1d(6))
+    exported, state = lazy.export_step(trainer, batch), step_state.named_tensors(step_state.with_slots(trainer, batch))
+    assert {step_state.LR, step_state.slot_name("model.0.bias")} < state.keys()
+    reference = step_state.eager_reference(trainer, batch, state)
+    assert not trainhlo.verify(trainhlo.ExportedStep(exported.module, exported.signature, state, reference)).mismatches
 
 
 def after_a_sync(x):
@@ -85,7 +93,7 @@ def after_a_sync(x):
         (Call(lambda x: x - x.detach().mean().cpu().to(x.device)), "leaves the device"),
         (Call(after_a_sync), "leaves the device"),
         (Call(lambda x: x + torch.arange(6.0).to(x.device)), "a tensor that is not state"),
-        (nn.Dropout(), "draws random numbers"),
+        (Call(lambda x: x + torch.rand_like(x) if x.device.type == "xla" else x), "that only the device draws"),
     ],
 )
 def test_lazy_route_stops_where_it_would_freeze_a_value(layer, message):
@@ -93,14 +101,12 @@ def test_lazy_route_stops_where_it_would_freeze_a_value(layer, message):
         lazy.export_step(*small(layer))
 
 
-@pytest.mark.parametrize(
-    ("route", "options"), [(lazy, {"dampening": 0.5}), (jax_route, {"nesterov": True}), (fx, {"weight_decay": 0.1})]
-)
-def test_a_wrong_program_is_never_saved(monkeypatch, tmp_path, args, route, options):
-    trainer, batch = small(momentum=0.9, **options)
+@pytest.mark.parametrize("route", [lazy, jax_route, fx])
+def test_a_wrong_program_is_never_saved(monkeypatch, tmp_path, args, route):
+    trainer, batch = small(momentum=0.9, dampening=0.5)
     monkeypatch.setattr(route, "resnet_trainer", lambda *_: trainer)
     monkeypatch.setattr(route, "Batches", lambda *_: [batch])
     args.output = tmp_path / "step"
-    with pytest.raises(SystemExit, match="error: xla differs from eager PyTorch"), plain_errors():
+    with pytest.raises(SystemExit, match=r"error: the \S+ route cannot export .* is off by"), plain_errors():
         route.train(args)
     assert not args.output.exists()

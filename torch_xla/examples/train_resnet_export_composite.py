@@ -11,10 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_xla.examples.support.data import Batches, accuracy, load_data
 from torch_xla.examples.support.flags import export_flags
-from torch_xla.examples.support.output import plain_errors, write_mlir
-from torch_xla.examples.support.step_state import LR, objects
+from torch_xla.examples.support.output import plain_errors, where_to_look, write_mlir
 from torch_xla.examples.train_resnet_export import export_step
-from torch_xla.examples.trainer import resnet_trainer
+from torch_xla.examples.trainer import resnet_trainer, stateful
 from torch_xla.experimental.mark_pattern_utils import StableHLOCompositeBuilder
 from tqdm import tqdm
 
@@ -51,8 +50,7 @@ def train(args: Namespace) -> None:
         if isinstance(module, nn.ReLU):
             trainer.model.set_submodule(name, Gelu())
 
-    exported = export_step(trainer, next(iter(batches)))
-    trainhlo.verify(exported)  # raises, so a wrong program is never saved
+    exported = export_step(trainer, next(iter(batches)))  # raises unless it matches eager PyTorch
     exported.save(args.output)
     write_mlir(exported, args)
 
@@ -60,12 +58,13 @@ def train(args: Namespace) -> None:
     print(f"saved to {args.output}; {trainhlo.verify(exported)}")
     program, state = exported.compile(), exported.initial_state
     for step, (images, labels) in enumerate(tqdm(batches)):
-        state[LR] = args.lr * (1 - step / args.steps)  # the rate is state, so a schedule needs no new export
+        state["optimizer.param_groups.0.lr"] = args.lr * (1 - step / args.steps)  # a schedule needs no new export
         state, loss = program(state, images, labels)
         if step % args.log_every == 0:
             tqdm.write(f"step {step}: loss {float(loss):.4f}")
 
-    trainhlo.restore(state, objects(trainer))
+    trainhlo.restore(state, stateful(trainer))
+    print(where_to_look(args))
     print(f"held-out accuracy {accuracy(trainer.model, data.held_out):.1%}")
 
 

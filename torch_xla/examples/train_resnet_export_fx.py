@@ -5,14 +5,14 @@ Run: python -m torch_xla.examples.train_resnet_export_fx
 
 from argparse import Namespace
 
-from torch import Tensor
+from torch import Tensor, nn, optim
 from torch.func import functional_call, grad_and_value
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_xla.examples.support.data import Batch, Batches, accuracy, load_data
 from torch_xla.examples.support.flags import export_flags
-from torch_xla.examples.support.output import plain_errors, write_mlir
-from torch_xla.examples.support.step_state import LR, eager_reference, named_tensors, objects, slot_name, with_slots
-from torch_xla.examples.trainer import Trainer, resnet_trainer
+from torch_xla.examples.support.output import plain_errors, where_to_look, write_mlir
+from torch_xla.examples.trainer import Trainer, resnet_trainer, stateful
 from tqdm import tqdm
 
 import trainhlo
@@ -20,31 +20,64 @@ import trainhlo
 Tensors = dict[str, Tensor]
 
 
+def updated(route: trainhlo.Route, update: trainhlo.Update, state: Tensors, gradient: Tensor) -> Tensors:
+    """Return one parameter and its slots after a step of the trainer's optimizer, written as a pure function."""
+    settings, weight, lr = update.settings, state[update.parameter], state[update.lr]
+    if not isinstance(update.optimizer, optim.SGD | optim.Adam) or settings.get("amsgrad"):
+        route.refuse(f"the optimizer {'AMSGrad' if settings.get('amsgrad') else type(update.optimizer).__name__}")
+    slots = {key: state[name] for key, name in update.slots.items()}
+    direction = -gradient if settings["maximize"] else gradient
+    if settings.get("decoupled_weight_decay"):  # AdamW
+        weight = weight * (1 - lr * settings["weight_decay"])
+    elif settings["weight_decay"]:
+        direction = direction + settings["weight_decay"] * weight
+    if isinstance(update.optimizer, optim.Adam):
+        (beta1, beta2), count = settings["betas"], slots["step"] + 1
+        mean, square = slots["exp_avg"].lerp(direction, 1 - beta1), slots["exp_avg_sq"].lerp(direction**2, 1 - beta2)
+        direction = mean / (1 - beta1**count) / ((square / (1 - beta2**count)).sqrt() + settings["eps"])
+        slots = {"step": count, "exp_avg": mean, "exp_avg_sq": square}
+    elif momentum := settings["momentum"]:
+        slots["momentum_buffer"] = velocity = (
+            momentum * slots["momentum_buffer"] + (1 - settings["dampening"]) * direction
+        )
+        direction = direction + momentum * velocity if settings["nesterov"] else velocity
+    return {update.parameter: weight - lr * direction} | {name: slots[key] for key, name in update.slots.items()}
+
+
+class Loss(nn.Module):
+    """functional_call takes one module. This one's tensors have the names that they have in the state."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__()
+        self.model, self.loss_fn = trainer.model, trainer.loss_fn
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        return self.loss_fn(self.model(images), labels)
+
+
 def export_step(trainer: Trainer, batch: Batch) -> trainhlo.ExportedStep:
-    state = named_tensors(with_slots(trainer, batch))
-    trained = [name for name, parameter in trainer.model.named_parameters("model") if parameter.requires_grad]
-    momentum = trainer.optimizer.defaults["momentum"]
+    inputs = ("images", "labels")
+    with trainhlo.Route("make_fx", trainer.step_fn, batch, state=stateful(trainer), arg_names=inputs) as route:
+        module = Loss(trainer)
+        in_modules = [spec.name for spec in route.signature.state if spec.kind in ("parameter", "buffer")]
 
-    def compute_loss(parameters: Tensors, others: Tensors, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensors]:
-        # BatchNorm updates its statistics in place: it gets copies, and those are returned.
-        others = {name: tensor.clone() for name, tensor in others.items()}
-        tensors = {name.removeprefix("model."): tensor for name, tensor in (parameters | others).items()}
-        return trainer.loss_fn(functional_call(trainer.model, tensors, (images,)), labels), others
+        def compute_loss(parameters: Tensors, state: Tensors, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensors]:
+            # BatchNorm updates its statistics in place: it gets copies, and those are returned.
+            others = {name: state[name].clone() for name in in_modules if name not in parameters}
+            return functional_call(module, parameters | others, (images, labels)), others
 
-    def step(state: Tensors, images: Tensor, labels: Tensor) -> tuple[Tensors, Tensor]:
-        parameters = {name: state[name] for name in trained}
-        others = {name: state[name] for name in state if name.startswith("model.") and name not in parameters}
-        gradients, (loss, others) = grad_and_value(compute_loss, has_aux=True)(parameters, others, images, labels)
-        new = state | others
-        for name, gradient in gradients.items():  # torch.optim.SGD, as a pure function
-            new[slot_name(name)] = momentum * state[slot_name(name)] + gradient
-            new[name] = state[name] - state[LR] * new[slot_name(name)]
-        return new, loss
+        def step(state: Tensors, images: Tensor, labels: Tensor) -> tuple[Tensors, Tensor]:
+            parameters = {update.parameter: state[update.parameter] for update in route.updates()}
+            gradients, (loss, others) = grad_and_value(compute_loss, has_aux=True)(parameters, state, images, labels)
+            new = state | others
+            for update in route.updates():
+                new |= updated(route, update, state, gradients[update.parameter])
+            return new, loss
 
-    graph = make_fx(step, tracing_mode="fake")(state, *batch)
-    # The reference comes from the Trainer, not from the graph, so verify also judges the SGD written above.
-    reference = eager_reference(trainer, batch, state)
-    return trainhlo.export(graph, (state, *batch), carry=1, reference=reference)
+        state = {name: tensor for name, tensor in route.state.items() if name != "rng"}  # export adds the key itself
+        with sdpa_kernel(SDPBackend.MATH):  # the CPU's fused attention is one op, with no lowering
+            graph = make_fx(step, tracing_mode="fake")(state, *batch)
+        return route.finish(trainhlo.export(graph, (state, *batch), carry=1, reference=False).module)
 
 
 def train(args: Namespace) -> None:
@@ -52,8 +85,7 @@ def train(args: Namespace) -> None:
     trainer = resnet_trainer(args, data.classes)
     batches = Batches(data.train, args)
 
-    exported = export_step(trainer, next(iter(batches)))
-    trainhlo.verify(exported)  # raises, so a wrong program is never saved
+    exported = export_step(trainer, next(iter(batches)))  # raises unless it matches eager PyTorch
     exported.save(args.output)
     write_mlir(exported, args)
 
@@ -61,12 +93,13 @@ def train(args: Namespace) -> None:
     print(f"saved to {args.output}; {trainhlo.verify(exported)}")
     program, state = exported.compile(), exported.initial_state
     for step, (images, labels) in enumerate(tqdm(batches)):
-        state[LR] = args.lr * (1 - step / args.steps)  # the rate is state, so a schedule needs no new export
+        state["optimizer.param_groups.0.lr"] = args.lr * (1 - step / args.steps)  # a schedule needs no new export
         state, loss = program(state, images, labels)
         if step % args.log_every == 0:
             tqdm.write(f"step {step}: loss {float(loss):.4f}")
 
-    trainhlo.restore(state, objects(trainer))
+    trainhlo.restore(state, stateful(trainer))
+    print(where_to_look(args))
     print(f"held-out accuracy {accuracy(trainer.model, data.held_out):.1%}")
 
 

@@ -11,19 +11,19 @@ from typing import Any
 
 import jax
 import optax
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch_xla.examples.support.batch_norm import PlainBatchNorm
 from torch_xla.examples.support.bundled_torchax import call_jax, extract_jax
 from torch_xla.examples.support.data import Batch, Batches, accuracy, load_data
 from torch_xla.examples.support.flags import export_flags
-from torch_xla.examples.support.output import plain_errors, write_mlir
-from torch_xla.examples.support.step_state import LR, eager_reference, named_tensors, objects, slot_name, with_slots
-from torch_xla.examples.trainer import Trainer, resnet_trainer
+from torch_xla.examples.support.output import plain_errors, where_to_look, write_mlir
+from torch_xla.examples.trainer import Trainer, resnet_trainer, stateful
 from tqdm import tqdm
 
 import trainhlo
 
 Arrays = dict[str, jax.Array]
+OPTAX_FIELDS = {"momentum_buffer": "trace", "step": "count", "exp_avg": "mu", "exp_avg_sq": "nu"}
 
 
 class LossAndBuffers(nn.Module):
@@ -36,9 +36,10 @@ class LossAndBuffers(nn.Module):
             if isinstance(module, nn.MaxPool2d):  # JAX cannot differentiate torchax's max pooling
                 module.forward = partial(call_jax, partial(max_pool, module))  # type: ignore[method-assign]
 
-    def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        with PlainBatchNorm():
-            return self.loss_fn(self.model(images), labels), dict(self.named_buffers())
+    def forward(self, images: Tensor, labels: Tensor, **key: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        with PlainBatchNorm(), trainhlo.keyed_draws(key):
+            loss = self.loss_fn(self.model(images), labels)
+        return loss, dict(self.named_buffers()) | key
 
 
 def max_pool(layer: Any, x: jax.Array) -> jax.Array:
@@ -47,35 +48,49 @@ def max_pool(layer: Any, x: jax.Array) -> jax.Array:
     return jax.lax.reduce_window(x, -math.inf, jax.lax.max, window, strides, padding)
 
 
+def optax_twin(route: trainhlo.Route, update: trainhlo.Update, lr: jax.Array) -> optax.GradientTransformation:
+    """Build the optax optimizer that does to one parameter what the trainer's does."""
+    settings = update.settings
+    if not isinstance(update.optimizer, optim.SGD | optim.Adam) or settings.get("amsgrad"):
+        route.refuse(f"the optimizer {'AMSGrad' if settings.get('amsgrad') else type(update.optimizer).__name__}")
+    stages = [optax.add_decayed_weights(settings["weight_decay"])]
+    if isinstance(update.optimizer, optim.Adam):  # AdamW is an Adam that decays afterwards
+        adam = optax.scale_by_adam(settings["betas"][0], settings["betas"][1], settings["eps"])
+        stages.insert(0 if settings["decoupled_weight_decay"] else 1, adam)
+    elif settings["momentum"]:
+        stages += [optax.scale(1 - settings["dampening"]), optax.trace(settings["momentum"], settings["nesterov"])]
+    return optax.chain(optax.scale(-1 if settings["maximize"] else 1), *stages, optax.scale_by_learning_rate(lr))
+
+
 @jax.enable_x64(True)  # or JAX narrows the labels and BatchNorm's counters to int32
 def export_step(trainer: Trainer, batch: Batch) -> trainhlo.ExportedStep:
-    state = named_tensors(with_slots(trainer, batch))
-    module = LossAndBuffers(trainer)
-    tensors, forward = extract_jax(module)
-    trained = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
+    inputs = ("images", "labels")
+    with trainhlo.Route("torchax", trainer.step_fn, batch, state=stateful(trainer), arg_names=inputs) as route:
+        _, forward = extract_jax(LossAndBuffers(trainer))
+        in_modules = [spec for spec in route.signature.state if spec.kind in ("parameter", "buffer")]
 
-    def step(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-        # Flat, because JAX sorts a dict by its keys and the signature has an order of its own.
-        old, inputs = dict(zip(state, arrays, strict=False)), arrays[len(state) :]
+        def compute_loss(parameters: Arrays, old: Arrays, images: jax.Array, labels: jax.Array) -> Any:
+            values = old | parameters
+            tensors = {name: values[spec.name] for spec in in_modules for name in (spec.name, *spec.aliases)}
+            return forward(tensors, (images, labels), {name: old[name] for name in old if name == "rng"})
 
-        def compute_loss(parameters: Arrays) -> tuple[jax.Array, Arrays]:
-            return forward({name: old[name] for name in tensors} | parameters, inputs)
+        def step(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+            # Flat, because JAX sorts a dict by its keys and the signature has an order of its own.
+            old = dict(zip(route.state, arrays, strict=False))
+            parameters = {update.parameter: old[update.parameter] for update in route.updates()}
+            (loss, buffers), gradients = jax.value_and_grad(compute_loss, has_aux=True)(parameters, old, *arrays[-2:])
+            new = old | buffers
+            for update in route.updates():
+                twin, name = optax_twin(route, update, old[update.lr]), update.parameter
+                fields = {OPTAX_FIELDS[key]: slot for key, slot in update.slots.items()}
+                slots = optax.tree.set(twin.init(old[name]), **{field: old[slot] for field, slot in fields.items()})
+                change, slots = twin.update(gradients[name], slots, old[name])
+                new[name] = optax.apply_updates(old[name], change)
+                new |= {slot: optax.tree.get(slots, field) for field, slot in fields.items()}
+            return *(new[name] for name in route.state), loss
 
-        parameters = {name: old[name] for name in trained}
-        (loss, buffers), gradients = jax.value_and_grad(compute_loss, has_aux=True)(parameters)
-        sgd = optax.sgd(old[LR], momentum=trainer.optimizer.defaults["momentum"])
-        slots = optax.tree.set(sgd.init(parameters), trace={name: old[slot_name(name)] for name in trained})
-        updates, slots = sgd.update(gradients, slots)
-        new = old | buffers | optax.apply_updates(parameters, updates)
-        new |= {slot_name(name): slot for name, slot in optax.tree.get(slots, "trace").items()}
-        return *new.values(), loss
-
-    exported = jax.export.export(jax.jit(step, keep_unused=True))(*(t.numpy() for t in (*state.values(), *batch)))
-    signature = trainhlo.Signature.from_example(
-        state, batch, outputs=exported.out_avals[-1], arg_names=("images", "labels")
-    )
-    reference = eager_reference(trainer, batch, state)
-    return trainhlo.ExportedStep(exported.mlir_module_serialized, signature, state, reference)
+        arrays = [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in route.signature.arguments]
+        return route.finish(jax.export.export(jax.jit(step, keep_unused=True))(*arrays).mlir_module_serialized)
 
 
 def train(args: Namespace) -> None:
@@ -83,8 +98,7 @@ def train(args: Namespace) -> None:
     trainer = resnet_trainer(args, data.classes)
     batches = Batches(data.train, args)
 
-    exported = export_step(trainer, next(iter(batches)))
-    trainhlo.verify(exported)  # raises, so a wrong program is never saved
+    exported = export_step(trainer, next(iter(batches)))  # raises unless it matches eager PyTorch
     exported.save(args.output)
     write_mlir(exported, args)
 
@@ -92,12 +106,13 @@ def train(args: Namespace) -> None:
     print(f"saved to {args.output}; {trainhlo.verify(exported)}")
     program, state = exported.compile(), exported.initial_state
     for step, (images, labels) in enumerate(tqdm(batches)):
-        state[LR] = args.lr * (1 - step / args.steps)  # the rate is state, so a schedule needs no new export
+        state["optimizer.param_groups.0.lr"] = args.lr * (1 - step / args.steps)  # a schedule needs no new export
         state, loss = program(state, images, labels)
         if step % args.log_every == 0:
             tqdm.write(f"step {step}: loss {float(loss):.4f}")
 
-    trainhlo.restore(state, objects(trainer))
+    trainhlo.restore(state, stateful(trainer))
+    print(where_to_look(args))
     print(f"held-out accuracy {accuracy(trainer.model, data.held_out):.1%}")
 
 

@@ -23,6 +23,12 @@ class Trainer:
         return loss
 
 
+def stateful(trainer: Trainer) -> dict[str, nn.Module | torch.optim.Optimizer]:
+    """Return what holds a trainer's tensors, by the keys that begin their names. A loss may hold class weights."""
+    loss = {"loss_fn": trainer.loss_fn} if isinstance(trainer.loss_fn, nn.Module) else {}
+    return {"model": trainer.model, **loss, "optimizer": trainer.optimizer}
+
+
 def resnet_trainer(args: Namespace, classes: int, device: torch.device | str = "cpu") -> Trainer:
     torch.manual_seed(args.seed)
     # Moving to an XLA device makes new parameters, so the optimizer is built after the move.

@@ -16,6 +16,7 @@ from pathlib import Path
 
 PACKAGE = "torch_xla.examples"
 FLAGS = ("--model", "tiny", "--steps", "21")
+_MINIMAL = "minimal_"  # these take no flags, and print a module
 _DISTRIBUTIONS = ("trainhlo", "torch", "torch_xla", "torchvision", "jax", "jaxlib", "optax")
 _DESCRIBE_DEVICE = "import torch_xla; print(', '.join(torch_xla.real_devices()))"
 
@@ -25,8 +26,9 @@ class Failure(Exception):
 
 
 def find_recipes(folder: Path = Path(__file__).parents[1]) -> dict[str, str]:
-    """Return each `train_*` module's name and summary line. Imports none, so a broken recipe is still listed."""
-    return {path.stem: _summary(path) for path in sorted(folder.glob("train_*.py"))}
+    """Return each recipe's name and summary line. Imports none, so a broken recipe is still listed."""
+    paths = [*folder.glob(f"{_MINIMAL}*.py"), *folder.glob("train_*.py")]
+    return {path.stem: _summary(path) for path in sorted(paths)}
 
 
 def _summary(path: Path) -> str:
@@ -83,6 +85,22 @@ def judge(output: str) -> str:
     return last_line
 
 
+def judge_module(output: str) -> str:
+    """Describe the module that a minimal recipe printed. Raises `Failure` unless it returns new weights and a loss."""
+    main = re.search(r"func\.func (?:public )?@main\(.*\) -> (.*)", output)
+    if not main or "stablehlo.dot" not in output:
+        raise Failure("printed no StableHLO module")
+    if (results := main[1].count("tensor<")) < 2:
+        raise Failure("the module returns the loss alone, and no weights")
+    return f"a module with {results} results"
+
+
+def _try(recipe: str, timeout: float) -> str:
+    if recipe.startswith(_MINIMAL):
+        return judge_module(run_python(["-m", f"{PACKAGE}.{recipe}"], timeout))
+    return judge(run_python(["-m", f"{PACKAGE}.{recipe}", *FLAGS], timeout))
+
+
 def _version(distribution: str) -> str:
     try:
         return metadata.version(distribution)
@@ -103,12 +121,12 @@ def smoke(recipes: Sequence[str], timeout: float) -> bool:
     for recipe in recipes:
         started = time.monotonic()
         try:
-            verdict, detail = "pass", judge(run_python(["-m", f"{PACKAGE}.{recipe}", *FLAGS], timeout))
+            verdict, detail = "pass", _try(recipe, timeout)
             passed += 1
         except Failure as failure:
             verdict, detail = "FAIL", str(failure)
         print(f"{recipe:<{width}}  {verdict}  {time.monotonic() - started:4.0f} s  {detail}", flush=True)
     print(f"\n{passed} of {len(recipes)} recipes passed")
     if passed < len(recipes):
-        print(f"For a failure's full output: python -m {PACKAGE}.RECIPE {' '.join(FLAGS)}")
+        print(f"For a failure's full output: python -m {PACKAGE}.RECIPE, for train_* with {' '.join(FLAGS)}")
     return passed == len(recipes)

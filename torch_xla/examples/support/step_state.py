@@ -1,4 +1,4 @@
-"""Names the state for the export recipes, so that all of them write the same signature."""
+"""Names a trainer's state and records its reference, in separate calls. `trainhlo.Route` does all of it in one."""
 
 import copy
 from typing import Protocol, TypeVar
