@@ -1,4 +1,4 @@
-"""A ReLU that rounds to the other side of zero must not fail `verify`, and a real fault must not hide behind it."""
+"""Rounding, such as that of a ReLU to the other side of zero, must not fail `verify`, and a real fault must not hide behind it."""
 
 import pytest
 import torch
@@ -78,3 +78,13 @@ def test_a_baked_in_batch_or_learning_rate_is_caught():
         exported = trainhlo.export(faulty, (images, labels), state=objects, reference=honest.reference)
         with pytest.raises(trainhlo.VerificationError, match=r"(?s)case 0: \d+ tensors agree.*case 1: \d+ of"):
             trainhlo.verify(exported)
+
+
+def test_a_bias_before_batch_norm_verifies_though_its_gradient_is_only_rounding():
+    def network():
+        layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        return nn.Sequential(*layers, nn.Linear(4, 10))
+
+    step_fn, batch, objects = training(network, 0, 9)
+    report = trainhlo.verify(trainhlo.export(step_fn, batch, state=objects))
+    assert max(found.share for found in report.comparisons) < 0.3  # so that other seeds and runtimes have room

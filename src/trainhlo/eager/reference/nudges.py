@@ -21,6 +21,9 @@ UNSET = 2.0**40  # stands in memory that nothing has written
 _ROUNDING = 2**-21  # a few roundings in float32
 _PATTERN = 65537
 _SUMS = {aten.sum, aten.mean, aten.add, aten.sub, aten.rsub}
+# The third result of these is a bias's gradient: a sum of the first argument, by channel or over the leading axes.
+_BIAS_BY_CHANNEL = {aten.convolution_backward, aten.native_batch_norm_backward, aten.native_group_norm_backward}
+_BIAS_SUMS = {*_BIAS_BY_CHANNEL, aten.native_layer_norm_backward}
 
 
 def _factors(like: torch.Tensor, size: float, generator: torch.Generator) -> torch.Tensor:
@@ -56,6 +59,11 @@ def nudge_batch(batch: Any, seed: int, size: float) -> None:
             values.data.addcmul_(values, factors.masked_fill_(is_round, 0))
 
 
+def _error_of_sum(size: torch.Tensor) -> torch.Tensor:
+    """Return how far a few roundings move a sum, given the sum of its terms' magnitudes."""
+    return size * (8 * torch.finfo(widened(size).dtype).eps)
+
+
 def _filled(tensor: torch.Tensor, sign: int) -> torch.Tensor:
     if not is_inexact(tensor):
         return tensor.fill_(sign > 0)  # a valid index
@@ -76,6 +84,8 @@ class OtherRounding(torch_private.PlainDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
+        if op.overloadpacket in _BIAS_SUMS and schemas.bind(op, args, kwargs)["output_mask"][2]:
+            self._round_bias_otherwise(args[0], result[2], op.overloadpacket in _BIAS_BY_CHANNEL)
         first = result[0] if isinstance(result, tuple) and result else result
         if not isinstance(first, torch.Tensor):
             return result
@@ -103,11 +113,18 @@ class OtherRounding(torch_private.PlainDispatchMode):
         self.saw_ties = True
         return values.copy_(scores.gather(dim, chosen)), indices.copy_(chosen)
 
+    def _round_bias_otherwise(self, terms: torch.Tensor, gradient: torch.Tensor, by_channel: bool) -> None:
+        """Move a gradient that is nothing but rounding, as that of a bias before BatchNorm is."""
+        sizes = widened(terms).abs()
+        error = _error_of_sum((sizes.movedim(1, -1) if by_channel else sizes).sum_to_size(gradient.shape))
+        if (gradient.abs() <= error).all():
+            gradient.add_(error * self._sign)
+
     def _rounded_otherwise(self, op: Any, args: Any, kwargs: dict[str, Any], result: torch.Tensor) -> torch.Tensor:
         terms = args[0]
         if not isinstance(terms, torch.Tensor) or not terms.is_floating_point() or terms.layout != torch.strided:
             return result
         size = op(terms.abs(), *args[1:], **kwargs) if op.overloadpacket in (aten.sum, aten.mean) else terms.abs()
-        error = size * (8 * torch.finfo(widened(result).dtype).eps)
+        error = _error_of_sum(size)
         # A sum that a few roundings can move by a thousandth has cancelled.
         return result.add_(torch.where(result.abs() < 1000 * error, error * self._sign, 0))
