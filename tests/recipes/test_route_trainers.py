@@ -29,7 +29,7 @@ OPTIMIZERS = {
 
 
 def convolutional():
-    layers = nn.Conv2d(2, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
+    layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d((2, 3), ceil_mode=True), nn.Flatten()
     return nn.Sequential(*layers, nn.Linear(16, 3)), (2, 6, 6)
 
 
@@ -56,8 +56,8 @@ def assert_trains_as_eager(exported, trainer, batch):
         assert float(loss) == pytest.approx(trainer.step_fn(*batch).item(), rel=1e-4)
     trained = copy.deepcopy(trainer)
     trainhlo.restore(state, stateful(trained))
-    # By what they compute: Adam makes a step of the rounding noise in attention's key bias, which has no effect.
-    torch.testing.assert_close(trained.model.eval()(batch[0]), trainer.model.eval()(batch[0]), atol=1e-4, rtol=1e-3)
+    # By what they compute: Adam makes a step of the rounding noise in a bias that has no effect, as before BatchNorm.
+    torch.testing.assert_close(trained.model(batch[0]), trainer.model(batch[0]), atol=1e-4, rtol=1e-3)
 
 
 def refusal(route, trainer, batch):
@@ -125,6 +125,10 @@ def test_dampening_is_refused_on_a_first_step_and_exports_after_it(route):
 @pytest.mark.parametrize(("name", "make"), [("RMSprop", optim.RMSprop), ("AMSGrad", partial(optim.Adam, amsgrad=True))])
 def test_an_optimizer_that_a_route_has_not_written_is_named(route, name, make):
     assert f"the optimizer {name}:" in refusal(route, *job(dense, make))
+
+
+def test_the_lazy_route_names_an_optimizer_that_reads_its_rate_back():
+    assert "an optimizer, RMSprop, that leaves the device" in refusal(lazy, *job(dense, optim.RMSprop))
 
 
 class Clipping(Trainer):

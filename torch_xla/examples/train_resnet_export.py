@@ -40,14 +40,19 @@ def export_step(trainer: Trainer, batch: Batch) -> trainhlo.ExportedStep:
         arguments = device_state() | {"images": images, "labels": labels}
         names = {_XLAC._get_tensors_xla_device_data_node([tensor])[0][0]: name for name, tensor in arguments.items()}
 
+        def check_on_device(what: str) -> None:
+            events = {*met.counter_names(), *met.metric_names()}
+            if met.executed_fallback_ops() or events & {"CachedCompile", "UncachedCompile", "TransferFromDeviceTime"}:
+                cause = ", ".join(met.executed_fallback_ops()) or "a sync or a copy to the CPU"
+                route.refuse(f"{what} that leaves the device ({cause}), which would freeze this batch's values")
+
+        lazy.optimizer.register_step_pre_hook(lambda *_: check_on_device("a step"))
+        lazy.optimizer.register_step_post_hook(lambda own, *_: check_on_device(f"an optimizer, {type(own).__name__},"))
         met.clear_all()
         try:
             with PlainBatchNorm(), trainhlo.keyed_draws(key):
                 loss = lazy.step_fn(images, labels)  # no sync follows: the step is recorded, and never runs
-            events = {*met.counter_names(), *met.metric_names()}
-            if met.executed_fallback_ops() or events & {"CachedCompile", "UncachedCompile", "TransferFromDeviceTime"}:
-                cause = ", ".join(met.executed_fallback_ops()) or "a sync or a copy to the CPU"
-                route.refuse(f"a step that leaves the device ({cause}), which would freeze this batch's values")
+            check_on_device("a step")
             results = [*device_state().values(), loss]
             bytecode = xm.get_stablehlo_bytecode(results)  # type: ignore[arg-type]
             buffers, values = _XLAC._get_tensors_xla_device_data_node(results)

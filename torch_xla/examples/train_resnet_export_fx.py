@@ -6,6 +6,7 @@ Run: python -m torch_xla.examples.train_resnet_export_fx
 from argparse import Namespace
 
 from torch import Tensor, nn, optim
+from torch.backends import mkldnn
 from torch.func import functional_call, grad_and_value
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -75,7 +76,8 @@ def export_step(trainer: Trainer, batch: Batch) -> trainhlo.ExportedStep:
             return new, loss
 
         state = {name: tensor for name, tensor in route.state.items() if name != "rng"}  # export adds the key itself
-        with sdpa_kernel(SDPBackend.MATH):  # the CPU's fused attention is one op, with no lowering
+        # On a CPU, attention and LSTMs would each be one fused op, with no lowering.
+        with sdpa_kernel(SDPBackend.MATH), mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
             graph = make_fx(step, tracing_mode="fake")(state, *batch)
         return route.finish(trainhlo.export(graph, (state, *batch), carry=1, reference=False).module)
 

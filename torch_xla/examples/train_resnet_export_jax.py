@@ -10,8 +10,10 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from torch import Tensor, nn, optim
+from torch.overrides import TorchFunctionMode
 from torch_xla.examples.support.batch_norm import PlainBatchNorm
 from torch_xla.examples.support.bundled_torchax import call_jax, extract_jax
 from torch_xla.examples.support.data import Batch, Batches, accuracy, load_data
@@ -32,20 +34,29 @@ class LossAndBuffers(nn.Module):
     def __init__(self, trainer: Trainer) -> None:
         super().__init__()
         self.model, self.loss_fn = copy.deepcopy(trainer.model), trainer.loss_fn
-        for module in self.model.modules():
-            if isinstance(module, nn.MaxPool2d):  # JAX cannot differentiate torchax's max pooling
-                module.forward = partial(call_jax, partial(max_pool, module))  # type: ignore[method-assign]
 
     def forward(self, images: Tensor, labels: Tensor, **key: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        with PlainBatchNorm(), trainhlo.keyed_draws(key):
+        with PlainBatchNorm(), JaxMaxPool(), trainhlo.keyed_draws(key):
             loss = self.loss_fn(self.model(images), labels)
         return loss, dict(self.named_buffers()) | key
 
 
+class JaxMaxPool(TorchFunctionMode):
+    """Sends max pooling to the function below, since JAX cannot differentiate torchax's own."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.max_pool2d:
+            return call_jax(partial(max_pool, nn.MaxPool2d(*args[1:], **kwargs)), args[0])
+        return func(*args, **(kwargs or {}))
+
+
 def max_pool(layer: Any, x: jax.Array) -> jax.Array:
-    size, stride, pad = layer.kernel_size, layer.stride, (layer.padding, layer.padding)
-    window, strides, padding = (1, 1, size, size), (1, 1, stride, stride), ((0, 0), (0, 0), pad, pad)
-    return jax.lax.reduce_window(x, -math.inf, jax.lax.max, window, strides, padding)
+    size, stride, pad = (np.broadcast_to(n, 2) for n in (layer.kernel_size, layer.stride, layer.padding))
+    if np.any(np.not_equal(layer.dilation, 1)):
+        raise NotImplementedError("max pooling with dilation")
+    more = (size - x.shape[2:] - 2 * pad) % stride * layer.ceil_mode  # room for a last window that overhangs
+    padding = [(0, 0), (0, 0), *zip(pad, np.where(pad + more < size, pad + more, pad), strict=True)]
+    return jax.lax.reduce_window(x, -math.inf, jax.lax.max, (1, 1, *size), (1, 1, *stride), padding)
 
 
 def optax_twin(route: trainhlo.Route, update: trainhlo.Update, lr: jax.Array) -> optax.GradientTransformation:

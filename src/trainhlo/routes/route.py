@@ -28,10 +28,6 @@ _PRODUCTS = ("stablehlo.dot", "stablehlo.dot_general", "stablehlo.convolution")
 _MAX_CAUSE = 200
 
 
-class _Refusal(ExportError):
-    """The one sentence of a route, which `Route.__exit__` passes on as it is."""
-
-
 class Route:
     """An export through a tracer of your choice: it names the state, records the reference, and judges the module.
 
@@ -63,6 +59,7 @@ class Route:
         arg_names: Sequence[str] = (),
     ) -> None:
         self._name, usage = name, Usage()
+        self._refused: ExportError | None = None
 
         def in_eager() -> tuple[FirstStep, Reference]:
             step, cases = Step.of(step_fn, args, None, state, usage=usage), list[Case]()
@@ -80,7 +77,7 @@ class Route:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        if isinstance(error, Exception) and not isinstance(error, _Refusal):
+        if isinstance(error, Exception) and error is not self._refused:
             selves = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(trace))
             layers = [each for each in selves if isinstance(each, (torch.nn.Module, torch.optim.Optimizer))]
             cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".:")[:_MAX_CAUSE]
@@ -136,8 +133,9 @@ class Route:
             self.refuse(f"this step as PyTorch computes it ({mismatches[0]})")
         return exported
 
-    def _refusal(self, what: str) -> _Refusal:
-        return _Refusal(f"the {self._name} route cannot export {what}: use trainhlo.export")
+    def _refusal(self, what: str) -> ExportError:
+        self._refused = ExportError(f"the {self._name} route cannot export {what}: use trainhlo.export")
+        return self._refused
 
     def _refuse_hooks(self, step: Step) -> None:
         for name, entry in naming.entries(step.objects).items():

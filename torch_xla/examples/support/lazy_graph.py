@@ -31,6 +31,7 @@ def copy_to_device(trainer: Trainer) -> Trainer:
     for group in lazy.optimizer.param_groups:
         # SGD reads a tensor rate back to the host, unless it requires a gradient.
         group["lr"] = to_device(torch.tensor(float(group["lr"]))).requires_grad_()
-        if "capturable" in group:  # without it, Adam reads its step count back
-            group["capturable"] = True
+        # Adam reads its step count back unless it is capturable, and the kernels for lists of tensors read the rate.
+        settings = {"capturable": True, "foreach": False, "fused": False}
+        group.update({name: value for name, value in settings.items() if name in group})
     return lazy
