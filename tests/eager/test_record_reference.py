@@ -1,4 +1,4 @@
-"""Rounding, such as that of a ReLU to the other side of zero, must not fail `verify`, and a real fault must not hide behind it."""
+"""Rounding, as of a ReLU to the other side of zero, must not fail `verify`, and a real fault must not hide in it."""
 
 import pytest
 import torch
