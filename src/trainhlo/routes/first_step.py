@@ -51,10 +51,6 @@ class FirstStep:
     updates: tuple[Update, ...]
     beyond_updates: str | None  # what the step does that `updates` does not say
 
-    @property
-    def draws(self) -> bool:
-        return RNG in self.state
-
 
 def take_first_step(step: Step) -> FirstStep:
     before = {name: tensor.clone() for name, tensor in naming.named_state(step.objects).items()}
@@ -70,7 +66,11 @@ def take_first_step(step: Step) -> FirstStep:
         entries, after = naming.entries(step.objects), naming.named_state(step.objects)
         # The rate is state, for schedules. Tracers take the other hyper-parameters as Python numbers.
         fixed = {name for name in after if entries[name].kind == HYPER_PARAMETER and entries[name].key != "lr"}
-        state = {name: before.get(name, torch.zeros_like(after[name])) for name in after if name not in fixed}
+        state = {
+            name: before[name] if name in before else torch.zeros_like(after[name])
+            for name in after
+            if name not in fixed
+        }
         kinds = {name: entries[name].kind for name in state}
         if shapes:
             state[RNG], kinds[RNG] = to_torch(threefry.first_rng(0)), KEY

@@ -10,11 +10,12 @@ from typing import Any, NoReturn
 
 import torch
 
-from trainhlo.artifact.reference import Case, Reference
+from trainhlo.artifact.reference import Reference
+from trainhlo.artifact.state_names import RNG
 from trainhlo.aten import torch_private
 from trainhlo.diagnose.verification import compare
 from trainhlo.eager import naming
-from trainhlo.eager.reference.record import take_calls
+from trainhlo.eager.reference.record import reference_of
 from trainhlo.eager.step_function import Step
 from trainhlo.eager.usage import Usage
 from trainhlo.errors import ExportError
@@ -62,13 +63,12 @@ class Route:
         self._refused: ExportError | None = None
 
         def in_eager() -> tuple[FirstStep, Reference]:
-            step, cases = Step.of(step_fn, args, None, state, usage=usage), list[Case]()
+            step = Step.of(step_fn, args, None, state, usage=usage)
             step = replace(step, arg_names=(*arg_names, *step.arg_names[len(arg_names) :]))
             self._refuse_hooks(step)
             first = take_first_step(step)
-            step.may_draw = first.draws
-            take_calls(step, first.state, first.signature, lambda call: cases.append(call.case()))
-            return first, Reference(tuple(cases))
+            step.may_draw = RNG in first.state
+            return first, reference_of(step, first.state, first.signature)
 
         self._first, self.reference = usage.run(in_eager)
         self.state, self.signature = self._first.state, self._first.signature

@@ -62,7 +62,8 @@ def _layout(root: Path) -> list[dict[int, Path]]:
     classes = _class_folders(root)
     for train in (folder for folder in classes if _key(folder) in _TRAINING):  # a vehicle, or a split after all?
         inside = set(map(_key, _subfolders(train)))
-        for other in (folder for folder in classes if folder != train and inside & set(map(_key, _subfolders(folder)))):
+        alike = (folder for folder in classes if folder != train and inside & set(map(_key, _subfolders(folder))))
+        if other := next(alike, None):
             raise SystemExit(
                 f"{_shown(train)} and {_shown(other)} have the same subfolders, so they may be splits or classes: "
                 f"rename {other.name!r} to val if they are splits, or {train.name!r} to something else if not"
@@ -88,7 +89,7 @@ def _splits(root: Path) -> list[Path]:
             f"{stray.name!r}, which is no split: move it away, or rename the others if all are classes"
         )
     held_out = validation or test
-    for same in (each for each in (train, held_out) if len(each) > 1):
+    if same := next((each for each in (train, held_out) if len(each) > 1), None):
         raise SystemExit(f"{_shown(root)} has both {same[0].name!r} and {same[1].name!r}: merge them, or move one away")
     if validation and test:
         print(f"evaluating on {_shown(validation[0])}; {test[0].name!r} is not used", file=sys.stderr)

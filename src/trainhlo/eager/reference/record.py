@@ -46,14 +46,13 @@ def record_reference(
         ExportError: The step fails in eager PyTorch, or `initial_state` does not fit the objects.
     """
     usage = Usage()
+    return usage.run(lambda: reference_of(Step.of(step_fn, args, kwargs, state, usage=usage), initial_state, signature))
 
-    def attempt() -> Reference:
-        cases: list[Case] = []
-        step = Step.of(step_fn, args, kwargs, state, usage=usage)
-        take_calls(step, initial_state, signature, lambda call: cases.append(call.case()))
-        return Reference(tuple(cases))
 
-    return usage.run(attempt)
+def reference_of(step: Step, initial_state: Mapping[str, Any], signature: Signature | None) -> Reference:
+    cases: list[Case] = []
+    take_calls(step, initial_state, signature, lambda call: cases.append(call.case()))
+    return Reference(tuple(cases))
 
 
 def take_calls(
