@@ -16,6 +16,7 @@ from torch_xla.examples.support.output import plain_errors
 from torch_xla.examples.trainer import Trainer
 
 import trainhlo
+from trainhlo.diagnose.verification import compare
 
 
 class Call(nn.Module):
@@ -46,11 +47,14 @@ def test_export_verifies_and_leaves_the_trainer_alone(route):
     assert not trainer.optimizer.state
 
 
-@pytest.mark.parametrize(("route", "wrong"), [(lazy, "running_var"), (jax_route, r"running_\w+")])
+@pytest.mark.parametrize(("route", "wrong"), [(lazy, "running_var"), (jax_route, "running_mean")])
 def test_the_routes_own_batch_norm_is_refused(monkeypatch, route, wrong):
     monkeypatch.setattr(route, "PlainBatchNorm", contextlib.nullcontext)
-    with pytest.raises(trainhlo.ExportError, match=rf"as PyTorch computes it \(model\.2\.{wrong} is off"):
+    reports = []  # the sentence names only the worst tensor
+    monkeypatch.setattr("trainhlo.routes.route.compare", lambda *given: reports.append(compare(*given)) or reports[0])
+    with pytest.raises(trainhlo.ExportError, match=r"as PyTorch computes it \(model\.2\.running_var is off"):
         route.export_step(*small(nn.BatchNorm1d(6)))
+    assert f"model.2.{wrong} is off" in str(reports[0])
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -65,8 +69,9 @@ def test_plain_batch_norm_is_pytorchs(options, training):
     torch.testing.assert_close((result, plain.state_dict()), (stock(x), stock.state_dict()))
 
 
-def test_lazy_route_keeps_adams_step_count_in_the_state():
-    exported = lazy.export_step(*small(optimizer=torch.optim.Adam))
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.AdamW])
+def test_lazy_route_keeps_adams_step_count_in_the_state(optimizer):
+    exported = lazy.export_step(*small(optimizer=optimizer))
     assert exported.initial_state["optimizer.state.0.weight.step"] == 0
     assert "optimizer.state.0.weight.step" in {found.name for found in trainhlo.verify(exported).comparisons}
 
@@ -77,6 +82,30 @@ def test_the_separate_helpers_give_the_state_and_the_reference_of_a_route():
     assert {step_state.LR, step_state.slot_name("model.0.bias")} < state.keys()
     reference = step_state.eager_reference(trainer, batch, state)
     assert not trainhlo.verify(trainhlo.ExportedStep(exported.module, exported.signature, state, reference)).mismatches
+
+
+class OwnTrainer:
+    def __init__(self, model, optimizer):
+        self.model, self.optimizer = model, optimizer
+
+    def step_fn(self, data, target):
+        self.optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(self.model(data), target)
+        loss.backward()
+        self.optimizer.step()
+        return loss
+
+
+def test_lazy_route_takes_a_class_that_has_no_loss_fn():
+    trainer, batch = small()
+    exported = lazy.export_step(OwnTrainer(trainer.model, trainer.optimizer), batch)
+    assert exported.signature == lazy.export_step(trainer, batch).signature
+
+
+def test_a_route_refuses_a_batch_on_which_nothing_can_be_judged():
+    trainer, (data, target) = small()
+    with pytest.raises(trainhlo.ExportError, match="can judge nothing"):
+        lazy.export_step(trainer, (data * torch.nan, target))
 
 
 def after_a_sync(x):

@@ -25,7 +25,8 @@ class Trainer:
 
 def stateful(trainer: Trainer) -> dict[str, nn.Module | torch.optim.Optimizer]:
     """Return what holds a trainer's tensors, by the keys that begin their names. A loss may hold class weights."""
-    loss = {"loss_fn": trainer.loss_fn} if isinstance(trainer.loss_fn, nn.Module) else {}
+    loss_fn = getattr(trainer, "loss_fn", None)  # a class of your own may have none
+    loss = {"loss_fn": loss_fn} if isinstance(loss_fn, nn.Module) else {}
     return {"model": trainer.model, **loss, "optimizer": trainer.optimizer}
 
 

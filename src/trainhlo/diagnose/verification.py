@@ -113,7 +113,11 @@ def verify(
         CompileError: The runtime is missing, or cannot compile or run the module.
         ArgumentError: An argument is wrong.
     """
-    report = compare(exported, runtime, device, kernels)
+    return require_match(exported, compare(exported, runtime, device, kernels))
+
+
+def require_match(exported: ExportedStep, report: Report) -> Report:
+    """Return the report, unless a tensor differs or the reference can judge nothing."""
     if report.mismatches:
         raise VerificationError(str(report))
     if report.unjudged and _proves_nothing(exported, report.unjudged):

@@ -13,7 +13,7 @@ import torch
 from trainhlo.artifact.reference import Reference
 from trainhlo.artifact.state_names import RNG
 from trainhlo.aten import torch_private
-from trainhlo.diagnose.verification import compare
+from trainhlo.diagnose.verification import compare, require_match
 from trainhlo.eager import naming
 from trainhlo.eager.reference.record import reference_of
 from trainhlo.eager.step_function import Step
@@ -122,15 +122,18 @@ class Route:
 
         Raises:
             ExportError: A result differs from eager PyTorch's.
+            VerificationError: The reference can judge nothing.
             ArtifactError: The module cannot be read, or contradicts the signature.
         """
         exported = ExportedStep(_with_pytorchs_precision(module), self.signature, self.state, self.reference)
-        if mismatches := compare(exported, "xla").mismatches:
+        report = compare(exported, "xla")
+        if mismatches := report.mismatches:
             only_at_first = all(each.case == 0 for each in mismatches)
             slots = [each for each in mismatches if each.name in self._first.new_slots]
             if only_at_first and slots:
                 self.refuse(f"an optimizer whose slots do not start at zero, as with SGD's dampening ({slots[0]})")
             self.refuse(f"this step as PyTorch computes it ({mismatches[0]})")
+        require_match(exported, report)
         return exported
 
     def _refusal(self, what: str) -> ExportError:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch_xla
 from torch import Tensor, nn
-from torch_xla.examples.trainer import Trainer
+from torch_xla.examples.trainer import Trainer, stateful
 
 from trainhlo import arrange_arguments
 
@@ -23,7 +23,7 @@ def to_device(tensor: Tensor) -> Tensor:
 
 def copy_to_device(trainer: Trainer) -> Trainer:
     """Copy a trainer, with its parameters, buffers, optimizer slots and learning rates on the XLA device."""
-    modules = nn.ModuleList(each for each in vars(trainer).values() if isinstance(each, nn.Module))
+    modules = nn.ModuleList(each for each in stateful(trainer).values() if isinstance(each, nn.Module))
     slots = (slot for slots in trainer.optimizer.state.values() for slot in slots.values() if torch.is_tensor(slot))
     moved: dict[int, Any] = {id(tensor): to_device(tensor) for tensor in itertools.chain(modules.buffers(), slots)}
     moved |= {id(p): nn.Parameter(to_device(p), p.requires_grad) for p in modules.parameters()}

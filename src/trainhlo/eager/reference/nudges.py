@@ -59,9 +59,9 @@ def nudge_batch(batch: Any, seed: int, size: float) -> None:
             values.data.addcmul_(values, factors.masked_fill_(is_round, 0))
 
 
-def _error_of_sum(size: torch.Tensor) -> torch.Tensor:
+def _error_of_sum(result: torch.Tensor, size: torch.Tensor) -> torch.Tensor:
     """Return how far a few roundings move a sum, given the sum of its terms' magnitudes."""
-    return size * (8 * torch.finfo(widened(size).dtype).eps)
+    return size * (8 * torch.finfo(widened(result).dtype).eps)
 
 
 def _filled(tensor: torch.Tensor, sign: int) -> torch.Tensor:
@@ -116,7 +116,7 @@ class OtherRounding(torch_private.PlainDispatchMode):
     def _round_bias_otherwise(self, terms: torch.Tensor, gradient: torch.Tensor, by_channel: bool) -> None:
         """Move a gradient that is nothing but rounding, as that of a bias before BatchNorm is."""
         sizes = widened(terms).abs()
-        error = _error_of_sum((sizes.movedim(1, -1) if by_channel else sizes).sum_to_size(gradient.shape))
+        error = _error_of_sum(gradient, (sizes.movedim(1, -1) if by_channel else sizes).sum_to_size(gradient.shape))
         if (gradient.abs() <= error).all():
             gradient.add_(error * self._sign)
 
@@ -125,6 +125,6 @@ class OtherRounding(torch_private.PlainDispatchMode):
         if not isinstance(terms, torch.Tensor) or not terms.is_floating_point() or terms.layout != torch.strided:
             return result
         size = op(terms.abs(), *args[1:], **kwargs) if op.overloadpacket in (aten.sum, aten.mean) else terms.abs()
-        error = _error_of_sum(size)
+        error = _error_of_sum(result, size)
         # A sum that a few roundings can move by a thousandth has cancelled.
         return result.add_(torch.where(result.abs() < 1000 * error, error * self._sign, 0))
