@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainhlo.errors import ArgumentError, ArtifactError, CompileError, Error, ExportError, VerificationError
 from trainhlo.errors import FrozenValueWarning as FrozenValueWarning
+from trainhlo.errors import StepError as StepError
 from trainhlo.version import __version__ as __version__
 
 if TYPE_CHECKING:  # so that editors and type checkers see what `__getattr__` gives
@@ -66,7 +67,7 @@ _HOMES = {
 }
 
 __all__ = ["ArgumentError", "ArtifactError", "CompileError", "Error", "ExportError", "VerificationError"]
-__all__ += ["FrozenValueWarning", *_HOMES]
+__all__ += ["FrozenValueWarning", "StepError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

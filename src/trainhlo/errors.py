@@ -1,5 +1,7 @@
 """Every error that trainhlo raises on purpose derives from `Error`."""
 
+from typing import Any
+
 
 class Error(Exception):
     """Base class of trainhlo's errors."""
@@ -23,6 +25,18 @@ class CompileError(Error):
 
 class VerificationError(Error):
     """A runtime's results differ from eager PyTorch's, or there is no reference to compare with."""
+
+
+class StepError(Error):
+    """A check in the step has failed, where the Python step would have raised. The message names your line.
+
+    Attributes:
+        state: The state as it was before the call. Go on from this one, since the call may have used up its argument.
+    """
+
+    def __init__(self, message: str, state: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.state = state
 
 
 class FrozenValueWarning(UserWarning):

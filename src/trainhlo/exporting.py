@@ -131,7 +131,7 @@ def _signature(step: Step, program: Program, constants: dict[str, Any]) -> Signa
         dataclasses.replace(spec, overwrites=tuple(names[other] for other in sorted(program.overwrites.get(index, ()))))
         for index, spec in enumerate(signature.inputs)
     )
-    return dataclasses.replace(signature, inputs=tuple(inputs), constants=constants)
+    return dataclasses.replace(signature, inputs=tuple(inputs), constants=constants, checks=tuple(program.checks))
 
 
 def _judge(step: Step, program: Program, signature: Signature, given: bool | Reference, check: bool) -> Reference:

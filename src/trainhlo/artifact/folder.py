@@ -14,11 +14,12 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from trainhlo.artifact import files, manifest
+from trainhlo.artifact.manifest import MODULE, REFERENCE
 from trainhlo.artifact.reference import Case, Reference, checked_arrays
 from trainhlo.artifact.signature import Signature
 from trainhlo.errors import ArgumentError, ArtifactError
 
-SIGNATURE, MODULE, STATE, REFERENCE = "signature.json", "module.mlirbc", "state.safetensors", "reference.safetensors"
+SIGNATURE, STATE = "signature.json", "state.safetensors"
 _OURS = (SIGNATURE, MODULE, STATE, REFERENCE)
 _CASE_PARTS = ("inputs", "state", "expected", "tolerance")
 _NOTES = "trainhlo.cases"  # in the metadata, which a reader that does not know it ignores

@@ -6,13 +6,15 @@ import os
 from typing import Any, BinaryIO
 
 from trainhlo.artifact.nesting import nesting_of, unflatten
-from trainhlo.artifact.signature import MAX_TENSORS, Signature, TensorSpec
+from trainhlo.artifact.signature import FAILED_CHECK, MAX_TENSORS, Signature, TensorSpec
 from trainhlo.artifact.state_names import KINDS
 from trainhlo.errors import ArgumentError, ArtifactError
 from trainhlo.version import __version__
 
 FORMAT = "trainhlo"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest; a step that format 1 can express is written as that
+MODULE, REFERENCE = "module.mlirbc", "reference.safetensors"
+_FEATURES = ("checks",)  # what a reader of format 2 must know, of those that this release does
 MAX_BYTES = 256 * 2**20
 _OPTIONAL = ("aliases", "nonzero", "narrowed", "kind", "owner", "overwrites")
 
@@ -29,29 +31,43 @@ def encode(signature: Signature, stablehlo_version: str, files: dict[str, Any]) 
 
     manifest: dict[str, Any] = {
         "format": FORMAT,
-        "format_version": FORMAT_VERSION,
+        "format_version": 1,
         "producer": f"trainhlo {__version__}",
         "stablehlo_version": stablehlo_version,
+    }
+    program: dict[str, Any] = {
         "arguments": entries(signature.state, "state") + entries(signature.inputs, "input"),
         "results": entries(signature.state, "state") + entries(signature.outputs, "output"),
         "nesting": signature.nesting,
         "constants": {path: nesting_of(v, path, lambda name, _: name) for path, v in signature.constants.items()},
-        "files": files,
     }
+    if signature.checks:
+        program["results"] += entries((FAILED_CHECK,), "check")
+        homes = {"step": "step", "module": MODULE} | ({"reference": REFERENCE} if REFERENCE in files else {})
+        programs = [homes | program | {"checks": signature.checks}]
+        manifest |= {"format_version": 2, "features": ["checks"], "state": entries(signature.state, "state")}
+        manifest |= {"programs": programs, "files": files}
+    else:
+        manifest |= program | {"files": files}
     manifest["sha256"] = checksum(manifest)
-    data = ("{\n" + ",\n".join(f'  "{key}": {_layout(value)}' for key, value in manifest.items()) + "\n}\n").encode()
+    data = f"{_layout(manifest, depth=2)}\n".encode()
     if len(data) > MAX_BYTES:
         raise ArtifactError(f"the signature takes {len(data):,} bytes, over the limit of {MAX_BYTES:,}")
     return data
 
 
-def _layout(value: Any) -> str:
-    """Return JSON with one tensor or file to a line."""
-    if isinstance(value, dict):
-        return "{\n" + ",\n".join(f"    {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items()) + "\n  }"
-    if isinstance(value, list):
-        return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
-    return json.dumps(value)
+def _layout(value: Any, depth: int, indent: str = "") -> str:
+    """Return JSON with a line for each item down to `depth`, which is one tensor or file."""
+    if not depth or not isinstance(value, (dict, list)):
+        return json.dumps(value)
+    items = value.items() if isinstance(value, dict) else ((None, item) for item in value)
+    lines = (
+        f"{indent}  {'' if key is None else f'{json.dumps(key)}: '}"
+        + _layout(item, depth - 1 + 2 * (key == "programs" and not indent), f"{indent}  ")
+        for key, item in items
+    )
+    opening, closing = "{}" if isinstance(value, dict) else "[]"
+    return f"{opening}\n" + ",\n".join(lines) + f"\n{indent}{closing}"
 
 
 def checksum(manifest: dict[str, Any]) -> str:
@@ -86,33 +102,47 @@ def decode(file: BinaryIO) -> tuple[Signature, dict[str, tuple[int, str]]]:
             f"{__version__} reads: upgrade trainhlo"
         )
     try:
-        if version != FORMAT_VERSION:
+        if version not in (1, 2):
             raise ValueError(f"its format_version is {version!r}")
-        if len(manifest["arguments"]) > MAX_TENSORS or len(manifest["results"]) > MAX_TENSORS:
+        program = manifest if version == 1 else _only_program(path, manifest)
+        if len(program["arguments"]) > MAX_TENSORS or len(program["results"]) > MAX_TENSORS:
             raise ValueError(f"it lists more than the limit of {MAX_TENSORS:,} tensors")
         if manifest["sha256"] != checksum(manifest):
             raise ArtifactError(
                 f"{path} was altered: its content does not match its checksum. Restore it or export again"
             )
-        state, inputs = _split(manifest["arguments"], "input")
-        returned, outputs = _split(manifest["results"], "output")
-        if returned != state:
+        checks, results = program.get("checks", ()) if version == 2 else (), list(program["results"])
+        if checks and (results[-1]["role"] != "check" or _spec(results.pop()) != FAILED_CHECK):
+            raise ValueError(f"it has checks, and its last result is not {FAILED_CHECK.name}")
+        state, inputs = _split(program["arguments"], "input")
+        returned, outputs = _split(results, "output")
+        if returned != state or (version == 2 and tuple(map(_spec, manifest["state"])) != state):
             raise ValueError("the state differs between its arguments and its results")
         files = {name: (int(entry["bytes"]), str(entry["sha256"])) for name, entry in manifest["files"].items()}
-        constants = {path: unflatten(nesting, iter(())) for path, nesting in manifest.get("constants", {}).items()}
-        return Signature(state, inputs, outputs, manifest["nesting"], constants), files
+        constants = {path: unflatten(nesting, iter(())) for path, nesting in program.get("constants", {}).items()}
+        return Signature(state, inputs, outputs, program["nesting"], constants, checks), files
     except KeyError as error:
         raise ArtifactError(f"{path} is malformed: it lacks {error}") from None
     except (
         ArgumentError,
         AttributeError,
         OverflowError,
+        IndexError,
         RecursionError,
         StopIteration,
         TypeError,
         ValueError,
     ) as error:
         raise ArtifactError(f"{path} is malformed: {error}") from None
+
+
+def _only_program(path: str, manifest: dict[str, Any]) -> dict[str, Any]:
+    if unknown := [feature for feature in manifest["features"] if feature not in _FEATURES]:
+        raise ArtifactError(f"{path} needs {unknown[0]!r}, which trainhlo {__version__} lacks: upgrade trainhlo")
+    program, *others = manifest["programs"]
+    if others or (program["module"], program.get("reference", REFERENCE)) != (MODULE, REFERENCE):
+        raise ValueError(f'without the feature "job" it must have one program, in {MODULE}')
+    return program
 
 
 def _split(entries: list[dict[str, Any]], other_role: str) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:

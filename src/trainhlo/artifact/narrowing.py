@@ -8,7 +8,7 @@ import numpy as np
 from trainhlo.artifact.arrays import NARROWER, cast_if_fits
 from trainhlo.artifact.folder import Contents
 from trainhlo.artifact.reference import Case, Reference
-from trainhlo.artifact.signature import Signature, TensorSpec
+from trainhlo.artifact.signature import TensorSpec
 from trainhlo.errors import ArgumentError
 
 # Inside a module there is one more wide type than a signature may hold.
@@ -20,9 +20,8 @@ def narrow(contents: Contents, module: bytes) -> Contents:
     old = contents.signature
     state, inputs, outputs = (tuple(map(_narrow_spec, specs)) for specs in (old.state, old.inputs, old.outputs))
     reference = contents.reference and Reference(tuple(map(_narrow_case, contents.reference.cases)))
-    return Contents(
-        module, Signature(state, inputs, outputs, old.nesting, old.constants), _narrow_arrays(contents.state), reference
-    )
+    signature = dataclasses.replace(old, state=state, inputs=inputs, outputs=outputs)
+    return Contents(module, signature, _narrow_arrays(contents.state), reference)
 
 
 def _narrow_spec(spec: TensorSpec) -> TensorSpec:

@@ -38,7 +38,8 @@ class TensorSpec:
         aliases: The other names of a tied tensor.
         nonzero: Whether the program assumes that this scalar is not 0, as it does of a momentum that was on.
         narrowed: Whether it has 64 bits in PyTorch and 32 here.
-        kind: For state, one of "parameter", "buffer", "slot", "hyper-parameter", "flag" and "key". Otherwise None.
+        kind: For state, one of "parameter", "buffer", "slot", "hyper-parameter", "flag", "key" and "variable".
+            Otherwise None.
         owner: The key in `state=` of the module, optimizer or tensor that it belongs to, if there is one.
         overwrites: For an input that the step writes to, the inputs that it reads afterwards. They may not share its
             memory.
@@ -141,6 +142,9 @@ class TensorSpec:
         return ": shapes are fixed at export"
 
 
+FAILED_CHECK = TensorSpec("trainhlo.failed_check", (), "int32")
+
+
 @dataclass(frozen=True)
 class Signature:
     """What a step takes and returns: `@main(*state, *inputs) -> (*state, *outputs)`.
@@ -151,6 +155,8 @@ class Signature:
         outputs: The other results.
         nesting: How "args", "kwargs" and "outputs" are arranged in Python, as `docs/format.md` describes.
         constants: The Python values that the program has frozen, by their paths.
+        checks: The message for each place where the Python step may raise. If there are any, `@main` has one more
+            result: 0, or the number of the check that has failed, counted from 1.
 
     Raises:
         ArgumentError: Two tensors share a name, there are too many, or the nesting contradicts the lists.
@@ -161,9 +167,13 @@ class Signature:
     outputs: tuple[TensorSpec, ...]
     nesting: dict[str, Nesting]
     constants: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    checks: tuple[str, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
-        specs = (*self.state, *self.inputs, *self.outputs)
+        if isinstance(self.checks, str) or not all(isinstance(message, str) for message in self.checks):
+            raise ArgumentError("checks must be a sequence of messages")
+        object.__setattr__(self, "checks", tuple(self.checks))
+        specs = (*self.inputs, *self.results)
         if len(specs) > MAX_TENSORS:
             raise ArgumentError(f"a step may take and return at most {MAX_TENSORS:,} tensors, not {len(specs):,}")
         names = Counter(name for spec in specs for name in (spec.name, *spec.aliases))
@@ -258,8 +268,8 @@ class Signature:
 
     @property
     def results(self) -> tuple[TensorSpec, ...]:
-        """The results of `@main`: the state, then the outputs."""
-        return self.state + self.outputs
+        """The results of `@main`: the state, then the outputs, and then `FAILED_CHECK` if there are checks."""
+        return self.state + self.outputs + (FAILED_CHECK,) * bool(self.checks)
 
     def flatten_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> list[Any]:
         """Check a batch, and list its arrays.

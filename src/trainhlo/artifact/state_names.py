@@ -11,12 +11,15 @@ PARAMETER = "parameter"
 BUFFER = "buffer"  # any other tensor outside an optimizer
 SLOT = "slot"  # an entry of `optimizer.state`, such as Adam's `exp_avg`
 HYPER_PARAMETER = "hyper-parameter"
-FLAG = "flag"  # `<optimizer>.stepped`
+FLAG = "flag"  # `<optimizer>.stepped` and `<name>.exists`
 KEY = "key"  # `rng`
-KINDS = (PARAMETER, BUFFER, SLOT, HYPER_PARAMETER, FLAG, KEY)
+VARIABLE = "variable"  # a Python number that the step changes
+KINDS = (PARAMETER, BUFFER, SLOT, HYPER_PARAMETER, FLAG, KEY, VARIABLE)
 
 RNG = "rng"
 STEPPED = "stepped"  # `<optimizer>.stepped` is False until an optimizer whose first step differs has taken it
+EXISTS = "exists"  # `<name>.exists` is False while PyTorch would not have that tensor, which holds zeros meanwhile
+GRADIENT = "grad"  # `<parameter>.grad`
 _GROUPS = ".param_groups."
 _STATISTICS = ("running_mean", "running_var")
 

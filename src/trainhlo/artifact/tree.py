@@ -41,10 +41,16 @@ def leaves(tree: Any, of: Any = None) -> list[Any]:
     return found
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, of: Any = None, *, freeze: bool = False) -> Any:
-    """Return a copy of a tree with `function` applied to each leaf. With `of` and `freeze`, lists become tuples."""
+def map_leaves(
+    function: Callable[[Any], Any], tree: Any, of: Any = None, *, freeze: bool = False, others_too: bool = False
+) -> Any:
+    """Return a copy of a tree with `function` applied to each leaf and, with `others_too`, to constants and the like.
+
+    With `of` and `freeze`, lists become tuples.
+    """
     rebuild = _rebuild if of is None else _rebuild_frozen if freeze else _rebuild_builtin
-    return walk(tree, lambda _, leaf: function(leaf), rebuild, of=of)
+    on_other = (lambda _, value: function(value)) if others_too else None
+    return walk(tree, lambda _, leaf: function(leaf), rebuild, on_other, of)
 
 
 def walk(

@@ -56,15 +56,30 @@ def evaluate_all(results: Sequence[g.Node], known: Mapping[g.Node, torch.Tensor]
         if node in known:
             values[node] = known[node].to(device)
             continue
-        args, kwargs = tree.map_leaves(values.__getitem__, (node.args, node.kwargs), of=g.Node)
-        if isinstance(node.target, str):
-            values[node] = _builtin(node, args, device)
-        else:
-            values[node] = _conformed(_run(node.target, args, kwargs, device), node.meta)
+        try:
+            values[node] = _value(node, values, device)
+        except Exception as error:  # harmless on the side of a branch that is not taken
+            values[node] = error
         for operand in node.operands:
             if last_use[operand] is node and operand not in kept:
                 values.pop(operand, None)
-    return [values[node] for node in results]
+    return [_unless_failed(values[node]) for node in results]
+
+
+def _unless_failed(value: Any) -> Any:
+    if isinstance(value, Exception):
+        raise value
+    return value
+
+
+def _value(node: g.Node, values: Mapping[g.Node, Any], device: torch.device) -> Any:
+    if g.is_select(node):
+        chosen = _unless_failed(values[node.args[1 if _unless_failed(values[node.args[0]]) else 2]])
+        return chosen.to(node.meta.dtype).expand(node.meta.shape)
+    args, kwargs = tree.map_leaves(lambda each: _unless_failed(values[each]), (node.args, node.kwargs), of=g.Node)
+    if isinstance(node.target, str):
+        return _builtin(node, args, device)
+    return _conformed(_run(node.target, args, kwargs, device), node.meta)
 
 
 def _builtin(node: g.Node, args: tuple[Any, ...], device: torch.device) -> Any:
@@ -79,11 +94,16 @@ def _builtin(node: g.Node, args: tuple[Any, ...], device: torch.device) -> Any:
             body = args[0].body
             return evaluate_all(body.results, dict(zip(body.parameters, args[1], strict=True)), device)
         case g.DRAW_KEY:
-            return to_torch(threefry.draw_key(np, to_numpy(args[0]), args[1]))
+            return to_torch(threefry.draw_key(np, to_numpy(args[0]), int(args[1])))
         case g.NEXT_RNG:
             return to_torch(threefry.next_rng(to_numpy(args[0])))
         case g.UNIFORM:
             return torch.from_numpy(threefry.uniform(np, to_numpy(args[0]), node.meta.shape)).to(device)
+        case g.DYNAMIC_SLICE:
+            return args[0].narrow(args[1], int(args[2]), node.meta.shape[args[1]])
+        case g.DYNAMIC_UPDATE_SLICE:
+            x, axis, start, update = args
+            return x.slice_scatter(update, axis, int(start), int(start) + update.shape[axis])
     raise KeyError(f"the value of {node} is unknown")
 
 

@@ -21,8 +21,12 @@ def free_nodes(results: Sequence[Node], edge: Sequence[Node], is_inside: Callabl
                 free.append(node)
             else:
                 pending += reversed(node.operands)
-    draws = sorted((node for node in free if node.target == g.DRAW_KEY), key=lambda node: node.args[1])
+    draws = sorted((node for node in free if node.target == g.DRAW_KEY), key=_order_of_draw)
     return [node for node in free if node.target != g.DRAW_KEY] + draws
+
+
+def _order_of_draw(key: Node) -> tuple[bool, int]:
+    return (True, key.index) if isinstance(key.args[1], Node) else (False, key.args[1])
 
 
 def outline(

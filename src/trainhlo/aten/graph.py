@@ -21,12 +21,14 @@ aten = torch.ops.aten
 INPUT = "input"  # (name,)
 CONSTANT = "constant"  # (Literal,)
 PICK = "pick"  # (node with several results, index)
-DRAW_KEY = "draw_key"  # (rng, ordinal): the key of the step's n-th random draw
+DRAW_KEY = "draw_key"  # (rng, ordinal): the key of the step's n-th random draw; after a branch, n may be a node
 NEXT_RNG = "next_rng"  # (rng,)
 UNIFORM = "uniform"  # (draw key,): float32 in [0, 1)
 CARRIED = "carried"  # (node,): a value that the previous call left behind
 MARK = "mark"  # (node, label): the identity, at the edge of a composite region
 COMPOSITE = "composite"  # (Region, operands)
+DYNAMIC_SLICE = "dynamic_slice"  # (x, axis, start)
+DYNAMIC_UPDATE_SLICE = "dynamic_update_slice"  # (x, axis, start, update)
 
 _REARRANGEMENTS = {aten.view.default, aten.t.default, aten.transpose.int, aten.permute.default, aten.expand.default}
 
@@ -40,6 +42,9 @@ class Meta(NamedTuple):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Meta:
         return cls(tuple(tensor.shape), tensor.dtype)
+
+
+BOOLEAN = Meta((), torch.bool)
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -114,6 +119,28 @@ def fingerprint(
     return values, tuple(kwargs)
 
 
+def is_select(node: Node) -> bool:
+    """Return whether a node is one whole operand or the other."""
+    return node.target is aten.where.self and node.args[0].meta == BOOLEAN
+
+
+def number_in(operand: Any) -> Any:
+    """Return the number that an op's operand is, or is filled with. Return None if it is anything else."""
+    if isinstance(operand, Node):
+        return operand.args[1] if operand.target is aten.full.default else None
+    return operand if isinstance(operand, (int, float)) else None
+
+
+def without_negation(condition: Node) -> tuple[Node, bool]:
+    """Return the condition behind any negations, and the value that it has where the given one is true."""
+    value = True
+    while (
+        condition.target in (aten.logical_not.default, aten.bitwise_not.default) and condition.args[0].meta == BOOLEAN
+    ):
+        condition, value = condition.args[0], not value
+    return condition, value
+
+
 def ancestors(results: Iterable[Node], stop: Collection[Node] = ()) -> list[Node]:
     """List the nodes that `results` need, operands first. Nodes in `stop` are included but not entered."""
     seen = set(results)
@@ -177,6 +204,27 @@ class Graph:
         if node.meta.shape == shape:
             return node
         return self.add(aten.expand.default, (node, shape), Meta(shape, node.meta.dtype), {"implicit": False})
+
+    def select(self, condition: Node, if_true: Node, if_false: Node) -> Node:
+        """Return the node that is one of two of the same type, by a boolean scalar."""
+        if if_true is if_false:
+            return if_true
+        return self.add(aten.where.self, (condition, if_true, if_false), if_false.meta)
+
+    def truth(self, node: Node) -> Node:
+        """Return the boolean scalar that says whether a node's only element is not zero."""
+        return self.cast(self.reshape(node, ()), torch.bool)
+
+    def negation(self, condition: Node) -> Node:
+        return self.add(aten.logical_not.default, (condition,), condition.meta)
+
+    def all_of(self, answers: Iterable[tuple[Node, bool]]) -> Node:
+        """Return the boolean scalar that says whether each of some conditions has the given value."""
+        terms = [condition if answer else self.negation(condition) for condition, answer in answers]
+        first, *rest = terms or [self.full(True, BOOLEAN)]
+        for term in rest:
+            first = self.add(aten.logical_and.default, (first, term), BOOLEAN)
+        return first
 
     def pick(self, node: Node, index: int) -> Node:
         return self.add(PICK, (node, index), node.meta[index])

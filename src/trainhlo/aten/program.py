@@ -24,6 +24,8 @@ class Program:
     owners: dict[str, str]
     overwrites: dict[int, set[int]]  # by the inputs' positions
     varying: set[str]  # the paths of the Python values that are no constants of the program
+    checks: list[str]  # if there are any, the last result is the number of the one that has failed, or 0
+    conditions: set[Node]  # those of the step's branches
 
     def __str__(self) -> str:
         """List the nodes, one to a line, and then the results. State has its own names, and other nodes numbers."""

@@ -13,7 +13,7 @@ import sys
 import sysconfig
 import threading
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Literal, NamedTuple, NoReturn
 
@@ -74,10 +74,24 @@ def call_stack() -> tuple[tuple[Line, ...], tuple[torch.nn.Module, ...]]:
         code = frame.f_code
         if code is _MODULE_CALL:
             modules.append(frame.f_locals["self"])
-        elif written_by(code.co_filename) != "framework" or code.co_filename.endswith("grad_scaler.py"):
+        elif written_by(code.co_filename) != "framework":
             lines.append(Line(code.co_filename, frame.f_lineno, code.co_name))
         frame = frame.f_back
     return tuple(reversed(lines)), tuple(reversed(modules))
+
+
+def step_frames() -> Iterator[FrameType]:
+    """Yield the frames from the caller's out to the step function's, ours included."""
+    frame: FrameType | None = sys._getframe(1)
+    end = RefusalScope.current().frame
+    while frame is not None and frame is not end:
+        yield frame
+        frame = frame.f_back
+
+
+def calling_frame() -> FrameType | None:
+    """Return the innermost frame of the step that is not ours."""
+    return next((frame for frame in step_frames() if not is_ours(frame.f_code.co_filename)), None)
 
 
 def user_level() -> int:
@@ -103,7 +117,7 @@ class Finding(NamedTuple):
 
     line: Line | None
     message: str
-    error: Exception | None
+    error: BaseException | None
 
 
 class RefusalScope:
@@ -160,7 +174,7 @@ def _message(findings: list[Finding]) -> str:
     )
 
 
-def note(cause: str, way_out: str, at: Sequence[Line] = (), error: Exception | None = None) -> None:
+def note(cause: str, way_out: str, at: Sequence[Line] = (), error: BaseException | None = None) -> None:
     """Refuse the step, but let tracing go on, so that one `ExportError` lists all that is wrong.
 
     The message names the lines `at`, or else the step's lines that are running, or else the step's definition. A line
@@ -168,21 +182,17 @@ def note(cause: str, way_out: str, at: Sequence[Line] = (), error: Exception | N
     """
     scope = RefusalScope.current()
     lines = at or call_stack()[0] or scope.definition
-    is_scaler = any(line.file.endswith("grad_scaler.py") for line in lines)
-    if is_scaler:
-        cause = "GradScaler decides on the host whether to skip a step, which an exported program cannot do"
-        way_out = "Use bfloat16 autocast, which needs no scaler, or multiply the loss by a fixed scale."
     line = own_line(lines)
     if not scope.is_stopped and all(finding.line != line for finding in scope.findings):
         place = f"{line.file}:{line.number}: " if line else ""
         scope.findings.append(
             Finding(line, "\n".join([f"{place}{cause}.", way_out, *(f"  {x}" for x in lines[-6:])]), error)
         )
-    if is_scaler or scope.frame is None or len(scope.findings) >= _MAX_FINDINGS:
+    if scope.frame is None or len(scope.findings) >= _MAX_FINDINGS:
         scope.stop_if_refused()
 
 
-def refuse(cause: str, way_out: str, at: Sequence[Line] = (), error: Exception | None = None) -> NoReturn:
+def refuse(cause: str, way_out: str, at: Sequence[Line] = (), error: BaseException | None = None) -> NoReturn:
     """Do what `note` does, and raise the `ExportError` at once, chained to `error` if that caused it."""
     note(cause, way_out, at, error)
     RefusalScope.current().stop_if_refused()

@@ -32,9 +32,10 @@ def next_rng(rng: Any) -> Any:
     return rng + np.array([0, 1], np.uint32)
 
 
-def draw_key(xp: Any, rng: Any, ordinal: int) -> Any:
+def draw_key(xp: Any, rng: Any, ordinal: Any) -> Any:
     """Return the key of a step's draw number `ordinal`."""
-    return xp.concatenate(threefry(rng, np.array([ordinal], np.uint32), np.zeros(1, np.uint32)))
+    number = np.array([ordinal], np.uint32) if isinstance(ordinal, int) else ordinal.astype(np.uint32).reshape(1)
+    return xp.concatenate(threefry(rng, number, np.zeros(1, np.uint32)))
 
 
 def uniform(xp: Any, key: Any, shape: tuple[int, ...]) -> Any:

@@ -118,6 +118,22 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def is_wrapped(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is inside a transform of `torch.func`."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def unscale_outside(optimizer: Any) -> None:
+    """Have a `GradScaler` unscale and skip for an optimizer whose fused kernel would do that itself."""
+    if vars(optimizer).get("_step_supports_amp_scaling"):
+        optimizer._step_supports_amp_scaling = False
+
+
+def scaler_kernels() -> tuple[Any, Any]:
+    """Return the functions with which a `GradScaler` unscales gradients and moves its scale."""
+    return torch._amp_foreach_non_finite_check_and_unscale_, torch._amp_update_scale_
+
+
 def schema(op: Any) -> Any:
     return op._schema
 

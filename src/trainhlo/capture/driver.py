@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from trainhlo.artifact.state_names import FLAG, HYPER_PARAMETER, KEY, RNG, SLOT, STEPPED
+from trainhlo.artifact.state_names import FLAG, HYPER_PARAMETER, KEY, RNG, SLOT
 from trainhlo.aten import graph as g
 from trainhlo.aten import threefry, torch_private
 from trainhlo.aten.convert import to_torch
 from trainhlo.aten.graph import Function, Node
 from trainhlo.aten.program import Program
 from trainhlo.aten.source import RefusalScope, note, user_level
-from trainhlo.capture.first_step import Joined, join_first_step, pair_results
+from trainhlo.capture.decisions.fork import TOO_MANY
+from trainhlo.capture.decisions.lessons import Lessons, Need, TraceAgain
 from trainhlo.capture.guards.arguments import check_apart_from_state
-from trainhlo.capture.guards.hidden_state import check_gradients
+from trainhlo.capture.guards.hidden_state import carried_gradients
+from trainhlo.capture.join import Joined, join
 from trainhlo.capture.leftovers import Leftovers
-from trainhlo.capture.session import Session, Trace
+from trainhlo.capture.session import Session
+from trainhlo.capture.stages import Stage, Stages
 from trainhlo.capture.trace.inputs import StateInput
+from trainhlo.capture.trace.stand_ins import conversions_recorded
 from trainhlo.eager import naming
 from trainhlo.eager.snapshot import Snapshot
 from trainhlo.eager.step_function import Step
+from trainhlo.errors import ExportError
 
 CheckOps = Callable[[Function, Mapping[int, str]], None]
 
@@ -34,40 +39,69 @@ def capture(step: Step, composites: Any, seed: int, check_ops: CheckOps | None =
 
     If the step is refused, `check_ops(function, module names)` may add to the reasons.
     """
-    leftovers = Leftovers()
-    with leftovers.made_real():
-        return _capture(step, composites, seed, leftovers, check_ops)
+    lessons, refusal = Lessons(), None
+    while True:
+        lessons.is_due, leftovers = False, Leftovers()
+        try:
+            with leftovers.made_real(), conversions_recorded(lessons.conversions):
+                return _capture(step, composites, seed, leftovers, lessons, check_ops)
+        except TraceAgain:
+            step.usage.watches_every_call = True
+        except ExportError as error:
+            if refusal is not None or not lessons.statements - lessons.unjoinable:
+                raise refusal if refusal and TOO_MANY in str(error) else error from error.__cause__
+            # A joined value can do less than either of its sides, so try each side by itself.
+            refusal = error
+            lessons.needs.add(Need.NO_JOINS)
 
 
-def _capture(step: Step, composites: Any, seed: int, leftovers: Leftovers, check_ops: CheckOps | None) -> Program:
+def _capture(
+    step: Step, composites: Any, seed: int, leftovers: Leftovers, lessons: Lessons, check_ops: CheckOps | None
+) -> Program:
     with Snapshot(step) as snapshot, RefusalScope(step.definition()) as scope:
         # Find the state: each tensor and hyper-parameter of the step's objects becomes an input of the graph.
-        session = Session(step, snapshot, composites, leftovers)
+        session = Session(step, snapshot, composites, leftovers, lessons)
 
-        # Trace two calls, since optimizers create their slots in the first.
-        first = session.trace()
-        later = session.trace_again(first)
-        step.may_draw = bool(session.tracer.ordinals.count) or session.tracer.rng in session.graph.used
+        # Trace two calls or more, since optimizers create their slots in the first.
+        stages = Stages(session, snapshot)
+        step.may_draw = session.tracer.rng in session.graph.used
 
         # Guard. Writes, the clock and Python's state were watched during the calls; this needs their results.
-        state = _needed_state(session, first, later)
-        traces = (first, later)
-        results = [node for each in traces for node in (*(each.state[p] for p in state), *each.output_nodes) if node]
-        changed = {piece.node for piece in state if any(each.state[piece] is not piece.node for each in traces)}
-        check_gradients(results)
-        session.tracer.assumptions.check_unchanged(changed)
-        check_apart_from_state(step, session.state, changed)
-        _check_not_flushed(state, changed)
+        state = _needed_state(session, stages.all)
+        results = _results(stages.all, state)
+        _check_gradients(session, stages.all, results)
+        check_apart_from_state(step, session.state, stages.changed & {piece.node for piece in state})
+        _check_not_flushed(state, stages.changed)
         if scope.findings and check_ops:
             inputs = (node for node in g.ancestors(results) if node.target == g.INPUT)
             check_ops(Function(tuple(inputs), tuple(results)), _module_names(session))
         scope.stop_if_refused()
         _warn_of_lost_gradients(session, results)
 
-        # Join the two traces.
-        joined = join_first_step(session, state, pair_results(state, first, later), first, later)
+        # Join the traces.
+        joined = join(session, state, stages)
         session.regions.check_all_matched()
-        return _program(session, joined, later.outputs, seed)
+        return _program(session, joined, stages.varying, seed)
+
+
+def _results(stages: list[Stage], state: Collection[StateInput]) -> list[Node]:
+    """List all that the traces give or branch on, with the new values of these pieces of the state."""
+    nodes: list[Node | None] = [check.fails for stage in stages for check in stage.checks]
+    for answers, trace in (path for stage in stages for path in stage.paths):
+        nodes += [*(condition for condition, _ in answers), *map(trace.state.get, state), *trace.output_nodes]
+    return [node for node in nodes if node]
+
+
+def _check_gradients(session: Session, stages: list[Stage], results: list[Node]) -> None:
+    """Make state of the gradients if a call uses those that an earlier one left."""
+    for stack in carried_gradients(results):
+        session.lifter.lift_gradients(leaf for stage in stages for leaf in stage.gradients)
+        session.lifter.lift_gradients(x for x in session.tracer.real_tensors.leaves.values() if x.grad is not None)
+        note(
+            "the step uses gradients that an earlier call left in the .grad of a tensor outside the state",
+            "Name that tensor in state=, or set its .grad to None in the step.",
+            stack,
+        )
 
 
 def _warn_of_lost_gradients(session: Session, results: list[Node]) -> None:
@@ -78,7 +112,7 @@ def _warn_of_lost_gradients(session: Session, results: list[Node]) -> None:
     if gradients and not session.has_updated and gradients.isdisjoint(g.ancestors(results)):
         warnings.warn(
             "the step computes gradients, and neither applies nor returns any of them. The program does not keep "
-            ".grad between calls: call optimizer.step() in the step, after a loop over the micro-batches.",
+            "these: call optimizer.step() in the step, after a loop over the micro-batches or under a counter.",
             stacklevel=user_level(),
         )
 
@@ -97,20 +131,23 @@ def _module_names(session: Session) -> dict[int, str]:
     return {id(found.value): found.path for found in session.heap.found if isinstance(found.value, torch.nn.Module)}
 
 
-def _needed_state(session: Session, *traces: Trace) -> list[StateInput]:
+def _needed_state(session: Session, stages: list[Stage]) -> list[StateInput]:
     """Choose the state: parameters, buffers, slots and rates always, and the rest if the step writes or needs it."""
 
+    traces = [trace for stage in stages for _, trace in stage.paths]
+
     def always(piece: StateInput) -> bool:
+        if any(entry.is_variable for entry in piece.entries):
+            return True
         if piece.entry.is_attribute:
             return piece.node in session.tracer.assumptions.pinned or piece.storage in session.aliasing.ever_written
         if piece.entry.kind == HYPER_PARAMETER or session.step.is_optional(piece.name):
-            return piece.entry.key == "lr" or any(trace.state[piece] is not piece.node for trace in traces)
+            return piece.entry.key == "lr" or any(trace.state.get(piece) is not piece.node for trace in traces)
         return True
 
     needed = set(filter(always, session.state))
     while True:
-        roots = [node for trace in traces for node in (*trace.output_nodes, *(trace.state[p] for p in needed)) if node]
-        live = set(g.ancestors(roots))
+        live = set(g.ancestors(_results(stages, needed)))
         more = {piece for piece in session.state if piece.node in live} - needed
         if not more:
             return [piece for piece in session.state if piece in needed]
@@ -129,7 +166,7 @@ class _Argument:
     initial: torch.Tensor
 
 
-def _program(session: Session, joined: Joined, outputs: Any, seed: int) -> Program:
+def _program(session: Session, joined: Joined, varying: set[str], seed: int) -> Program:
     """List the state: the named pieces, the first-step flags, the tensors that are only read, and the random key."""
     graph, rng, assumptions = session.graph, session.tracer.rng, session.tracer.assumptions
     # A pinned input becomes a constant. A slot stays in the state all the same, since `restore` must give it back.
@@ -138,13 +175,13 @@ def _program(session: Session, joined: Joined, outputs: Any, seed: int) -> Progr
     results = dict(zip(joined.initial, joined.results, strict=False))
     pieces = [piece for piece in joined.initial if piece.node in slots or piece.node not in assumptions.pinned]
     state = [_Argument(p.name, p.entry.kind, p.entry.owner, p.node, results[p], joined.initial[p]) for p in pieces]
-    for key, flag in joined.flags.items():
-        state.append(_Argument(f"{key}.{STEPPED}", FLAG, key, flag, graph.full(True, flag.meta), torch.tensor(False)))
+    state += [_Argument(x.name, FLAG, x.owner, x.node, x.result, torch.tensor(x.initial)) for x in joined.flags]
 
     constants = {node: graph.constant(assumptions.pinned_value(node)) for node in pinned}
     nodes = graph.substitute([each.result for each in state] + joined.results[len(results) :], constants)
     for argument, node in zip(state, nodes, strict=False):
         argument.result = node
+    conditions = graph.substitute(session.tracer.decisions.conditions, constants)
     output_nodes, live = nodes[len(state) :], g.ancestors(nodes)
     session.regions.check_sealed(live)
 
@@ -153,11 +190,15 @@ def _program(session: Session, joined: Joined, outputs: Any, seed: int) -> Progr
         graph.origin = next(node.origin for node in live if node.target == g.DRAW_KEY)
         advanced = graph.add(g.NEXT_RNG, (rng,), rng.meta)
         state.append(_Argument(RNG, KEY, None, rng, advanced, to_torch(threefry.first_rng(seed))))
+    if joined.checks:
+        has_failed = graph.truth(output_nodes[-1])
+        for each in state:
+            each.result = graph.select(has_failed, each.node, each.result)
     described = [each for each in state if each.name not in session.step.carried_names]
     return Program(
         Function((*(each.node for each in state), *session.batch), (*(each.result for each in state), *output_nodes)),
         {each.name: each.initial for each in state},
-        outputs,
+        joined.outputs,
         _module_names(session),
         aliases={p.name: [entry.name for entry in p.entries[1:] if not entry.is_attribute] for p in pieces},
         nonzero={p.name for p in pieces if p.node in assumptions.nonzero and not _is_harmless_at_zero(session, p)},
@@ -165,13 +206,15 @@ def _program(session: Session, joined: Joined, outputs: Any, seed: int) -> Progr
         kinds={each.name: each.kind for each in described},
         owners={each.name: each.owner for each in described if each.owner},
         overwrites=session.overwrites,
-        varying=(session.varying - {p.name for p in session.state if p.node in pinned}) | {each.name for each in state},
+        varying=(varying - {p.name for p in session.state if p.node in pinned}) | {x.name.rstrip("'") for x in state},
+        checks=joined.checks,
+        conditions=set(conditions),
     )
 
 
 def _read_only_tensors(session: Session, live: set[Node], names: set[str]) -> list[_Argument]:
     """List the undeclared tensors that the step reads. As state, they stay out of the module."""
-    taken = names | {RNG} | set(naming.entries(session.step.objects))
+    taken = names | {RNG} | set(session.step.entries())
     declared = {piece.node for piece in session.state}
     found = []
     for each in session.tracer.real_tensors.stand_ins.values():
@@ -187,5 +230,5 @@ def _read_only_tensors(session: Session, live: set[Node], names: set[str]) -> li
 
 def _is_harmless_at_zero(session: Session, piece: StateInput) -> bool:
     """Return whether 0 is a valid value after all: stock optimizers skip weight decay only for speed."""
-    optimizer = session.optimizers[piece.entry.owner]
+    optimizer = session.optimizers[piece.entry.owner or ""]
     return piece.entry.key == "weight_decay" and type(optimizer).__module__.startswith("torch.optim.")

@@ -2,12 +2,27 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
-from trainhlo.aten.source import RefusalScope, lines_of, refuse
+from trainhlo.aten.source import RefusalScope, lines_of, refuse, written_by
+from trainhlo.capture.decisions.bytecode import flow_of
 from trainhlo.eager.usage import THREAD_WAY_OUT, Usage
 from trainhlo.errors import ExportError
 
 UNKNOWN = "The cause is unknown; the original error is chained to this one."
+
+
+def is_raised_on_purpose(error: BaseException) -> bool:
+    """Return whether an exception comes from the step's own `raise` or `sys.exit`, and so is no fault of tracing."""
+    entry: Any = error.__traceback__
+    while entry.tb_next:
+        entry = entry.tb_next
+    frame = entry.tb_frame
+    is_public = frame.f_globals.get("__name__", "").startswith(("torch.optim.", "torch.nn.utils."))
+    is_raise = flow_of(frame.f_code).instruction(entry.tb_lasti).opname == "RAISE_VARARGS"
+    return isinstance(error, SystemExit) or (
+        is_raise and (is_public or written_by(frame.f_code.co_filename) != "framework")
+    )
 
 
 @contextlib.contextmanager

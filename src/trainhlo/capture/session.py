@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,17 +15,21 @@ from trainhlo.artifact import tree
 from trainhlo.aten import draws, threefry
 from trainhlo.aten.convert import to_torch
 from trainhlo.aten.graph import Meta, Node
-from trainhlo.aten.source import RefusalScope, refuse
+from trainhlo.aten.source import RefusalScope, lines_of, refuse
+from trainhlo.capture.branches.absent_gradients import AbsentGradients
+from trainhlo.capture.branches.statements import Statements
 from trainhlo.capture.composites.regions import Regions
 from trainhlo.capture.composites.updates import Update
+from trainhlo.capture.decisions.fork import Fork
+from trainhlo.capture.decisions.lessons import Lessons
 from trainhlo.capture.guards import arguments, clock
 from trainhlo.capture.guards.aliasing import AliasingGuard
-from trainhlo.capture.guards.hidden_state import HiddenStateGuard
 from trainhlo.capture.guards.threads import ThreadGuard
 from trainhlo.capture.leftovers import Leftovers
-from trainhlo.capture.refusal import errors_as_refusals
+from trainhlo.capture.lifting import Lifter
+from trainhlo.capture.refusal import errors_as_refusals, is_raised_on_purpose
 from trainhlo.capture.state_inputs import StateInputs
-from trainhlo.capture.trace import eager_paths, patches, scalars
+from trainhlo.capture.trace import eager_paths, patches, stand_ins
 from trainhlo.capture.trace.dispatch_mode import Tracer
 from trainhlo.capture.trace.function_mode import FunctionMode
 from trainhlo.capture.trace.inputs import StateInput
@@ -39,7 +43,7 @@ from trainhlo.eager.tensors import unusable
 class Trace:
     """What one call of the step has computed."""
 
-    state: dict[StateInput, Node | None]  # None: it is gone, or has another shape or dtype
+    state: dict[StateInput, Node | None]  # what exists afterwards; None if it has another shape or dtype
     outputs: Any
     output_nodes: list[Node]
     updates: list[Update]  # for optimizers that are composites
@@ -48,13 +52,16 @@ class Trace:
 class Session:
     """The tracer, the state's inputs and the guards of one export. All its traces share one graph."""
 
-    def __init__(self, step: Step, snapshot: Snapshot, composites: Any, leftovers: Leftovers) -> None:
+    def __init__(self, step: Step, snapshot: Snapshot, composites: Any, leftovers: Leftovers, lessons: Lessons) -> None:
         self.step, self.heap, self._fakes = step, snapshot.heap, leftovers.fakes
-        self.tracer = Tracer(snapshot, leftovers.fakes)
+        self.tracer = Tracer(snapshot, leftovers.fakes, lessons)
         leftovers.memory, leftovers.examples = self.tracer.memory, self.tracer.assumptions.examples
         self.graph = self.tracer.graph
         self.regions = Regions(self.tracer, self.heap, composites)
         self.optimizers = naming.optimizers(step.objects)
+        self.all_optimizers = [
+            each for outer in self.optimizers.values() for each in (outer, *naming.wrapped_optimizers(outer).values())
+        ]
         batch = tree.leaves((step.args, step.kwargs))
         self.batch = [self.graph.input(("input", i), Meta.of(leaf)) for i, leaf in enumerate(batch)]
         for node, leaf in zip(self.batch, batch, strict=True):
@@ -62,51 +69,53 @@ class Session:
                 refuse(f"the example batch holds {problem[0]}", problem[1])
             self.tracer.assumptions.declare(node, leaf)
         self.tracer.assumptions.declare(self.tracer.rng, to_torch(threefry.first_rng(0)))
-        for optimizer in self.optimizers.values():
+        for optimizer in self.all_optimizers:
             patches.prepare(optimizer)
         with errors_as_refusals(step.usage):
             self.state = StateInputs(step, self.tracer)
-        self.aliasing = AliasingGuard(step, self.heap, self.tracer, self.state)
+        self.lifter = Lifter(step, self.heap, lessons)
+        self.aliasing = AliasingGuard(step, self.heap, self.tracer, self.state, self.lifter)
+        self.absent_gradients = AbsentGradients(step, self.tracer)
+        self._statements = Statements(step, self.tracer)
         self.threads = ThreadGuard(snapshot)
         self.overwrites: dict[int, set[int]] = {}  # see `arguments.overwrites`
-        self.varying: set[str] = set()  # the paths of the Python values that are state, or that the first call changes
         self.has_updated = False
 
-    def trace(self) -> Trace:
-        """Call the step once, on fake tensors."""
+    def trace(self, fork: Fork, present: Collection[StateInput]) -> Trace | None:
+        """Call the step once, on fake tensors, along the next path of `fork`. Return None if that path raises."""
         tracer, usage = self.tracer, self.step.usage
-        with RefusalScope(self.step.definition()), errors_as_refusals(usage):
-            tracer.begin_call(draws.Ordinals(usage.spares_generator()))
-            self.state.rewind()
+        with RefusalScope(self.step.definition()) as scope, errors_as_refusals(usage):
+            tracer.begin_call(draws.Ordinals(usage.spares_generator()), fork)
+            self.state.rewind(present)
             args, kwargs = batch = self._fake_batch()
             storages, tracer.memory.accesses = list(map(tracer.storage_of, tree.leaves(batch))), []
+            earlier_findings = len(scope.findings)
             try:
                 with tracer.ordinals, self._tracing():
                     outputs = self.step.call(args, kwargs)
+            except (Exception, SystemExit) as error:
+                if not fork.answers or not is_raised_on_purpose(error):
+                    raise
+                # What else this path did is of no account, and a message that shows traced values is wrong.
+                text = f": {error}" if str(error) and len(scope.findings) == earlier_findings else ""
+                del scope.findings[earlier_findings:]
+                at = tuple(lines_of(error)) or tracer.decisions.asked_at
+                tracer.decisions.check(None, f"the step stops here ({type(error).__name__}{text})", at)
+                self.regions.take_updates()
+                return None
             finally:
+                if tracer.lessons.is_due:  # also if the step has caught it
+                    tracer.lessons.trace_again()
                 self.threads.check()
             tracer.ordinals.check_moved_on()
             self.aliasing.check_writes()
-            if tracer.position.call_number == 1:
-                self.state.adopt_new_slots()
-            finals, held = self.state.read()
+            finals, held = self.state.read(present)
             self.aliasing.note_rebinding(held)
             output_nodes = [self.state.node_of(leaf) for leaf in tree.leaves(outputs)]
-            self.overwrites = arguments.overwrites(storages, tracer.memory.accesses)
+            for written, read in arguments.overwrites(storages, tracer.memory.accesses).items():
+                self.overwrites.setdefault(written, set()).update(read)
         # As shapes, since a fake tensor that is kept would count as a leftover.
         return Trace(finals, _shapes_of(outputs, output_nodes), output_nodes, self.regions.take_updates())
-
-    def trace_again(self, previous: Trace) -> Trace:
-        """Trace the call after `previous`. Refuses it if it uses or leaves anything outside the state."""
-        changed = {piece.node for piece, node in previous.state.items() if node is not piece.node}
-        self.state.rewind()
-        guard = HiddenStateGuard(self.step, self.tracer)
-        self.varying |= {found.path for change in guard.before.changes(self.heap) for found in change if found}
-        with guard.watching({*changed, *self.batch, self.tracer.rng}, self.state.lasting_storages(), self.heap):
-            trace = self.trace()
-        self.state.rewind()
-        guard.check(self.trace)
-        return trace
 
     def _fake_batch(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         nodes = iter(self.batch)
@@ -123,15 +132,16 @@ class Session:
     def _tracing(self) -> Iterator[None]:
         position = self.tracer.position
         guarded = clock.replacements(position) + self.threads.replacements()
-        builtins = scalars.extremes(self.tracer) | {"next": clock.guarded_next(position, self.heap)}
+        builtins = stand_ins.extremes(self.tracer) | {"next": clock.guarded_next(position, self.heap)}
         with (
-            patches.applied(self.heap, self.optimizers.values(), guarded, builtins),
+            patches.applied(self.heap, self.all_optimizers, guarded, builtins),
             self.regions.watching(),
             register_optimizer_step_pre_hook(self._before_update),
             register_optimizer_step_post_hook(self._after_update),
             position.in_step(),
             self.tracer,
-            FunctionMode(self.tracer, self.regions.wrappers),
+            FunctionMode(self.tracer, self.regions.wrappers, []),
+            self._statements.joining(),
         ):
             yield
 
@@ -139,6 +149,7 @@ class Session:
         if not self.tracer.position.is_in_step():
             return
         key = next((key for key, each in self.optimizers.items() if each is optimizer), None)
+        key = key or next((key for key, each in self.optimizers.items() if each.state is optimizer.state), None)
         if key is None and (found := next((each for each in self.heap.found if each.value is optimizer), None)):
             name = type(optimizer).__name__
             if wrapper := next((each for each in found.lineage() if each.path in self.optimizers), None):
@@ -152,16 +163,17 @@ class Session:
                 'Name it: trainhlo.export(..., state={"model": model, "optimizer": optimizer}).',
             )
         self.has_updated = True
-        self.tracer.choices.before_update(optimizer)
         if isinstance(optimizer, torch.optim.LBFGS):
             refuse("LBFGS decides on the host how long to iterate", "Use another optimizer.")
         self.tracer.position.enter_optimizer(key)
         patches.start_momentum_at_zero(optimizer)
+        self.absent_gradients.before_update(optimizer)
         self.regions.before_update(optimizer)
 
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
         if self.tracer.position.is_in_step():
             self.regions.after_update(optimizer)
+            self.absent_gradients.after_update(optimizer)
             self.tracer.position.leave_optimizer()
 
 

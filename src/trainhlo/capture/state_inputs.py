@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ from trainhlo.capture.trace.inputs import StateInput
 from trainhlo.capture.trace.scalars import Number
 from trainhlo.eager import naming
 from trainhlo.eager.step_function import Step
-from trainhlo.eager.tensors import identity, unusable
+from trainhlo.eager.tensors import identity, is_sparse_constant, unusable
+from trainhlo.eager.variables import NUMBER_DTYPES, is_number, number_dtype
 
 
 class StateInputs:
@@ -26,15 +28,15 @@ class StateInputs:
         self._step, self._tracer = step, tracer
         self._tensors: dict[naming.Entry, torch.Tensor] = {}  # what each place holds when a call begins
         self.constants: dict[str, Any] = {}  # numbers that are not state, unless the first call changes them
-        entries = sorted(naming.entries(step.objects).values(), key=lambda entry: entry.is_attribute)
+        entries = sorted(step.entries().values(), key=lambda entry: entry.is_attribute)
         weights = (entry for entry in entries if entry.kind not in (SLOT, HYPER_PARAMETER) and not entry.is_attribute)
-        self._is_wide = any(entry.get().dtype is torch.float64 for entry in weights)
+        self._is_wide = any(entry.get().dtype is torch.float64 for entry in weights if not entry.is_variable)
         by_identity: dict[Any, StateInput] = {}
         for entry in filter(self._is_state, entries):
             value = entry.get()
             if isinstance(value, torch.Tensor):
                 self._tensors[entry] = value
-            key = identity(value) if isinstance(value, torch.Tensor) else _place(entry)
+            key = identity(value) if isinstance(value, torch.Tensor) and not _is_rebound(entry) else _place(entry)
             if key not in by_identity:
                 by_identity[key] = self._declare(entry)
             by_identity[key].entries.append(entry)
@@ -46,40 +48,51 @@ class StateInputs:
     def _is_state(self, entry: naming.Entry) -> bool:
         value = entry.get()
         if not isinstance(value, torch.Tensor):
-            if not naming.can_vary(entry):
+            if not (
+                varies := entry.is_variable or naming.can_vary(entry) or entry.name in self._tracer.lessons.varying
+            ):
                 self.constants[entry.name] = value
-            return naming.can_vary(entry)
+            return varies
+        if is_sparse_constant(value):
+            return False
         problem = unusable(value)
         if problem and not entry.is_attribute and not self._step.is_optional(entry.name):
             refuse(f"{entry.name} is {problem[0]}", problem[1])
         return not problem
 
     def _declare(self, entry: naming.Entry) -> StateInput:
-        value, initial = entry.get(), naming.as_tensor(entry, self._is_wide)
+        tracer, value = self._tracer, entry.get()
+        initial = naming.as_tensor(entry, self._is_wide)
+        varies = entry.is_variable or entry.name in tracer.lessons.varying
         if isinstance(value, torch.Tensor):
-            stand_in = self._tracer.real_tensors.stand_in(value)
+            stand_in = tracer.real_tensors.stand_in(value, entry.name if _is_rebound(entry) else None)
+            self._tensors[entry] = stand_in.fake if _is_rebound(entry) else value
+            if varies:
+                tracer.assumptions.never_pin(stand_in.start)
             return StateInput([], stand_in.start, initial, stand_in.storage)
-        node = self._tracer.graph.input(entry.name, Meta.of(initial))
-        self._tracer.assumptions.declare(node, initial, may_pin=True)
-        return StateInput([], node, initial, known=float(value) if entry.kind == HYPER_PARAMETER else None)
+        if entry.name in tracer.lessons.floats:
+            initial = torch.tensor(value, dtype=torch.float64)
+        node = tracer.graph.input(entry.name, Meta.of(initial))
+        tracer.assumptions.declare(node, initial, may_pin=not varies)
+        return StateInput(
+            [], node, initial, known=float(value) if entry.kind == HYPER_PARAMETER and not varies else None
+        )
 
-    def adopt_new_slots(self) -> None:
-        """Make inputs of what the first call has added to the optimizers, for the later calls."""
+    def adopt_new_state(self) -> None:
+        """Make inputs of the slots and variables that a call has made, for the later calls."""
         tracer = self._tracer
         named = {entry.name for piece in self for entry in piece.entries}
         by_place: dict[Any, StateInput] = {}
-        for name, entry in naming.entries(self._step.objects).items():
+        for name, entry in self._step.entries().items():
             value = entry.get()
             unchanged = type(value) in (int, float) and name in self.constants and value == self.constants[name]
-            if name in named or entry.kind not in (SLOT, HYPER_PARAMETER) or unchanged:
+            if name in named or not (entry.is_variable or entry.kind in (SLOT, HYPER_PARAMETER)) or unchanged:
                 continue
             if _place(entry) not in by_place:
-                piece = by_place[_place(entry)] = StateInput(
-                    [], tracer.graph.input(name, self.node_of(value).meta), None
-                )
-                tracer.assumptions.declare(
-                    piece.node, torch.zeros((), dtype=piece.node.meta.dtype).expand(piece.node.meta.shape)
-                )
+                meta = entry.holder.meta if entry.is_variable else self.node_of(value).meta
+                meta = Meta((), torch.float64) if name in tracer.lessons.floats else meta
+                piece = by_place[_place(entry)] = StateInput([], tracer.graph.input(name, meta), None)
+                tracer.assumptions.declare(piece.node, torch.zeros((), dtype=meta.dtype).expand(meta.shape))
                 if isinstance(value, torch.Tensor):
                     self._tensors[entry] = tracer.tensor_like(piece.node, value)
                     piece.storage = tracer.storage_of(self._tensors[entry])
@@ -89,22 +102,44 @@ class StateInputs:
                 self._tensors[entry] = self._tensors[piece.entry]
         self._all += by_place.values()
 
+    def check_fixed(self, changed: Collection[Node]) -> None:
+        """Trace again if a value was taken for fixed and is among the `changed` inputs."""
+        lessons, assumptions = self._tracer.lessons, self._tracer.assumptions
+        moving = [piece for piece in self if piece.node in changed]
+        wrong = [piece for piece in moving if piece.node in assumptions.pinned or piece.node in assumptions.nonzero]
+        if lessons.needs or lessons.statements or self._step.variables:
+            wrong += [piece for piece in moving if piece.name in self.constants]  # no flag could say when it starts
+        # A scheduler computes each rate from the last, and float32 would drift.
+        rates = [p for p in moving if self._step.variables and p.known is not None and p.entry.kind == HYPER_PARAMETER]
+        lessons.floats |= {piece.name for piece in rates}
+        lessons.learn(lessons.varying, *(entry.name for piece in wrong + rates for entry in piece.entries))
+
     def lasting_storages(self) -> dict[Storage, Node]:
         """Map each storage that `rewind` resets to its start value. Any other is a call's leftover."""
         return {each.storage: each.start for each in self._tracer.real_tensors.lasting()} | {
             each.storage: each.node for each in self if each.storage
         }
 
-    def rewind(self) -> None:
-        """Make the state hold its input nodes again. Python's other objects stay as the last call left them."""
+    def rewind(self, present: Collection[StateInput]) -> None:
+        """Make the state that exists hold its input nodes again. Python's other objects stay as they are."""
         self._tracer.real_tensors.forget_rebinding()
         for storage, node in self.lasting_storages().items():
             storage.reset(node)
-        current = naming.entries(self._step.objects)
-        for piece in self:
+        current = self._step.entries()
+        for piece in (piece for piece in self if piece in present):
             for entry in piece.entries:
-                start = self._tensors[entry] if piece.storage else Number(self._tracer, piece.node, piece.known)
-                current.get(entry.name, entry).set(start)
+                current.get(entry.name, entry).set(self._start(piece, entry))
+
+    def _start(self, piece: StateInput, entry: naming.Entry) -> Any:
+        if piece.storage is None:
+            return Number(self._tracer, piece.node, piece.known, is_double=entry.is_variable)
+        if not (entry.is_variable and entry.holder.has_history):
+            return self._tensors[entry]
+        with torch.enable_grad():
+            make = functools.partial(self._tracer.tensor_like, piece.node, self._tensors[entry])
+            tensor = _EarlierCall.apply(make, piece.name, torch.zeros((), requires_grad=True))
+        piece.storage = self._tracer.storage_of(tensor)
+        return tensor
 
     def node_of(self, value: Any, dtype: torch.dtype | None = None) -> Node:
         """Return the node for a tensor, a `Number` or a plain number. `dtype` applies to the last two."""
@@ -116,16 +151,24 @@ class StateInputs:
         real = torch.float64 if self._is_wide else torch.float32
         return graph.full(value, Meta((), dtype or (real if isinstance(value, float) else torch.int64)))
 
-    def read(self) -> tuple[dict[StateInput, Node | None], dict[StateInput, Storage]]:
-        """Return each piece's present node, or None if it is gone or has another type; and its storage."""
-        current = naming.entries(self._step.objects)
+    def read(self, present: Collection[StateInput]) -> tuple[dict[StateInput, Node | None], dict[StateInput, Storage]]:
+        """Return the node of each piece that exists, or None if it has another type; and its storage.
+
+        `present` has those that existed when the call began.
+        """
+        self._decide_gradients()
+        self.adopt_new_state()
+        current = self._step.entries()
         finals: dict[StateInput, Node | None] = {}
         storages: dict[StateInput, Storage] = {}
         for piece in self:
             values = [current[entry.name].get() if entry.name in current else None for entry in piece.entries]
             dtype = piece.node.meta.dtype
-            if piece.storage is None and not dtype.is_floating_point and isinstance(values[0], float):
-                refuse(f"{piece.name} starts as an int and becomes a float", "Start it as a float: 0.0.")
+            is_untouched = type(values[0]) in (int, float) and values[0] == self.constants.get(piece.name)
+            if all(value is None for value in values) or (is_untouched and piece not in present):
+                continue
+            if piece.storage is None and is_number(values[0]):
+                self._make_room(piece, number_dtype(values[0]))
             nodes = [None if value is None else self.node_of(value, dtype) for value in values]
             parted = [entry for entry, node in zip(piece.entries, nodes, strict=True) if node is not nodes[0]]
             if any(not entry.is_attribute for entry in parted):
@@ -137,6 +180,22 @@ class StateInputs:
                 storages[piece] = self._tracer.storage_of(values[0])
         return finals, storages
 
+    def _decide_gradients(self) -> None:
+        """Branch on whether each gradient that is state exists, so that a call ends in one stage."""
+        gradients = self._tracer.gradients
+        for variable in self._step.variables.values() if gradients.has_joins else ():
+            if isinstance(variable[None], torch.Tensor) and not gradients.decide(gradients.presence(variable[None])):
+                variable[None] = None
+
+    def _make_room(self, piece: StateInput, dtype: torch.dtype) -> None:
+        """Trace again with a wider dtype, if a number that began as an int has become a float, or a bool an int."""
+        lessons, own = self._tracer.lessons, piece.node.meta.dtype
+        if not own.is_floating_point and NUMBER_DTYPES.index(dtype) > NUMBER_DTYPES.index(own):
+            if not piece.entry.is_variable:
+                return lessons.learn(lessons.floats, *(entry.name for entry in piece.entries))
+            piece.entry.holder.meta = Meta((), dtype)
+            lessons.trace_again()
+
     def labels(self) -> dict[Node, str]:
         """Return short names for the inputs of slots and then of hyper-parameters, such as `exp_avg`."""
         entries = {
@@ -146,6 +205,24 @@ class StateInputs:
             node: str(entry.key) if entry.position is None else f"{entry.key}.{entry.position}"
             for node, entry in entries.items()
         }
+
+
+class _EarlierCall(torch.autograd.Function):
+    """Stands for the graph of the previous call, on which a variable that was not detached still hangs."""
+
+    @staticmethod
+    def forward(ctx: Any, make: Callable[[], torch.Tensor], name: str, _: torch.Tensor) -> torch.Tensor:
+        ctx.variable_name = name
+        return make()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        name = ctx.variable_name
+        refuse(f"the step differentiates through {name}, back into the previous call", f"Use {name}.detach().")
+
+
+def _is_rebound(entry: naming.Entry) -> bool:
+    return entry.is_variable and entry.holder.is_rebound
 
 
 def _place(entry: naming.Entry) -> Any:

@@ -160,6 +160,10 @@ class Links:
         self._home = home
         self.namespaces: dict[int, dict[str, Any]] = {}  # the globals of the user's functions
 
+    @classmethod
+    def for_step(cls, step_fn: Callable[..., Any]) -> Links:
+        return cls((getattr(inspect.unwrap(step_fn), "__module__", None) or "").partition(".")[0])
+
     def is_users(self, value: Any) -> bool:
         """Return whether a function, class or module is the user's code, or of the step's own package."""
         name = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None) or ""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import inspect
 import os
 import random
 from collections.abc import Callable, Iterator, Mapping
@@ -45,11 +44,14 @@ class HeapWalk:
     """A record of all that a step function reaches through variables, attributes and items.
 
     The walk happens once, in the constructor. It starts from the objects `declared` in `state=`, so that those give the
-    paths. It leaves out bulky data, such as a data set, for as long as the step is not seen to use it.
+    paths. It leaves out bulky data, such as a data set, for as long as the step is not seen to use it. With
+    `only_declared`, it goes no further than they lead.
     """
 
-    def __init__(self, step_fn: Callable[..., Any], declared: Mapping[str, Any], usage: Usage) -> None:
-        self.links = Links((getattr(inspect.unwrap(step_fn), "__module__", None) or "").partition(".")[0])
+    def __init__(
+        self, step_fn: Callable[..., Any], declared: Mapping[str, Any], usage: Usage, only_declared: bool = False
+    ) -> None:
+        self.links = Links.for_step(step_fn)
         self.usage = usage
         self.found: list[Found] = []  # each object once
         self.places: dict[str, tuple[Any, Found]] = {}  # path -> (summary, what is there)
@@ -62,8 +64,9 @@ class HeapWalk:
         self._generators = [_root("random", random), _root("numpy.random", np.random)]
         self._environment = _root("os.environ", os.environ)
         self._walk(self.roots[: len(declared)])
-        self._walk([*self.roots[len(declared) :], *self._generators])
-        self._walk([self._environment])
+        if not only_declared:
+            self._walk([*self.roots[len(declared) :], *self._generators])
+            self._walk([self._environment])
         self._walk(self._hidden, enters_hidden=True)  # last, so that what has an open path gets that one
 
     def _walk(self, roots: list[Found], enters_hidden: bool = False) -> None:

@@ -17,17 +17,13 @@ from trainhlo.artifact import tree
 from trainhlo.artifact.state_names import BUFFER, HYPER_PARAMETER, PARAMETER, RNG, SLOT
 from trainhlo.aten import torch_private
 from trainhlo.aten.graph import SymbolicNumber
-from trainhlo.eager.heap_links import instance_dict
+from trainhlo.eager.heap_links import instance_dict, is_plain
 from trainhlo.eager.heap_walk import Found, HeapWalk
 from trainhlo.eager.usage import Usage
+from trainhlo.eager.variables import Variable
 from trainhlo.errors import ExportError
 
 _ALWAYS_REAL = ("lr", "momentum", "weight_decay")
-
-SCHEDULER_WAY_OUT = (
-    "Take scheduler.step() out of the step and drive the schedule from your loop, which needs no new export: "
-    "state, loss = step(state, *batch); state = trainhlo.step_scheduler(scheduler, state)."
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +35,15 @@ class Entry:
 
     name: str
     kind: str  # one of `state_names.KINDS`
-    owner: str  # its key in `state=`
+    owner: str | None  # its key in `state=`
     holder: Any
     key: Any
     position: int | None = None
     is_attribute: bool = False  # a tensor that a module holds without registering it: state only if the step writes it
+
+    @property
+    def is_variable(self) -> bool:
+        return isinstance(self.holder, Variable)
 
     def get(self) -> Any:
         value = self.holder[self.key]
@@ -64,20 +64,17 @@ def entries(objects: Mapping[str, Any]) -> dict[str, Entry]:
             raise ExportError(f"state= has the key {key!r}: use a name, and not the reserved {RNG!r}")
         if isinstance(value, Module):
             found += _module_entries(key, value)
-        elif isinstance(value, torch.optim.lr_scheduler.LRScheduler):
-            raise ExportError(f"state[{key!r}] is a scheduler, which runs on the host. {SCHEDULER_WAY_OUT}")
         elif not isinstance(value, Optimizer):
             loose = [each for each in _nested(key, None, key, objects, key) if isinstance(each.get(), torch.Tensor)]
-            held = instance_dict(value).items()
-            if not loose and (inner := next((name for name, each in held if isinstance(each, Optimizer)), None)):
+            if hasattr(value, "zero_grad") and (inner := next(iter(_held_optimizers(value)), None)):
                 raise ExportError(
                     f"state[{key!r}] is a {type(value).__name__}, which wraps an optimizer and is none itself: "
                     f"give its attribute .{inner} instead"
                 )
-            if not loose:
+            if is_plain(value) or isinstance(value, (np.ndarray, Iterator)):
                 raise ExportError(
                     f"state[{key!r}] is a {type(value).__name__}: give modules, optimizers, tensors, "
-                    "and lists or dicts of tensors"
+                    "and the lists, dicts or objects that hold tensors and numbers"
                 )
             found += loose
     known = {id(entry.get()) for entry in found}
@@ -104,6 +101,32 @@ def entries(objects: Mapping[str, Any]) -> dict[str, Entry]:
 
 def optimizers(objects: Mapping[str, Any]) -> dict[str, Optimizer]:
     return {key: value for key, value in objects.items() if isinstance(value, Optimizer)}
+
+
+def _held_optimizers(holder: Any) -> dict[str, Optimizer]:
+    return optimizers(instance_dict(holder))
+
+
+def wrapped_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """Return the optimizers inside another, at any depth, by their paths from it."""
+    found: dict[str, Optimizer] = {}
+    pending = [("", optimizer)]
+    for prefix, holder in pending:  # the list grows
+        for name, inner in _held_optimizers(holder).items():
+            if all(inner is not each for _, each in pending):
+                found[prefix + name] = inner
+                pending.append((f"{prefix}{name}.", inner))
+    return found
+
+
+def with_wrapped_optimizers(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """Add each optimizer that one of `objects` wraps and that has slots of its own, as `<key>.<attribute>`."""
+    found = dict(objects)
+    for key, optimizer in optimizers(objects).items():
+        for path, inner in wrapped_optimizers(optimizer).items():
+            if all(inner.state is not each.state for each in optimizers(found).values()):
+                found[f"{key}.{path}"] = inner
+    return found
 
 
 def parameter_names(optimizer: Optimizer, objects: Mapping[str, Any]) -> dict[int, str]:
@@ -167,7 +190,7 @@ def kind_of_tensor(value: Any) -> str:
 
 def is_unclaimed(entry: Entry, objects: Mapping[str, Any]) -> bool:
     """Return whether an entry is a parameter that only its optimizer holds, and no module or key of `objects`."""
-    return entry.kind == PARAMETER and isinstance(objects[entry.owner], Optimizer)
+    return entry.kind == PARAMETER and isinstance(objects.get(entry.owner or ""), Optimizer)
 
 
 def can_vary(entry: Entry) -> bool:
@@ -184,7 +207,9 @@ def as_tensor(entry: Entry, wide: bool = False) -> torch.Tensor:
     """Return an entry's value. A float is float32, unless `wide` or that spoils it or its distance from 1."""
     value = entry.get()
     if isinstance(value, torch.Tensor):
-        return value.detach()
+        return value.detach().to_dense() if value.is_sparse else value.detach()
+    if entry.is_variable:
+        return torch.tensor(value, dtype=entry.holder.meta.dtype)
     if isinstance(value, int) and not (entry.kind == HYPER_PARAMETER and can_vary(entry)):
         return torch.tensor(value)
     value = float(value)
@@ -208,7 +233,7 @@ def named_state(objects: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """
     named: dict[str, torch.Tensor] = {}
     seen: set[int] = set()
-    for name, entry in entries(objects).items():
+    for name, entry in entries(with_wrapped_optimizers(objects)).items():
         value = entry.get()
         if isinstance(value, torch.Tensor):
             if not entry.is_attribute and id(value) not in seen:
@@ -243,6 +268,10 @@ def discover(step_fn: Callable[..., Any], usage: Usage) -> tuple[dict[str, Any],
     for found in outermost:
         if any(found.value is not other.value and _contains(other.value, found.value) for other in outermost):
             continue
+        if found.key in objects and found.value in _wrapped_in(objects[found.key]):
+            continue
+        if objects.get(found.key) in _wrapped_in(found.value):
+            del objects[found.key]
         if objects.setdefault(found.key, found.value) is not found.value:
             raise ExportError(
                 f"the step reaches two things named {found.key!r} ({paths[found.key]} and {found.path}): "
@@ -257,6 +286,10 @@ def discover(step_fn: Callable[..., Any], usage: Usage) -> tuple[dict[str, Any],
         if found.path not in objects and found.path != RNG and _is_named(found, root)
     }
     return objects | loose, set(loose)
+
+
+def _wrapped_in(value: Any) -> list[Optimizer]:
+    return list(wrapped_optimizers(value).values()) if isinstance(value, Optimizer) else []
 
 
 def _contains(outer: Any, inner: Any) -> bool:

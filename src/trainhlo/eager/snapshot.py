@@ -23,7 +23,7 @@ import torch
 from trainhlo.artifact import tree
 from trainhlo.aten import torch_private
 from trainhlo.aten.graph import SymbolicNumber
-from trainhlo.eager import heap_links, naming
+from trainhlo.eager import heap_links
 from trainhlo.eager.heap_links import UNSET, Link, Via
 from trainhlo.eager.heap_walk import Found
 from trainhlo.eager.step_function import Step
@@ -49,7 +49,7 @@ class Snapshot:
         self._values: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}  # the tensor, its data, a copy
         self._own: set[int] | None = None  # the objects that the step may have changed, if another thread is alive
         if with_values:
-            for name, entry in naming.entries(step.objects).items():
+            for name, entry in step.entries().items():
                 self.keep_value(entry.get(), (copies or {}).get(name))
             for found in self.heap.tensors():
                 self.keep_value(found.value.grad if found.value.is_leaf else None)
@@ -68,7 +68,9 @@ class Snapshot:
     def keep_value(self, tensor: Any, copy: torch.Tensor | None = None) -> None:
         """Also keep the values of a real tensor. Anything else is ignored."""
         is_real = isinstance(tensor, torch.Tensor) and not isinstance(tensor, torch_private.FakeTensor)
-        if is_real and id(tensor) not in self._values and not unusable(tensor):
+        if is_real and tensor.is_sparse:  # such as SGD's momentum for a sparse gradient
+            self._settings.append(functools.partial(_refill_sparse, tensor, tensor.detach().clone()))
+        elif is_real and id(tensor) not in self._values and not unusable(tensor):
             memory = plain(tensor).data
             fits = copy is not None and (copy.dtype, copy.device) == (memory.dtype, memory.device)
             self._values[id(tensor)] = (tensor, memory, copy if copy is not None and fits else memory.clone())
@@ -245,6 +247,11 @@ def _keep_container(container: Any, merge: Callable[[list[Any], list[Any]], list
 
 def _are_same(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _refill_sparse(tensor: torch.Tensor, saved: torch.Tensor) -> None:
+    with torch.no_grad():
+        tensor.copy_(saved)
 
 
 def _reset_leaf(tensor: torch.Tensor, requires_grad: bool, grad: torch.Tensor | None) -> None:

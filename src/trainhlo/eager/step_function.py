@@ -14,11 +14,12 @@ import torch
 from trainhlo.artifact import tree
 from trainhlo.artifact.nesting import flatten, nesting_of
 from trainhlo.artifact.signature import MAX_TENSORS
-from trainhlo.artifact.state_names import owner_of
+from trainhlo.artifact.state_names import BUFFER, VARIABLE, owner_of
 from trainhlo.aten.source import Line
 from trainhlo.eager import naming
 from trainhlo.eager.heap_walk import HeapWalk
 from trainhlo.eager.usage import Usage
+from trainhlo.eager.variables import Variable
 from trainhlo.errors import ExportError
 
 
@@ -40,6 +41,7 @@ class Step:
     carried: tuple[Any, ...] = ()
     carried_names: tuple[str, ...] = ()
     may_draw: bool = True  # until tracing has shown that it draws no random numbers
+    variables: dict[str, Variable] = field(default_factory=dict)  # by state name, as tracing finds them
 
     @classmethod
     def of(
@@ -65,6 +67,7 @@ class Step:
                 raise ExportError(f"the example batch holds a {type(leaf).__name__}: pass torch tensors to export")
         names, usage = _argument_names(function, len(args)), usage or Usage()
         found, optional = naming.discover(function, usage) if objects is None else (dict(objects), set())
+        found = naming.with_wrapped_optimizers(found)
         step = cls(function, tuple(args[carry:]), dict(kwargs or {}), names[carry:], found, usage, optional)
         if carry:
             step._carry(tuple(args[:carry]), names[:carry], only_what_is_used=objects is None)
@@ -114,6 +117,15 @@ class Step:
         given = dict(zip(self.arg_names, self.args, strict=True)) | self.kwargs
         tree.walk(given, lambda path, leaf: named.update({".".join(map(str, path)): leaf}))
         return named
+
+    def entries(self) -> dict[str, naming.Entry]:
+        """Return the places in `objects` that can be state, and the variables that exist, by their state names."""
+        found = {name: entry for name, entry in naming.entries(self.objects).items() if name not in self.variables}
+        for name, variable in self.variables.items():
+            if variable[None] is not None:
+                kind = VARIABLE if variable.is_number else BUFFER
+                found[name] = naming.Entry(name, kind, owner_of(name, self.objects), variable, None)
+        return found
 
     def walk(self) -> HeapWalk:
         return HeapWalk(self.function, self.objects, self.usage)

@@ -86,6 +86,16 @@ def norm(tensor: torch.Tensor) -> float:
     return min(float(torch.linalg.vector_norm(finite)), sys.float_info.max / 2**8)
 
 
+def is_sparse_constant(value: Any) -> bool:
+    """Return whether a value is a sparse matrix that needs no gradient, such as a graph's edges."""
+    is_sparse = isinstance(value, torch.Tensor) and value.layout in (
+        torch.sparse_coo,
+        torch.sparse_csr,
+        torch.sparse_csc,
+    )
+    return is_sparse and value.ndim == 2 and not value.dense_dim() and not value.requires_grad
+
+
 def unusable(tensor: torch.Tensor) -> tuple[str, str] | None:
     """Return why a step cannot use a tensor and what to do instead, or None if it can."""
     if torch.nn.parameter.is_lazy(tensor):

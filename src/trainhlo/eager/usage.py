@@ -41,6 +41,7 @@ class _Mentions(NamedTuple):
     strings: frozenset[str]
     names: frozenset[str]
     computes_names: bool  # as in `getattr(self, name)`
+    singles_out_bools: bool = False  # as in `done is True`
 
 
 @functools.lru_cache(maxsize=8192)
@@ -68,8 +69,11 @@ def _mentions(code: types.CodeType, file: str, qualified_name: str) -> _Mentions
     if author == "framework":
         return _Mentions(frozenset(read), frozenset(touched), strings, frozenset(), False)
     by_string = {(_ANY_CLASS, each) for each in strings} if {"getattr", "setattr"} & set(code.co_names) else set()
+    pairs = itertools.pairwise(instructions)
+    by_identity = author == "user" and any(type(a.argval) is bool and b.opname == "IS_OP" for a, b in pairs)
+    read, touched = read | by_string, touched | by_string
     return _Mentions(
-        frozenset(read | by_string), frozenset(touched | by_string), strings, frozenset(code.co_names), computes_names
+        frozenset(read), frozenset(touched), strings, frozenset(code.co_names), computes_names, by_identity
     )
 
 
@@ -93,6 +97,8 @@ class Usage:
         self._touched: set[tuple[str, str]] = set()
         self._names: set[str] = set()
         self._computes_names = False
+        self.singles_out_bools = False  # whether the user's code could tell a traced number from True and False
+        self.watches_every_call = False  # needed once calls take different paths
         self._begin()
 
     def _begin(self) -> None:
@@ -153,16 +159,16 @@ class Usage:
     def watching(self) -> Iterator[None]:
         """Take note of each function that this thread runs inside the block, which is one call of the step."""
         self._calls += 1
-        is_needed = self._calls <= _WATCHED_CALLS or self.has_company or self._set_aside
+        is_needed = self._calls <= _WATCHED_CALLS or self.watches_every_call or self.has_company or self._set_aside
         try:
-            with _calls_reported(self._note) if is_needed else contextlib.nullcontext():
+            with calls_reported(self._note) if is_needed else contextlib.nullcontext():
                 yield
         finally:
             if self._must_start_again:  # also if the step has caught the first one
                 raise _StartAgain
 
-    def _note(self, code: types.CodeType) -> None:
-        if id(code) in self._codes:
+    def _note(self, frame: types.FrameType) -> None:
+        if id(code := frame.f_code) in self._codes:
             return
         self._codes[id(code)] = code
         if is_ours(code.co_filename):
@@ -173,6 +179,7 @@ class Usage:
         self._names |= found.names
         self.strings |= found.strings
         self._computes_names |= found.computes_names
+        self.singles_out_bools |= found.singles_out_bools
         if not self._must_start_again and any(self.touches(*each) for each in self._set_aside.values()):
             self._must_start_again = True
             raise _StartAgain
@@ -185,14 +192,16 @@ def _subclasses(cls: type) -> Iterator[type]:
 
 
 @contextlib.contextmanager
-def _calls_reported(report: Callable[[types.CodeType], None]) -> Iterator[None]:
-    """Call `report` before each Python function that this thread runs. A debugger goes on working."""
+def calls_reported(report: Callable[[types.FrameType], Any]) -> Iterator[None]:
+    """Call `report` before each Python function that this thread runs. It may return a trace function for that frame.
+
+    A debugger goes on working in the other frames.
+    """
     debugger = sys.gettrace()
 
     def on_call(frame: types.FrameType, event: Any, argument: Any) -> Any:
-        report(frame.f_code)
-        if debugger is None:
-            return None
+        if (own := report(frame)) or debugger is None:
+            return own
         local = debugger(frame, event, argument)
         sys.settrace(on_call)  # coverage.py's tracer has just put itself back
         return local

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import collections
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,7 @@ from trainhlo.aten.convert import numpy_dtype
 from trainhlo.aten.draws import is_random
 from trainhlo.aten.functionalize.recorder import Recorder
 from trainhlo.aten.schemas import with_lists
+from trainhlo.lower.conditionals import Side, scheduled
 from trainhlo.lower.decompositions import find_decomposition
 from trainhlo.lower.ops.registry import LOWERINGS, Unsupported
 
@@ -50,6 +52,7 @@ class Interpreter:
     """Lowers graphs. It goes on past an op that it cannot lower, so that `failures` lists all such ops."""
 
     lowerings: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    conditions: Collection[g.Node] = ()  # those of branches, whose sides need not both be computed
     failures: list[tuple[g.Node, str]] = field(default_factory=list)
     nodes: dict[int, g.Node] = field(default_factory=dict)  # by the number in their name scope
     regions: list[g.Region] = field(default_factory=list)
@@ -60,22 +63,38 @@ class Interpreter:
     def run(self, function: g.Function, arrays: Sequence[Any], depth: int = 0) -> list[Any]:
         """Return a function's results for these JAX arrays. `depth` counts the enclosing decompositions."""
         values = dict(zip(function.parameters, arrays, strict=True))
-        for node in g.ancestors(function.results):
-            if node in values:
-                continue
-            args, kwargs = tree.map_leaves(values.__getitem__, (node.args, node.kwargs), of=g.Node)
-            if depth:
-                values[node] = self._lower(node, args, kwargs, depth)
-                continue
-            self.nodes[node.index] = node
-            try:
-                with jax.named_scope(f"{SCOPE}{node.index}"):
-                    values[node] = self._lower(node, args, kwargs, depth)
-            except Exception as error:
-                reason = str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}"
-                self.failures.append((node, reason))
-                values[node] = _zeros(spec_of(node.meta))
+        for item in scheduled(function, () if depth else self.conditions):
+            if isinstance(item, Side):
+                self._run_side(item, values)
+            elif item not in values:
+                values[item] = self._run_node(item, values, depth)
         return [values[node] for node in function.results]
+
+    def _run_node(self, node: g.Node, values: Mapping[g.Node, Any], depth: int = 0) -> Any:
+        args, kwargs = tree.map_leaves(values.__getitem__, (node.args, node.kwargs), of=g.Node)
+        if depth:
+            return self._lower(node, args, kwargs, depth)
+        self.nodes[node.index] = node
+        try:
+            with jax.named_scope(f"{SCOPE}{node.index}"):
+                return self._lower(node, args, kwargs, depth)
+        except Exception as error:
+            reason = str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}"
+            self.failures.append((node, reason))
+            return _zeros(spec_of(node.meta))
+
+    def _run_side(self, side: Side, values: dict[g.Node, Any]) -> None:
+        def taken() -> list[Any]:
+            inner = collections.ChainMap({}, values)
+            for node in side.nodes:
+                inner[node] = self._run_node(node, inner)
+            return [inner[node] for node in side.results]
+
+        def skipped() -> list[Any]:
+            return [_zeros(spec_of(node.meta)) for node in side.results]
+
+        results = lax.cond(values[side.condition], *((taken, skipped) if side.value else (skipped, taken)))
+        values.update(zip(side.results, results, strict=True))
 
     def _lower(self, node: g.Node, args: tuple[Any, ...], kwargs: dict[str, Any], depth: int) -> Any:
         op, out = node.target, spec_of(node.meta)
@@ -113,6 +132,12 @@ class Interpreter:
                 return threefry.next_rng(*args)
             case g.UNIFORM:
                 return threefry.uniform(jnp, args[0], out.shape)
+            case g.DYNAMIC_SLICE:
+                return lax.dynamic_slice_in_dim(
+                    args[0], args[2], out.shape[args[1]], args[1], allow_negative_indices=False
+                )
+            case g.DYNAMIC_UPDATE_SLICE:
+                return lax.dynamic_update_slice_in_dim(args[0], args[3], args[2], args[1], allow_negative_indices=False)
             case g.COMPOSITE:
                 # A stand-in that `module.py` replaces. `lax.composite` would add the body's constants to the operands.
                 if args[0] not in self.regions:

@@ -19,6 +19,7 @@ from trainhlo.hlo import ir
 from trainhlo.hlo.inline import inline_calls
 from trainhlo.hlo.jax_private import constants_embedded, mlir, module_of
 from trainhlo.lower import metadata
+from trainhlo.lower.conditionals import cases_as_ifs
 from trainhlo.lower.divisions import keep_divisions
 from trainhlo.lower.interpreter import REGION, SCOPE, Interpreter, spec_of
 from trainhlo.lower.subnormals import widen_subnormals
@@ -26,7 +27,7 @@ from trainhlo.lower.subnormals import widen_subnormals
 
 def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_metadata: bool) -> bytes:
     """Return a program as MLIR bytecode. Raises one `ExportError` that lists every op without a lowering."""
-    interpreter = Interpreter(lowerings)
+    interpreter = Interpreter(lowerings, program.conditions)
 
     with _jax_settings():
         traced = _traced(interpreter, program.function)
@@ -46,7 +47,7 @@ def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_me
         with module.context:
             inline_calls(module)
             _locate(module, names)
-            keep_divisions(widen_subnormals(module))
+            keep_divisions(widen_subnormals(cases_as_ifs(module)))
     with modules[0].context, mlir.Location.unknown():
         _link_composites(modules[0], interpreter.regions, [ir.bytecode(body) for body in modules[1:]])
         return ir.bytecode(modules[0])

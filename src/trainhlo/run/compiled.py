@@ -8,6 +8,7 @@ import numpy as np
 from trainhlo.artifact.arrays import to_numpy
 from trainhlo.artifact.signature import Signature, TensorSpec
 from trainhlo.artifact.state import check_alive
+from trainhlo.errors import StepError
 from trainhlo.run.protocol import Executable, check_results
 
 
@@ -41,6 +42,7 @@ class CompiledStep:
         Raises:
             ArgumentError: A name, the nesting, a shape or a dtype is wrong. Nothing has run then.
             CompileError: The runtime returned other results than the signature lists.
+            StepError: The Python step would have raised on this batch. The error's `state` is the one from before.
         """
         if self._watch:
             self._watch()
@@ -63,7 +65,12 @@ class CompiledStep:
             self._device_types += tuple(set(map(type, results)) - {np.ndarray})
             self._has_run = True
         self._last_state, outputs = results[: len(values)], results[len(values) :]
-        return dict(zip(self._names, self._last_state, strict=True)), signature.unflatten_outputs(outputs)
+        new_state = dict(zip(self._names, self._last_state, strict=True))
+        if signature.checks and (failed := int(to_numpy(outputs[-1]))):
+            raise StepError(
+                f"{signature.checks[failed - 1]}\nThe state is unchanged: go on from the error's .state.", new_state
+            )
+        return new_state, signature.unflatten_outputs(outputs)
 
     def _prepare(self, spec: TensorSpec, value: Any) -> Any:
         check_alive(spec.name, value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,17 +27,33 @@ class Storage:
     # Set while the value is one that an earlier call left; it gives the node that a read sees.
     on_read: Callable[[Storage], Node] | None = None
     written_at: Origin | None = None
+    # Other storages that are the same memory in some calls, with what to do about each when this one is written.
+    may_share: dict[Storage, Callable[[], Any]] = field(default_factory=dict)
 
     @property
     def value(self) -> Node:
         return self.values[self.root]
 
     def reset(self, value: Node) -> None:
-        self.values, self.on_read, self.written_at = {self.root: value}, None, None
+        self.values, self.on_read, self.written_at, self.may_share = {self.root: value}, None, None, {}
 
     def report_next_read(self, on_read: Callable[[Storage], Node]) -> None:
         """Keep the value for the next call, which sees `on_read(storage)` if it reads before it writes."""
-        self.on_read, self.written_at = on_read, None
+        self.on_read, self.written_at, self.may_share = on_read, None, {}
+
+
+@dataclass
+class Journal:
+    """What is needed to undo the writes since some moment."""
+
+    born: set[Storage] = field(default_factory=set)  # allocated since then
+    before: dict[Storage, Storage] = field(default_factory=dict)  # a copy of each of the others that was written
+    has_tracked_write: bool = False  # autograd has recorded one of those writes
+    is_final: bool = False  # something else has happened that cannot be undone, such as a backward pass
+
+    def undo(self) -> None:
+        for storage, old in self.before.items():
+            storage.values, storage.on_read, storage.written_at = old.values, old.on_read, old.written_at
 
 
 class Memory:
@@ -46,6 +63,7 @@ class Memory:
         self.graph = graph
         self.storages: dict[int, Storage] = {}
         self.accesses: list[tuple[Storage, bool]] | None = None  # if a list: each read, and each write as True
+        self.journals: list[Journal] = []
 
     def knows(self, fake: torch.Tensor) -> bool:
         return torch_private.storage_id(fake) in self.storages
@@ -53,10 +71,15 @@ class Memory:
     def storage(self, fake: torch.Tensor) -> Storage:
         return self.storages[torch_private.storage_id(fake)]
 
-    def allocate(self, fake: torch.Tensor, value: Node) -> torch.Tensor:
-        """Register a fake tensor as the root of a new storage that holds `value`, and return it."""
+    def allocate(self, fake: torch.Tensor, value: Node, is_old: bool = False) -> torch.Tensor:
+        """Register a fake tensor as the root of a new storage that holds `value`, and return it.
+
+        With `is_old` it stands for memory that was there all along.
+        """
         root = Geometry.of(fake)
-        self.storages[torch_private.storage_id(fake)] = Storage(fake.untyped_storage(), root, {root: value})
+        storage = self.storages[torch_private.storage_id(fake)] = Storage(fake.untyped_storage(), root, {root: value})
+        for journal in () if is_old else self.journals:
+            journal.born.add(storage)
         return fake
 
     def link(self, view: torch.Tensor, parent: Geometry, steps: list[Step]) -> None:
@@ -80,9 +103,23 @@ class Memory:
 
     def write(self, fake: torch.Tensor, value: Node) -> None:
         """Make `value` a fake tensor's value, and update each tensor that it is a view of."""
-        storage, geometry = self.storage(fake), Geometry.of(fake)
+        self.write_at(self.storage(fake), Geometry.of(fake), value)
+
+    def note_final(self) -> None:
+        for journal in self.journals:
+            journal.is_final = True
+
+    def value_of(self, storage: Storage) -> Node:
+        """Return the value of a storage's root, as a read sees it."""
+        return self._read(storage, storage.root)
+
+    def write_at(self, storage: Storage, geometry: Geometry, value: Node) -> None:
+        """Do what `write` does, for the tensor that has this geometry in a storage."""
         if self.accesses is not None:
             self.accesses.append((storage, True))
+        for journal in self.journals:
+            if storage not in journal.born and storage not in journal.before:
+                journal.before[storage] = copy.copy(storage)
         values = {geometry: value} | self._untouched_siblings(storage, geometry)
         while geometry != storage.root:
             view, (geometry, steps) = geometry, self._parent(storage, geometry)
@@ -95,6 +132,8 @@ class Memory:
                 value = views.write(self.graph, parent, step, value)
             values[geometry] = value
         storage.values, storage.on_read, storage.written_at = values, None, self.graph.origin
+        for react in list(storage.may_share.values()):
+            react()
 
     def _parent(self, storage: Storage, geometry: Geometry) -> tuple[Geometry, list[Step]]:
         if geometry not in storage.parents:
@@ -102,8 +141,9 @@ class Memory:
         return storage.parents[geometry]
 
     def _read(self, storage: Storage, geometry: Geometry) -> Node:
-        if storage.on_read is not None:
-            storage.values, storage.on_read = {storage.root: storage.on_read(storage)}, None
+        if (on_read := storage.on_read) is not None:
+            storage.on_read = None
+            storage.values = {storage.root: on_read(storage)}
         if geometry not in storage.values:
             parent, steps = self._parent(storage, geometry)
             value = self._read(storage, parent)

@@ -13,6 +13,7 @@ import torch
 
 from trainhlo.aten.functionalize.storage import Storage
 from trainhlo.aten.source import note
+from trainhlo.capture.lifting import Lifter
 from trainhlo.capture.trace.dispatch_mode import Tracer
 from trainhlo.capture.trace.inputs import StateInput
 from trainhlo.capture.trace.real_tensors import StandIn
@@ -24,10 +25,12 @@ from trainhlo.eager.tensors import addresses, identity, may_repeat
 class AliasingGuard:
     """Looks at what each traced call has written and rebound. `heap` is the walk from before the first call."""
 
-    def __init__(self, step: Step, heap: HeapWalk, tracer: Tracer, state: Iterable[StateInput]) -> None:
+    def __init__(self, step: Step, heap: HeapWalk, tracer: Tracer, state: Iterable[StateInput], lifter: Lifter) -> None:
+        self._lifter = lifter
         self._step, self._heap, self._tracer, self._state = step, heap, tracer, state
         self._read = tracer.graph.used
         self._handed_over: dict[Storage, str] = {}  # what an earlier call left in the state, and under which name
+        self._left_together: dict[tuple[StateInput, StateInput], None] = {}  # in one storage
         self.ever_written: set[Storage] = set()
 
     def check_writes(self) -> None:
@@ -39,6 +42,7 @@ class AliasingGuard:
                 continue
             self.ever_written.add(each.storage)
             if each.start not in declared:
+                self._lifter.lift_tensor(each.real)
                 what = f"the tensor {each.path}" if each.path else f"a tensor of shape {tuple(each.real.shape)}"
                 note(
                     f"the step changes {what}, which is not part of the state",
@@ -60,13 +64,25 @@ class AliasingGuard:
                     "Keep one of them, and take the view inside the step; or clone() the other.",
                     written_at.stack,
                 )
-        for storage, name in self._handed_over.items():
+        for storage, name in (self._handed_over | self._shared_and_used()).items():
             if storage.written_at:
                 note(
                     f"{name} is left sharing memory with a tensor that the next call writes to",
                     "Store a clone(), or update it in place with copy_().",
                     storage.written_at.stack,
                 )
+
+    def _shared_and_used(self) -> dict[Storage, str]:
+        """Return the storages of the pieces that were left in one. That is harmless if a call only replaces one."""
+        entries = self._step.entries() if self._left_together else {}
+
+        def is_only_replaced(piece: StateInput) -> bool:
+            value = entries[piece.name].get() if piece.name in entries else None
+            is_kept = isinstance(value, torch.Tensor) and self._tracer.storage_of(value) is piece.storage
+            return piece.node not in self._read and not is_kept and not (piece.storage and piece.storage.written_at)
+
+        pairs = (pair for pair in self._left_together if not any(map(is_only_replaced, pair)))
+        return {piece.storage: piece.name for pair in pairs for piece in pair if piece.storage}
 
     def _check_arrays(self, written: StandIn) -> None:
         own = addresses(written.real)
@@ -86,11 +102,11 @@ class AliasingGuard:
             if piece.entry.is_attribute and piece.node not in self._read:
                 continue
             if storage is not piece.storage:
-                self._handed_over[storage] = piece.name
+                self._handed_over |= {x: piece.name for x in (storage, *storage.may_share) if x is not piece.storage}
                 if piece.initial is not None:
                     rebound[piece.storage] = piece
             if other is not piece:
-                self._handed_over |= {each.storage: each.name for each in (piece, other) if each.storage}
+                self._left_together[piece, other] = None
         if rebound:
             self._check_old_references(rebound)
 
@@ -100,7 +116,7 @@ class AliasingGuard:
         for path, (_, found) in self._step.walk().places.items():
             earlier, tensor = self._heap.places.get(path), found.value
             is_old = earlier is not None and earlier[1].value is tensor and isinstance(tensor, torch.Tensor)
-            if is_old and path not in names and identity(tensor) in self._tracer.real_tensors.stand_ins:
+            if is_old and path.rstrip("'") not in names and identity(tensor) in self._tracer.real_tensors.stand_ins:
                 piece = rebound.get(self._tracer.storage_of(tensor))
                 if piece is not None and piece.node in self._read:
                     note(

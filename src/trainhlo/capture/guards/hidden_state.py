@@ -1,7 +1,7 @@
-"""Refuses what one call leaves for the next outside the state: Python values, tensors and gradients.
+"""Finds what one call leaves for the next outside the state: Python values, tensors and gradients.
 
-The program would freeze such a value. The guard traces a second call, and compares all that the step can reach
-before and after it. A first call may fill caches, but a later one must leave Python's objects as it found them.
+The program would freeze such a value, so it is made state or, if it is no number and no tensor, refused. The guard
+compares all that the step can reach before and after a call. A first call may fill caches.
 """
 
 from __future__ import annotations
@@ -12,36 +12,54 @@ from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 from typing import Any
 
-import torch
-
 from trainhlo.aten import graph as g
 from trainhlo.aten import torch_private
 from trainhlo.aten.functionalize.storage import Storage
 from trainhlo.aten.graph import Node
 from trainhlo.aten.source import Line, RefusalScope, note, written_by
+from trainhlo.capture.lifting import Lifter
 from trainhlo.capture.trace.dispatch_mode import Tracer
-from trainhlo.capture.trace.earlier_values import Read
+from trainhlo.capture.trace.earlier_values import Read, is_cache
 from trainhlo.capture.trace.scalars import Number
 from trainhlo.eager.heap_links import generator_state, summary
 from trainhlo.eager.heap_walk import Found, HeapWalk
-from trainhlo.eager.naming import SCHEDULER_WAY_OUT
 from trainhlo.eager.step_function import Step
+from trainhlo.eager.variables import is_number
 from trainhlo.errors import ExportError
 
 _MAX_CHANGES = 8
 
 
-class HiddenStateGuard:
-    """Watches one call that is not the first. Create it, and call `check`, while the state is rewound."""
+Held = dict[str, tuple[Any, Node]]  # by path: the storage or the `Number` that is there, and its node
+Change = tuple[Found | None, Found | None]  # what was at a path before the call, and after it
 
-    def __init__(self, step: Step, tracer: Tracer) -> None:
-        self._step, self._tracer = step, tracer
-        self.before = step.walk()
-        self._held_before = self._held_values(self.before)
+
+def held_values(tracer: Tracer, heap: HeapWalk) -> Held:
+    held: Held = {}
+    for path, (_, found) in heap.places.items():
+        if type(found.value) is Number:
+            held[path] = (found.value, found.value.raw_node)
+        elif isinstance(found.value, torch_private.FakeTensor) and tracer.memory.knows(found.value):
+            storage = tracer.memory.storage(found.value)
+            held[path] = (storage, storage.value)
+    return held
+
+
+class HiddenStateGuard:
+    """Watches one call. `before` and `held` are from its beginning, with the state rewound."""
+
+    def __init__(self, step: Step, tracer: Tracer, lifter: Lifter, before: HeapWalk, held: Held) -> None:
+        self._step, self._tracer, self._lifter, self._before, self._held_before = step, tracer, lifter, before, held
+        self._reads: list[Read] = []
+
+    @property
+    def read_paths(self) -> list[str]:
+        """The paths of the values that the call has read from an earlier one."""
+        return [path for read in self._reads for path in self._paths(read)]
 
     @contextlib.contextmanager
     def watching(self, changed: Collection[Node], rewound: Collection[Storage], first_walk: HeapWalk) -> Iterator[None]:
-        """Refuse if the call inside the block reads an earlier call's value that depends on the `changed` inputs."""
+        """Notice if the call inside the block reads an earlier call's value that depends on the `changed` inputs."""
         tracer = self._tracer
         leaves = [found.value for found in first_walk.tensors() if found.value.is_leaf]
         leaves += tracer.real_tensors.leaves.values()
@@ -53,86 +71,71 @@ class HiddenStateGuard:
         try:
             yield
         finally:
-            if stale := [read for read in tracer.earlier_values.reads if not read.is_cache]:
+            self._reads = list(tracer.earlier_values.reads)
+            if not tracer.lessons.is_due and (stale := [read for read in self._reads if not read.is_cache]):
                 del findings[count:]  # a stale value often leads to another refusal further on, and is its cause
-                for read in stale:
-                    self._refuse_read(read)
+                self._lift_or_refuse(stale)
 
-    def check(self, trace: Callable[[], Any]) -> None:
-        """Refuse if the call changed a Python value or a cache. `trace` repeats the call, to find the line."""
-        after = self._step.walk()
-        changes = after.changes(self.before)
-        held_after = self._held_values(after)
-        for read in self._tracer.earlier_values.reads:
-            moved_on = any(held_after.get(path, (None, None))[1] is not read.node for path in self._paths(read))
-            if moved_on or (type(read.holder) is Storage and read.holder.value is not read.node):
-                self._refuse_read(read)
-        if changes:
-            _refuse_changes(after, changes, trace)
+    def changes(self, after: HeapWalk, held: Held) -> list[Change]:
+        """Make state of the numbers and caches that the call has changed, and list its other changes."""
+        changes = after.changes(self._before)
+        counted = {new for old, new in changes if old and new and is_number(old.value) and is_number(new.value)}
+        paths = [path for path, (_, found) in after.places.items() if found in counted] if counted else []
+        self._lifter.lift(paths, [self._before, after])
 
-    def _held_values(self, heap: HeapWalk) -> dict[str, tuple[Any, Node]]:
-        """Map each path to the storage or the `Number` that is there, and its node."""
-        held: dict[str, tuple[Any, Node]] = {}
-        for path, (_, found) in heap.places.items():
-            if type(found.value) is Number:
-                held[path] = (found.value, found.value.raw_node)
-            elif isinstance(found.value, torch_private.FakeTensor) and self._tracer.memory.knows(found.value):
-                storage = self._tracer.memory.storage(found.value)
-                held[path] = (storage, storage.value)
-        return held
+        def has_moved_on(read: Read) -> bool:
+            is_rebound = any(held.get(path, (None, None))[1] is not read.node for path in self._paths(read))
+            return is_rebound or (type(read.holder) is Storage and read.holder.value is not read.node)
+
+        self._lift_or_refuse(list(filter(has_moved_on, self._reads)))
+        return changes
+
+    def check_caches(self, changed: Collection[Node]) -> None:
+        """Look again at what passed for a cache, now that all paths have shown which inputs change."""
+        self._lift_or_refuse([read for read in self._reads if read.is_cache and not is_cache(read.node, changed)])
+
+    def refuse_changes(self, after: HeapWalk, changes: list[Change], trace: Callable[[], Any]) -> None:
+        """Refuse each changed value, but only one for a container and what it holds.
+
+        `trace` repeats the call, to find the line.
+        """
+        reported: dict[Found, Change] = {}
+        for change in changes:
+            found = change[1] or change[0]
+            assert found is not None
+            if len(reported) < _MAX_CHANGES and not any(found.path.startswith(f"{each.path}.") for each in reported):
+                reported[found] = change
+        lines = _lines_that_change(after, list(reported), trace) if reported else {}
+        for found, change in reported.items():
+            if lines[found] or not RefusalScope.current().findings:
+                note(*_cause(found, *change), lines[found])
 
     def _paths(self, read: Read) -> list[str]:
         return [path for path, (holder, _) in self._held_before.items() if holder is read.holder]
 
+    def _lift_or_refuse(self, reads: list[Read]) -> None:
+        self._lifter.lift([path for read in reads for path in self._paths(read)], [self._before])
+        for read in reads:
+            self._refuse_read(read)
+
     def _refuse_read(self, read: Read) -> None:
         path = next((path.rstrip("'") for path in self._paths(read)), None)
         note(
-            f"the step reads {path or 'a tensor'}, which the previous call computed and which is not part of the state",
+            f"the step reads {path or 'a tensor'}, which the previous call computed and which cannot be made state",
             "Make it a tensor before the first step, as a buffer of a module or under a name in state=, and update it "
             "in place. To keep statistics, return the value and add it up in your loop.",
             read.stack,
         )
 
 
-def check_gradients(results: list[Node]) -> None:
-    """Refuse if any of the results depends on a gradient that was in `.grad` when the call began."""
+def carried_gradients(results: list[Node]) -> list[tuple[Line, ...]]:
+    """List the places at which the results come to depend on a gradient that was in `.grad` when the call began."""
     nodes = g.ancestors(results)
-    for node in nodes:
-        if node.target == g.CARRIED:
-            reader = next((each for each in nodes if node in each.operands and each.origin.stack), node)
-            note(
-                "the step uses gradients that an earlier call left in .grad",
-                "Call optimizer.zero_grad() in the step, before backward() or after step(). "
-                "To accumulate, loop over the micro-batches inside one step.",
-                reader.origin.stack,
-            )
-
-
-Change = tuple[Found | None, Found | None]  # what was at a path before the call, and after it
-
-
-def _refuse_changes(after: HeapWalk, changes: list[Change], trace: Callable[[], Any]) -> None:
-    """Refuse each changed value, but only one for a container and what it holds."""
-    reported: dict[Found, Change] = {}
-    for change in sorted(changes, key=lambda change: not _is_schedule(change[1])):
-        found = change[1] or change[0]
-        assert found is not None
-        if len(reported) < _MAX_CHANGES and not any(found.path.startswith(f"{each.path}.") for each in reported):
-            reported[found] = change
-    lines = _lines_that_change(after, list(reported), trace)
-    for found, change in reported.items():
-        if lines[found] or not RefusalScope.current().findings:
-            note(*_cause(found, *change), lines[found])
-
-
-def _is_schedule(found: Found | None) -> bool:
-    holders = found.lineage() if found else ()
-    return any(isinstance(each.value, torch.optim.lr_scheduler.LRScheduler) for each in holders)
+    carried = (node for node in nodes if node.target == g.CARRIED and node.args[1] == "gradient")
+    return [next((x for x in nodes if node in x.operands and x.origin.stack), node).origin.stack for node in carried]
 
 
 def _cause(found: Found, old: Found | None, new: Found | None) -> tuple[str, str]:
-    if _is_schedule(new):
-        return f"the step advances a scheduler ({found.path}), which runs on the host", SCHEDULER_WAY_OUT
     if generator_state(found.value):
         return (
             f"the step draws from {found.path}, and the program would repeat one draw forever",
@@ -145,7 +148,7 @@ def _cause(found: Found, old: Found | None, new: Found | None) -> tuple[str, str
         what = f"the set or the order of the keys of {found.path}"
     return (
         f"{what} changes from call to call{values}, and the program would freeze it",
-        "Keep it in a tensor that is part of the state, or keep it in your loop and pass it as a tensor argument.",
+        "Only numbers and tensors can be state. Use one of those, or keep it in your loop and pass a tensor.",
     )
 
 

@@ -9,15 +9,18 @@ from typing import Any
 import torch
 
 from trainhlo.artifact import tree
-from trainhlo.aten import draws, torch_private
+from trainhlo.aten import draws, schemas, torch_private
 from trainhlo.aten import graph as g
 from trainhlo.aten.functionalize.recorder import Recorder
 from trainhlo.aten.functionalize.storage import Storage
 from trainhlo.aten.graph import Graph, Meta
-from trainhlo.aten.source import note, refuse
-from trainhlo.capture.trace.assumptions import BRANCH, SHAPE, Assumptions, Reason
-from trainhlo.capture.trace.choices import Choices
+from trainhlo.aten.source import is_ours, note, refuse, step_frames
+from trainhlo.capture.decisions.answers import Decisions
+from trainhlo.capture.decisions.fork import Fork
+from trainhlo.capture.decisions.lessons import Lessons
+from trainhlo.capture.trace.assumptions import SHAPE, VALUE, Assumptions, Reason
 from trainhlo.capture.trace.earlier_values import EarlierValues
+from trainhlo.capture.trace.gradients import Gradients
 from trainhlo.capture.trace.position import Position
 from trainhlo.capture.trace.real_tensors import RealTensors
 from trainhlo.eager.snapshot import Snapshot
@@ -41,26 +44,31 @@ _SPARSE = {
 class Tracer(Recorder):
     """A `Recorder` that also copes with real tensors, random draws, and ops that need the values of their operands.
 
-    What tracing learns on the way is kept by five parts, each of which alone writes its own fields: `position`,
-    `real_tensors`, `assumptions`, `earlier_values` and `choices`.
+    What tracing learns on the way is kept by six parts, each of which alone writes its own fields: `position`,
+    `real_tensors`, `decisions`, `assumptions`, `earlier_values` and `gradients`.
     """
 
-    def __init__(self, snapshot: Snapshot, fakes: MutableMapping[int, torch.Tensor]) -> None:
+    def __init__(self, snapshot: Snapshot, fakes: MutableMapping[int, torch.Tensor], lessons: Lessons) -> None:
         """`fakes` gets every fake tensor that the step is handed, by id."""
         super().__init__(Graph())
         self.rng = self.graph.input("rng", KEY)
         self.position = Position(self.graph)
-        self.assumptions = Assumptions()
+        self.lessons, self.decisions = lessons, Decisions(self.graph, lessons)
+        self.assumptions = Assumptions(self.graph, self.decisions)
         self.real_tensors = RealTensors(snapshot, self.memory, self.fake_mode, self.assumptions)
         self.earlier_values = EarlierValues(self.position)
-        self.choices = Choices()
+        self.gradients = Gradients(self, self.decisions)
         self._usage, self._fakes = snapshot.heap.usage, fakes
         self._stale_views: MutableMapping[int, torch.Tensor] = weakref.WeakValueDictionary()
 
-    def begin_call(self, ordinals: draws.Ordinals) -> None:
+    def begin_call(self, ordinals: draws.Ordinals, fork: Fork) -> None:
         self.position.begin_call()
-        self.choices.begin_call()
+        self.gradients.begin_call()
+        self.decisions.begin_call(fork)
+        self.memory.journals.clear()
         self.ordinals = ordinals
+        self.draw_position: Any = 0  # an int or a node: how many draws eager PyTorch has made when it comes here
+        self._draw_positions: dict[int, Any] = {}  # by `ordinals`, which count the draws of both sides of a branch
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(op, types, args, kwargs)
@@ -95,12 +103,22 @@ class Tracer(Recorder):
 
     def set_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
         """Record `tensor.data = data`."""
+        self.memory.note_final()
         if isinstance(tensor, torch_private.FakeTensor):
             tensor.data = data.detach()
         elif Meta.of(tensor) != Meta.of(data):
             refuse("assigning to .data changes a tensor's shape or dtype", "Do that before the export.")
         else:
             self.real_tensors.rebind(tensor, data.detach(), self.position.located_graph().origin)
+
+    def before_conversion(self, node: g.Node | None = None) -> None:
+        """Trace again with stand-ins, if the step may be calling `float`, `int` or `len` on what varies."""
+        if node is None or not self.assumptions.is_fixed(node):
+            codes = [frame.f_code for frame in step_frames() if not is_ours(frame.f_code.co_filename)]
+            # A function that is defined in the step gets its code from the one around it.
+            around = (code for code in codes[1:] if codes[0].co_qualname.startswith(f"{code.co_qualname}."))
+            if codes and not any(name.startswith("<trainhlo ") for name in codes[0].co_names):
+                self.lessons.learn(self.lessons.conversions, codes[0], *around)
 
     def storage_of(self, tensor: torch.Tensor) -> Storage:
         """Return the storage that writes to a real or fake tensor go to."""
@@ -127,7 +145,9 @@ class Tracer(Recorder):
         ):
             refuse("the step uses sparse tensors", "Use dense ones: nn.Embedding(..., sparse=False).")
         if torch.Tag.data_dependent_output in op.tags:
-            return self._run_on_values(op, args, kwargs, BRANCH)
+            return self._run_on_values(op, args, kwargs, VALUE)
+        if self.memory.journals and schemas.written_arguments(op):
+            self._note_write(op, schemas.bind(op, args, kwargs))
         if torch.Tag.inplace_view in op.tags and args[0].requires_grad:
             # For fake tensors, autograd takes such a view again by its op, which now shows other elements.
             views = {key: each for key, each in self._fakes.items() if torch_private.is_view_of(each, args[0])}
@@ -144,6 +164,15 @@ class Tracer(Recorder):
         except torch_private.DynamicOutputShapeException:
             result = self._run_on_values(op, args, kwargs, SHAPE)
             return tree.map_leaves(self.lift, result, of=torch.Tensor, freeze=True)
+
+    def _note_write(self, op: Any, named: dict[str, Any]) -> None:
+        """Tell the journals of a write that changes more than a storage's value."""
+        written = tree.leaves([named[name] for name in schemas.written_arguments(op)], of=torch.Tensor)
+        is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tree.leaves(named, of=torch.Tensor))
+        for journal in self.memory.journals:
+            if not journal.born.issuperset(map(self.storage_of, written)):
+                journal.has_tracked_write |= is_tracked
+                journal.is_final |= torch.Tag.inplace_view in op.tags
 
     def _run_on_values(self, op: Any, args: Any, kwargs: Any, reason: Reason) -> Any:
         args, kwargs = tree.map_leaves(
@@ -171,5 +200,12 @@ class Tracer(Recorder):
     def _uniform(self, shape: tuple[int, ...], device: Any) -> torch.Tensor:
         with torch_private.without_modes():
             ordinal = self.ordinals.next()
-        key = self.graph.add(g.DRAW_KEY, (self.rng, ordinal), KEY)
+        graph, position = self.graph, self.draw_position
+        if ordinal not in self._draw_positions:
+            self._draw_positions[ordinal] = position
+            is_known = isinstance(position, int)
+            self.draw_position = (
+                position + 1 if is_known else graph.add(aten.add.Tensor, (position, 1), position.meta, {"alpha": 1})
+            )
+        key = graph.add(g.DRAW_KEY, (self.rng, self._draw_positions[ordinal]), KEY)
         return self.tensor(self.graph.add(g.UNIFORM, (key,), Meta(shape, torch.float32)), device)

@@ -12,6 +12,11 @@ from trainhlo.aten.source import Line
 from trainhlo.capture.trace.position import Position
 
 
+def is_cache(node: Node, changed: Collection[Node]) -> bool:
+    """Return whether a value is the same in every call, given the inputs that are not."""
+    return node.is_constant or not any(each in changed or each.target == g.CARRIED for each in g.ancestors([node]))
+
+
 class Read(NamedTuple):
     """One read of an earlier call's value."""
 
@@ -39,10 +44,8 @@ class EarlierValues:
     def read(self, node: Node, holder: Any) -> Node:
         """Return the node that the present call sees in place of `node`, which an earlier one left in `holder`."""
         graph = self._position.located_graph()
-        is_cache = node.is_constant or not any(
-            each in self._changed or each.target == g.CARRIED for each in g.ancestors([node])
-        )
-        if not is_cache and type(holder) is Storage and holder in self._gradients:
+        is_fixed = is_cache(node, self._changed)
+        if not is_fixed and type(holder) is Storage and holder in self._gradients:
             return graph.add(g.CARRIED, (node, "gradient"), node.meta)  # harmless if nothing comes of it
-        self.reads.append(Read(holder, node, is_cache, graph.origin.stack))
-        return node if is_cache else graph.add(g.CARRIED, (node, "value"), node.meta)
+        self.reads.append(Read(holder, node, is_fixed, graph.origin.stack))
+        return node if is_fixed else graph.add(g.CARRIED, (node, "value"), node.meta)

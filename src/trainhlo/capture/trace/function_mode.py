@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 from trainhlo.artifact import tree
 from trainhlo.aten import torch_private
 from trainhlo.aten.functionalize.recorder import unroll_foreach
-from trainhlo.aten.source import refuse
+from trainhlo.aten.source import refuse, written_by
 from trainhlo.capture.trace import traceable_forms
-from trainhlo.capture.trace.assumptions import BRANCH, PRINT
+from trainhlo.capture.trace.assumptions import PRINT, VALUE
 from trainhlo.capture.trace.dispatch_mode import Tracer
 from trainhlo.capture.trace.scalars import Number, item
 from trainhlo.eager.tensors import is_inexact
@@ -25,6 +27,17 @@ _ENTERED_MODULES = {"torch.nn.functional", "torch.autograd"}
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__reduce_ex__}
 _READS |= {Tensor.__float__, Tensor.__int__, Tensor.__index__}  # as by `torch.Tensor([x])`, which turns dispatch off
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, torch.scalar_tensor)
+_CONVERSIONS = (Tensor.__float__, Tensor.__int__)
+_TRUTHS = {Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero}
+_COMPARISONS = {
+    torch.equal: torch.eq,
+    Tensor.equal: torch.eq,
+    torch.allclose: torch.isclose,
+    Tensor.allclose: torch.isclose,
+}
+_BACKWARDS = (torch.autograd.backward, torch.autograd.grad)
+_GET_GRAD, _SET_GRAD = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[attr-defined,union-attr]
+_GET_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _PRINTS = {Tensor.__repr__, Tensor.__format__}
 
 
@@ -41,14 +54,18 @@ _FACTORS = {
 _CLAMPS = _spellings("clamp", "clamp_", "clip", "clip_")
 
 
+# `rewrite(run, function, args, kwargs)` gives NotImplemented for a call that is none of its business.
+Rewrite = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
 class FunctionMode(TorchFunctionMode):
     """A function mode, which sees each call of a torch function above autograd and rewrites those few."""
 
-    def __init__(self, tracer: Tracer, wrappers: Mapping[Any, Callable[..., Any]]) -> None:
+    def __init__(self, tracer: Tracer, wrappers: Mapping[Any, Callable[..., Any]], rewrites: Sequence[Rewrite]) -> None:
         """`wrappers` maps a torch function to a `wrapper(run, args, kwargs)` that is called in its place."""
         super().__init__()
         self.tracer = tracer
-        self._wrappers = wrappers
+        self._wrappers, self._rewrites = wrappers, rewrites
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and (handlers := [cls for cls in types if hasattr(cls, "stands_for")]):
@@ -56,24 +73,48 @@ class FunctionMode(TorchFunctionMode):
                 for cls in handlers:
                     if (result := cls.__torch_function__(function, types, args, kwargs or {})) is not NotImplemented:
                         return result
+        gradients = self.tracer.gradients
+        if gradients.has_joins and function == _GET_GRAD:
+            return gradients.read(args[0], sys._getframe(1))
+        if gradients.has_joins and function == _GET_REQUIRES_GRAD:
+            is_theirs = written_by(sys._getframe(1).f_code.co_filename) != "framework"
+            return gradients.requires_grad(args[0]) if is_theirs else args[0].requires_grad
         with self.tracer.position.in_function(getattr(function, "__name__", "")):
             if wrapper := self._wrappers.get(function):
                 return wrapper(lambda *a, **k: self._call(function, a, k), args, kwargs or {})
             return self._call(function, args, kwargs or {})
 
-    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], first_rewrite: int = 0) -> Any:
         tracer = self.tracer
+        for number, rewrite in enumerate(self._rewrites[first_rewrite:], first_rewrite + 1):
+            result = rewrite(lambda f, *a, n=number, **k: self._call(f, a, k, n), function, args, kwargs)
+            if result is not NotImplemented:
+                return result
         if form := traceable_forms.FUNCTIONS.get(function):
             return self._with_numbers(form, args, kwargs)
-        if function in (Tensor.backward, torch.autograd.backward):
-            tracer.choices.before_backward(tree.leaves(args[0], of=Tensor))
+        if function in _BACKWARDS:
+            return self._differentiate(function, args, kwargs)
         if function is Tensor.backward or getattr(function, "__globals__", {}).get("__name__") in _ENTERED_MODULES:
             with self:
                 return torch_private.past_torch_function(function)(*args, **kwargs)
         if function is Tensor.item and args[0].numel() == 1:
             return item(tracer, args[0])
+        if function in _TRUTHS and args[0].numel() == 1:
+            return tracer.assumptions.truth(tracer.node(args[0]))
+        if function in _COMPARISONS and not all(
+            tracer.assumptions.is_fixed(tracer.node(x)) for x in tree.leaves(args, of=Tensor)
+        ):
+            fits = _COMPARISONS[function] is torch.isclose or args[0].shape == args[1].shape
+            return fits and tracer.decisions.truth(tracer.node(_COMPARISONS[function](*args, **kwargs).all()))
+        if function == _SET_GRAD:
+            tracer.gradients.note_assignment(args[0])
+        if function in (Tensor.register_hook, Tensor.retain_grad):
+            tracer.gradients.note_hook(args[0])
+            tracer.memory.note_final()
+        if function in _CONVERSIONS:
+            tracer.before_conversion(tracer.node(args[0]))
         if function in _READS or function in _PRINTS:
-            value = tracer.assumptions.value(tracer.node(args[0]), PRINT if function in _PRINTS else BRANCH)
+            value = tracer.assumptions.value(tracer.node(args[0]), PRINT if function in _PRINTS else VALUE)
             with torch_private.without_modes():
                 value = value.clone()
                 result = function(value, *args[1:], **kwargs)
@@ -103,6 +144,18 @@ class FunctionMode(TorchFunctionMode):
             with sdpa_kernel(SDPBackend.MATH):
                 return self._with_numbers(function, args, kwargs)
         return self._with_numbers(function, args, kwargs)
+
+    def _differentiate(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        gradients, roots = self.tracer.gradients, tree.leaves(args[0], of=Tensor)
+        self.tracer.memory.note_final()
+        with contextlib.ExitStack() as stack:
+            if gradients.has_joins:
+                if kwargs.get("allow_unused") and not kwargs.get("materialize_grads"):
+                    gradients.check_always_reached(roots)
+                inputs = tree.leaves(kwargs.get("inputs"), of=Tensor)
+                stack.enter_context(gradients.differentiating(roots, inputs, function is torch.autograd.backward))
+            with self:
+                return torch_private.past_torch_function(function)(*args, **kwargs)
 
     def _with_numbers(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a function with tensors for `Number`s, and without `alpha=`, which must be concrete."""

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from trainhlo.aten import per_thread, torch_private
 from trainhlo.aten.per_thread import Replacement
-from trainhlo.capture.trace import eager_paths, scalars
+from trainhlo.capture.trace import eager_paths, stand_ins
 from trainhlo.eager.backends import plain_kernels
 from trainhlo.eager.heap_walk import HeapWalk
 from trainhlo.eager.snapshot import keep_names
@@ -24,6 +24,7 @@ from trainhlo.eager.snapshot import keep_names
 
 def prepare(optimizer: Optimizer) -> None:
     """Switch an optimizer to its per-tensor form, which does the same arithmetic. The snapshot undoes this."""
+    torch_private.unscale_outside(optimizer)
     branches_on_step = isinstance(optimizer, (torch.optim.RAdam, torch.optim.ASGD))
     for group in optimizer.param_groups:
         for option, value in (("foreach", False), ("fused", False), ("capturable", branches_on_step)):
@@ -51,7 +52,7 @@ def applied(
     A replacement also goes into the globals of the user's modules and of the optimizers' modules, where
     `from math import sqrt` has copied the original and where built-ins can be shadowed.
     """
-    replacements = [(math, name, function) for name, function in scalars.MATH.items()] + guarded
+    replacements = [(math, name, function) for name, function in stand_ins.MATH.items()] + guarded
     by_original = {id(getattr(module, name)): function for module, name, function in replacements}
     methods = (each for optimizer in optimizers for cls in type(optimizer).__mro__ for each in vars(cls).values())
     homes = (inspect.unwrap(method).__globals__ for method in methods if inspect.isfunction(method))
@@ -70,8 +71,6 @@ def applied(
                 name: by_original[id(each)] for name, each in list(namespace.items()) if id(each) in by_original
             }
             define(namespace, imported | {name: each for name, each in builtins.items() if name not in namespace})
-        # BatchNorm with momentum=None calls float() on its counter.
-        define(vars(torch.nn.modules.batchnorm), {"float": lambda count: count.item() * 1.0})
         for namespace, name in torch_private.branching_updates():
             define(namespace, {name: functools.partial(_as_if_compiled, namespace[name])})
         stack.enter_context(
@@ -85,6 +84,7 @@ def applied(
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", ".*constructed with capturable=True")
+        warnings.filterwarnings("ignore", ".*`lr_scheduler.step")  # on a path that skips the optimizer's first step
         stack.callback(torch.clear_autocast_cache)
         yield
 

@@ -26,6 +26,7 @@ class Position:
 
     def begin_call(self) -> None:
         self.call_number += 1
+        self._optimizers.clear()  # an exception may have ended the last call inside one
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:

@@ -52,13 +52,16 @@ class RealTensors:
             self._snapshot.add_leaf(tensor)
         return self.stand_in(tensor).fake
 
-    def stand_in(self, tensor: torch.Tensor) -> StandIn:
-        """Return a tensor's stand-in. It starts as an input of the graph or, if the step made it, as a constant."""
+    def stand_in(self, tensor: torch.Tensor, variable: str | None = None) -> StandIn:
+        """Return a tensor's stand-in. It starts as an input of the graph or, if the step made it, as a constant.
+
+        A `variable` that the step rebinds has one of its own, whatever else holds the same tensor at export.
+        """
         if problem := unusable(tensor):
             refuse(f"the step uses {problem[0]}", problem[1])
-        key, graph = identity(tensor), self._memory.graph
+        key, graph = variable or identity(tensor), self._memory.graph
         if key not in self.stand_ins:
-            path = self._paths.get(key)
+            path = variable or self._paths.get(key)
             if key in self._gradients:
                 start = graph.full(0, Meta.of(tensor))
                 if tensor.any():
@@ -72,7 +75,7 @@ class RealTensors:
                 fake = torch_private.fake_contiguous(self._fake_mode, *Meta.of(tensor), tensor.device)
             else:
                 fake = torch_private.fake_strided(self._fake_mode, tensor)
-            self._memory.allocate(fake, start)
+            self._memory.allocate(fake, start, is_old=True)
             self.stand_ins[key] = StandIn(tensor, fake, self._memory.storage(fake), start, path, key in self._gradients)
         return self.stand_ins[key]
 

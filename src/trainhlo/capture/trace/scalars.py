@@ -1,21 +1,26 @@
-"""Traces Python numbers that are known only when the program runs: hyper-parameters and the results of `item()`."""
+"""Traces Python numbers that are known only when the program runs: hyper-parameters, counters, results of `item()`."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import math
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from trainhlo.artifact import tree
 from trainhlo.aten import torch_private
-from trainhlo.aten.graph import INPUT, Meta, Node, SymbolicNumber
-from trainhlo.capture.trace.assumptions import BRANCH, PRINT, Reason
+from trainhlo.aten.graph import INPUT, Graph, Meta, Node, SymbolicNumber
+from trainhlo.capture.decisions.lookups import searched_keys
+from trainhlo.capture.trace.assumptions import PRINT, VALUE, Reason
 from trainhlo.capture.trace.dispatch_mode import Tracer
+from trainhlo.eager.variables import is_number
 
 aten = torch.ops.aten
 
@@ -28,34 +33,63 @@ def _kind(number: Any) -> torch.dtype:
     return torch.int64 if isinstance(number, numbers.Integral) else torch.float32
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real)
+def _from_numpy(number: Any) -> Any:
+    return number.item() if isinstance(number, np.generic) else number
 
 
-def _apply(op: Any, python: Callable[..., Any], *operands: Any, gives: str = "same", **kwargs: Any) -> Any:
-    """Record `op` on numbers; `python` is the same function for plain ones. `gives` is "same", "float" or "bool"."""
-    if not all(map(_is_number, operands)):
-        return NotImplemented
-    operands = tuple(each.item() if isinstance(each, np.generic) else each for each in operands)
-    tracer = next(each.tracer for each in operands if type(each) is Number)
-    kinds = {_kind(each) for each in operands}
-    is_float = gives == "float" or torch.float32 in kinds
-    is_double = any(each.is_double for each in operands if type(each) is Number)
-    is_wide = torch.float64 in kinds or (is_float and is_double)
-    dtype = torch.float64 if is_wide else torch.float32 if is_float else torch.int64
-    graph = tracer.position.located_graph()
-    nodes = tuple(
-        graph.cast(each.node, dtype) if type(each) is Number else graph.full(each, Meta((), dtype)) for each in operands
+def _common_dtype(operands: Sequence[Any], is_double: bool, is_float: bool = False) -> torch.dtype:
+    kinds = set(map(_kind, operands))
+    is_float |= torch.float32 in kinds
+    return (
+        torch.float64
+        if torch.float64 in kinds or (is_float and is_double)
+        else torch.float32
+        if is_float
+        else torch.int64
     )
+
+
+def _node(graph: Graph, number: Any, dtype: torch.dtype) -> Node:
+    return graph.cast(number.node, dtype) if type(number) is Number else graph.full(number, Meta((), dtype))
+
+
+def apply(op: Any, python: Callable[..., Any], *operands: Any, gives: str = "same", **kwargs: Any) -> Any:
+    """Record `op` on numbers; `python` is the same function for plain ones. `gives` is "same", "float" or "bool"."""
+    if not all(isinstance(each, (numbers.Real, np.bool_)) for each in operands):
+        return NotImplemented
+    operands = tuple(map(_from_numpy, operands))
+    tracer = next(each.tracer for each in operands if type(each) is Number)
+    is_double = any(each.is_double for each in operands if type(each) is Number)
+    dtype = _common_dtype(operands, is_double, gives == "float")
+    graph = tracer.position.located_graph()
+    nodes = tuple(_node(graph, each, dtype) for each in operands)
     known = [each.known if type(each) is Number else each for each in operands]
     node = graph.add(op, nodes, Meta((), torch.bool if gives == "bool" else dtype), kwargs)
     return Number(tracer, node, None if None in known else python(*known), is_double)
 
 
+def _bitwise(op: Any, python: Callable[..., Any]) -> Callable[..., Any]:
+    def combine(self: Number, other: Any) -> Any:
+        result = apply(op, python, self, other)
+        return result != 0 if isinstance(self, bool) and isinstance(other, bool) else result
+
+    return combine
+
+
+def _rounding(op: Any, python: Callable[..., Any]) -> Callable[..., Any]:
+    def to_integer(self: Number) -> Any:
+        if self.is_fixed:
+            return python(self.value())
+        rounded = apply(op, python, self) if isinstance(self, float) else self
+        return Number(self.tracer, self.tracer.graph.cast(rounded.node, torch.int64), None, self.is_double)
+
+    return to_integer
+
+
 def _binary(op: Any, python: Callable[..., Any], **options: Any) -> tuple[Any, Any]:
     return (
-        lambda self, other: _apply(op, python, self, other, **options),
-        lambda self, other: _apply(op, python, other, self, **options),
+        lambda self, other: apply(op, python, self, other, **options),
+        lambda self, other: apply(op, python, other, self, **options),
     )
 
 
@@ -65,7 +99,7 @@ def _comparison(op: Any, python: Callable[..., Any]) -> Any:
         asks_if_on = python in (operator.eq, operator.ne, operator.gt, operator.le)
         if asks_if_on and type(other) in (int, float) and other == 0 and self.assume_nonzero():
             return python(self.known, 0)
-        return _apply(op, python, self, other, gives="bool")
+        return apply(op, python, self, other, gives="bool")
 
     return compare
 
@@ -73,11 +107,10 @@ def _comparison(op: Any, python: Callable[..., Any]) -> Any:
 class Number(SymbolicNumber):
     """A node that passes for a Python float, int or bool, so that optimizers can run their ordinary code.
 
-    Arithmetic on it is recorded. Asking for its value pins the inputs behind it, or is refused.
+    Arithmetic on it is recorded. Asking for its value pins the inputs behind it, branches, or is refused.
     """
 
     shape = ()
-    __array_ufunc__ = None
 
     def __init__(self, tracer: Tracer, node: Node, known: float | None = None, is_double: bool = False) -> None:
         self.tracer, self.dtype = tracer, node.meta.dtype
@@ -106,7 +139,22 @@ class Number(SymbolicNumber):
         # Having this lets a Number through torch's argument parser, to `FunctionMode`.
         return NotImplemented
 
-    def value(self, reason: Reason = BRANCH) -> Any:
+    def __array_ufunc__(self, function: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        if method == "__call__" and not options and function.__name__ in _UFUNCS and all(map(is_number, operands)):
+            return _UFUNCS[function.__name__](*map(_from_numpy, operands))
+        return getattr(function, method)(*_values(operands), **options)
+
+    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        with contextlib.suppress(KeyError, TypeError):
+            if is_number(args[0]):
+                return _ARRAY_FUNCTIONS[function](*args, **kwargs)
+        return function(*_values(args), **_values(kwargs))
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.tracer.assumptions.is_fixed(self.node)
+
+    def value(self, reason: Reason = VALUE) -> Any:
         """Return the plain number at export, which pins the inputs that it is computed from."""
         found = self.tracer.assumptions.value(self.node, reason)
         with torch_private.without_modes():
@@ -116,7 +164,7 @@ class Number(SymbolicNumber):
         """Return whether this is a positive hyper-parameter. If so, the program assumes that it never becomes 0."""
         if self.known is None or self.known <= 0 or self.node.target != INPUT:
             return False
-        self.tracer.assumptions.assume_nonzero(self.node)
+        self.tracer.assumptions.nonzero.add(self.node)
         return True
 
     __add__, __radd__ = _binary(aten.add.Tensor, operator.add, alpha=1)
@@ -133,37 +181,56 @@ class Number(SymbolicNumber):
     __gt__ = _comparison(aten.gt.Tensor, operator.gt)
     __ge__ = _comparison(aten.ge.Tensor, operator.ge)
 
+    __and__ = __rand__ = _bitwise(aten.bitwise_and.Tensor, operator.and_)
+    __or__ = __ror__ = _bitwise(aten.bitwise_or.Tensor, operator.or_)
+    __xor__ = __rxor__ = _bitwise(aten.bitwise_xor.Tensor, operator.xor)
+    __floor__ = _rounding(aten.floor.default, math.floor)
+    __ceil__ = _rounding(aten.ceil.default, math.ceil)
+    __trunc__ = _rounding(aten.trunc.default, math.trunc)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
     def __pow__(self, exponent: Any) -> Any:
         if type(exponent) is float and exponent == 0.5:
-            return _apply(aten.sqrt.default, math.sqrt, self, gives="float")
+            return apply(aten.sqrt.default, math.sqrt, self, gives="float")
         stays_whole = type(exponent) is int and exponent >= 0
-        return _apply(aten.pow.Tensor_Tensor, operator.pow, self, exponent, gives="same" if stays_whole else "float")
+        return apply(aten.pow.Tensor_Tensor, operator.pow, self, exponent, gives="same" if stays_whole else "float")
 
     def __neg__(self) -> Any:
-        return _apply(aten.neg.default, operator.neg, self)
+        return apply(aten.neg.default, operator.neg, self)
 
     def __pos__(self) -> Any:
         return self
 
     def __abs__(self) -> Any:
-        return _apply(aten.abs.default, abs, self)
+        return apply(aten.abs.default, abs, self)
 
     def __bool__(self) -> bool:
-        return self.assume_nonzero() or bool(self.value())
+        if self.known is not None:
+            return self.assume_nonzero() or bool(self.value())
+        return self.tracer.assumptions.truth(self.node)
 
     def __float__(self) -> float:
+        self.tracer.before_conversion(self.node)
         return float(self.value())
 
     def __int__(self) -> int:
+        self.tracer.before_conversion(self.node)
         return int(self.value())
 
     def __index__(self) -> int:
         return operator.index(self.value())
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self.value(), digits)
+        if self.is_fixed:
+            return round(self.value(), digits)
+        nearest = _rounding(aten.round.default, round)
+        return nearest(self) if digits is None else nearest(self * 10**digits) / 10**digits
 
     def __hash__(self) -> int:
+        if not self.is_fixed and (keys := searched_keys()) is not None:
+            return hash(next((key for key in keys if self == key), None))
         return hash(self.value())
 
     def __copy__(self) -> Number:
@@ -179,6 +246,10 @@ class Number(SymbolicNumber):
 
     def __repr__(self) -> str:
         return format(self)
+
+
+def _values(nested: Any) -> Any:
+    return tree.map_leaves(lambda number: number.value(), nested, of=Number)
 
 
 def item(tracer: Tracer, tensor: torch.Tensor) -> Any:
@@ -206,47 +277,59 @@ def _is_count(node: Node) -> bool:
     return node.is_constant or node.target == INPUT
 
 
-def _when_recorded(
-    original: Any, recorded: Callable[..., Any], kinds: tuple[type, ...] = (Number,)
-) -> Callable[..., Any]:
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        if not kwargs and any(issubclass(type(arg), kinds) for arg in args):
-            result = recorded(*args)
-            if result is not NotImplemented:
-                return result
-        return original(*args, **kwargs)
-
-    return replacement
-
-
-def _extreme(tracer: Tracer, op: Any, python: Any) -> Callable[..., Any]:
-    def of_two(best: Any, other: Any) -> Any:
-        tensors = [each for each in (best, other) if isinstance(each, torch.Tensor)]
-        if tensors and all(each.numel() == 1 and each.is_floating_point() for each in tensors):
-            chosen = torch.where(other > best if python is max else other < best, other, best)
-            tracer.choices.mark(chosen)
-            return chosen
-        if not tensors and Number in (type(best), type(other)):
-            return _apply(op, python, best, other)
-        return python(best, other)
-
-    return _when_recorded(
-        python, lambda *args: functools.reduce(of_two, args) if args[1:] else NotImplemented, (Number, torch.Tensor)
-    )
+def select(tracer: Tracer, condition: Node, if_true: Any, if_false: Any) -> Number:
+    """Return one of two numbers, by a boolean scalar."""
+    graph, sides = tracer.position.located_graph(), [_from_numpy(each) for each in (if_true, if_false)]
+    traced = [each for each in sides if type(each) is Number]
+    is_double = not traced or any(each.is_double for each in traced)
+    dtype = torch.bool if set(map(_kind, sides)) == {torch.bool} else _common_dtype(sides, is_double)
+    return Number(tracer, graph.select(condition, *(_node(graph, each, dtype) for each in sides)), None, is_double)
 
 
 def _elementary(name: str) -> Callable[..., Any]:
-    original, op = getattr(math, name), getattr(aten, name).default
-    return _when_recorded(original, lambda x, *more: NotImplemented if more else _apply(op, original, x, gives="float"))
+    op, python = getattr(aten, name).default, getattr(math, name)
+    return lambda x, *more: NotImplemented if more else apply(op, python, x, gives="float")
 
 
-# C functions cannot be overloaded, so these stand in for them while a step is traced.
-MATH = {
-    name: _elementary(name) for name in ("sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "cos", "sin", "tanh")
+def _logarithm(x: Any, base: Any = None) -> Any:
+    return _elementary("log")(x) if base is None else math.log(x) / math.log(base)
+
+
+_ELEMENTARY = ("sqrt", "exp", "expm1", "log1p", "log2", "log10", "cos", "sin", "tan", "tanh", "atan", "erf")
+# Functions of `math` and NumPy by name, for arguments of which at least one is a `Number`.
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: _elementary(name) for name in _ELEMENTARY},
+    "log": _logarithm,
+    "pow": lambda base, exponent: (base * 1.0) ** exponent,
+    "fabs": lambda x: abs(x) * 1.0,
+    "isnan": lambda x: apply(aten.ne.Tensor, operator.ne, x, x, gives="bool"),
+    "isinf": lambda x: abs(x * 1.0) == math.inf,
+    "isfinite": lambda x: abs(x * 1.0) < math.inf,
 }
-MATH["pow"] = _when_recorded(math.pow, lambda base, exponent: (base * 1.0) ** exponent)
+_UFUNCS: dict[str, Callable[..., Any]] = FUNCTIONS | {
+    **{name: getattr(operator, short) for name, short in (("add", "add"), ("subtract", "sub"), ("multiply", "mul"))},
+    **{"divide": operator.truediv, "floor_divide": operator.floordiv, "remainder": operator.mod, "power": operator.pow},
+    **{"less": operator.lt, "less_equal": operator.le, "greater": operator.gt, "greater_equal": operator.ge},
+    **{"equal": operator.eq, "not_equal": operator.ne, "absolute": abs, "negative": operator.neg},
+    "arctan": FUNCTIONS["atan"],
+    "square": lambda x: x * x,
+    "floor": lambda x: math.floor(x) * 1.0,
+    "ceil": lambda x: math.ceil(x) * 1.0,
+    "rint": lambda x: round(x) * 1.0,
+    "minimum": functools.partial(apply, aten.minimum.default, min),
+    "maximum": functools.partial(apply, aten.maximum.default, max),
+}
 
 
-def extremes(tracer: Tracer) -> dict[str, Any]:
-    """Return the stand-ins for the built-in `min` and `max`, which would branch on a tensor or a `Number`."""
-    return {"min": _extreme(tracer, aten.minimum.default, min), "max": _extreme(tracer, aten.maximum.default, max)}
+def _clip(x: Any, a_min: Any, a_max: Any) -> Any:
+    x = x if a_min is None else np.maximum(x, a_min)
+    return x if a_max is None else np.minimum(x, a_max)
+
+
+def _interpolate(x: Any, xp: Sequence[float], fp: Sequence[float]) -> Any:
+    segments = zip(itertools.pairwise(xp), itertools.pairwise(fp), strict=True)
+    rises = ((high - low) * (_clip((x - a) / (b - a), 0, 1) if b > a else x >= a) for (a, b), (low, high) in segments)
+    return sum(rises, fp[0] * 1.0)
+
+
+_ARRAY_FUNCTIONS: dict[Any, Callable[..., Any]] = {np.clip: _clip, np.interp: _interpolate}

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainhlo.aten import torch_private
+
 
 def _gaussian_nll_loss(
     input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
@@ -54,10 +56,27 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     return (column == classes).long().masked_fill((column < 0) | (column >= num_classes), torch.iinfo(torch.int64).min)
 
 
+def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    for gradient in gradients:
+        found_inf.masked_fill_(gradient.isfinite().all().logical_not(), 1)
+        gradient.mul_(inverse_scale.reshape(()))
+
+
+def _move_scale(
+    scale: Tensor, streak: Tensor, found_inf: Tensor, growth: float, backoff: float, interval: int
+) -> Tensor:
+    overflowed, grown = found_inf.reshape(()) != 0, scale * growth
+    is_due = streak + 1 == interval
+    scale.copy_(torch.where(overflowed, scale * backoff, torch.where(is_due & grown.isfinite(), grown, scale)))
+    streak.copy_(torch.where(overflowed | is_due, 0, streak + 1))
+    return scale
+
+
 # Functions that read the data where they need not, and forms of them that do not. Called above autograd.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     F.gaussian_nll_loss: _gaussian_nll_loss,
     F.one_hot: _one_hot,
+    **dict(zip(torch_private.scaler_kernels(), (_unscale, _move_scale), strict=True)),
     torch.ctc_loss: _ctc_loss,
     torch.index_fill: _index_fill,
     Tensor.index_fill: _index_fill,

@@ -176,7 +176,7 @@ class Call:
             if self._nudges_batch:
                 nudges.nudge_batch(batch, seed, size)
             mode = nudges.OtherRounding(seed, size)
-            with contextlib.suppress(Exception):  # a step may check that its targets add up to 1
+            with contextlib.suppress(Exception, SystemExit):  # a step may check that its targets add up to 1
                 results = runner.run(batch, mode)
                 runner.is_half |= mode.saw_half_precision
                 self._saw_ties |= mode.saw_ties

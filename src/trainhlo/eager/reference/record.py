@@ -85,7 +85,7 @@ def in_eager(step: Step, copies: Tensors) -> Iterator[None]:
                 yield
         except Error:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             cause = f"the step fails in eager PyTorch on the example batch, with {type(error).__name__}: {error}"
             refuse(cause.rstrip(". \n"), "Make it run there first, on a real batch.", lines_of(error), error)
 
@@ -95,7 +95,7 @@ def _next_call(previous: Call, seed: int) -> Call:
     runner = previous.runner
     example = runner.step.args, runner.step.kwargs
     for batch in batches.made_up(example, seed):
-        with contextlib.suppress(Exception):  # we made the batch up, so the fault is ours
+        with contextlib.suppress(Exception, SystemExit):  # we made the batch up, so the fault is ours
             if (call := Call(runner, batch, previous.expected)).not_finite <= previous.not_finite:
                 return call
             call.start.put_back()
@@ -105,7 +105,7 @@ def _next_call(previous: Call, seed: int) -> Call:
 def _probe_call(previous: Call) -> Call:
     """Take a call in which each update and each weight decay stands clear of rounding, if eager bears that."""
     runner, call = previous.runner, previous
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception, SystemExit):
         for attempt in range(1, probe.MAX_ATTEMPTS + 1):
             call.finish()
             is_last = probe.raise_rates(runner.step, call.before, call.expected) or attempt == probe.MAX_ATTEMPTS

@@ -12,8 +12,8 @@ import torch
 
 from trainhlo.artifact.arrays import to_numpy
 from trainhlo.artifact.nesting import flatten
-from trainhlo.artifact.signature import Signature
-from trainhlo.artifact.state_names import RNG, STEPPED
+from trainhlo.artifact.signature import FAILED_CHECK, Signature
+from trainhlo.artifact.state_names import EXISTS, RNG, STEPPED
 from trainhlo.aten import draws, threefry
 from trainhlo.aten.convert import to_torch
 from trainhlo.eager import naming
@@ -38,6 +38,7 @@ class Runner:
         self.step, self.signature = step, signature
         # Copies: these may be the model's own tensors, which the calls change.
         self.initial = {name: plain(to_torch(value)).to("cpu", copy=True) for name, value in initial_state.items()}
+        self._may_vanish = {*step.entries(), *(name for name in self.initial if f"{name}.{EXISTS}" in self.initial)}
         self.calls_taken = 0
         self.is_half = False  # whether a call was seen to compute in half precision
 
@@ -57,17 +58,22 @@ class Runner:
         values = flatten(self.signature.nesting["outputs"], outputs, "outputs")
         for spec, value in zip(self.signature.outputs, values, strict=True):
             found[spec.name] = plain(to_torch(value)).to("cpu", getattr(torch, spec.dtype))
+        if self.signature.checks:
+            found[FAILED_CHECK.name] = torch.tensor(0, dtype=torch.int32)
         return found
 
     def state(self, calls: int) -> Tensors:
         """Return the state that the program would have after this many calls, as the step's objects hold it."""
-        entries, found = naming.entries(self.step.objects), {}
+        entries, found = self.step.entries(), {}
         flags = {f"{key}.{STEPPED}" for key in naming.optimizers(self.step.objects)}
         for name, initial in self.initial.items():
             if name in entries:
                 value = naming.as_tensor(entries[name], wide=True)
             elif name == RNG:
                 value = to_torch(self._rng(calls))
+            elif name.removesuffix(f".{EXISTS}") in self._may_vanish:
+                subject = name.removesuffix(f".{EXISTS}")
+                value = torch.zeros_like(initial) if subject == name else torch.tensor(subject in entries)
             else:  # a flag, a slot that does not exist yet, or a tensor that the step only reads
                 value = torch.tensor(calls > 0) if name in flags else initial
             if value.shape != initial.shape:

@@ -86,7 +86,7 @@ class DataParallel:
                 )
         state = [split(state_dimension(spec)) for spec in signature.state]
         inputs = [split(0 if self._is_batch(spec) else None) for spec in signature.inputs]
-        return Placement((*state, *inputs), (*state, *[split(None)] * len(signature.outputs)))
+        return Placement((*state, *inputs), (*state, *[split(None)] * (len(signature.results) - len(state))))
 
     def local_signature(self, signature: Signature) -> Signature:
         """Describe what one process passes to the step.

@@ -1,0 +1,242 @@
+"""Joins the traces of all paths and all stages into one graph that holds for every call.
+
+Traces are laid over each other from the results down. Where two stages differ only in constant values for the state that
+one lacks (Adam's zeros), those become the initial state. Otherwise flags in the state select between them.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from trainhlo.artifact.state_names import EXISTS, GRADIENT, HYPER_PARAMETER, SLOT, STEPPED
+from trainhlo.aten import graph as g
+from trainhlo.aten.evaluate import evaluate
+from trainhlo.aten.graph import Meta, Node
+from trainhlo.aten.source import refuse
+from trainhlo.capture.branches.overlay import Pair, merge, overlay
+from trainhlo.capture.composites.updates import Update, outline_updates
+from trainhlo.capture.decisions.fork import folded
+from trainhlo.capture.outputs import unify_outputs
+from trainhlo.capture.session import Session, Trace
+from trainhlo.capture.stages import Stage, Stages
+from trainhlo.capture.trace.inputs import StateInput
+
+aten = torch.ops.aten
+Row = list[Node]  # the new state, then the outputs, and then the number of the failed check if the step has checks
+
+
+class Flag(NamedTuple):
+    """A boolean of the state that says which stage a call begins in."""
+
+    name: str
+    owner: str | None
+    node: Node
+    result: Node
+    initial: bool
+
+
+class Joined(NamedTuple):
+    """A step whose graph holds for every call."""
+
+    initial: dict[StateInput, torch.Tensor]
+    flags: list[Flag]
+    results: Row  # its state is in the order of `initial`
+    outputs: Any  # with tensors on the meta device as leaves
+    checks: list[str]
+
+
+def join(session: Session, state: list[StateInput], stages: Stages) -> Joined:
+    """Join all traces. Refuses if they differ in more than what the state can tell."""
+    return _Join(session, state, stages).joined()
+
+
+class _Join:
+    """What joining needs to know of all stages at once."""
+
+    def __init__(self, session: Session, state: list[StateInput], stages: Stages) -> None:
+        self._session, self._graph, self._state, self._stages = session, session.graph, state, stages
+        traces = [trace for stage in stages.all for _, trace in stage.paths]
+        self._outputs = unify_outputs(self._graph, traces)
+        self._vanishing = {
+            p for each in stages.all for _, trace in each.paths for p in each.present - trace.state.keys()
+        }
+        self._lazy = [piece for piece in state if piece.initial is None or piece in self._vanishing]
+        self._checks = list(dict.fromkeys(check.message for stage in stages.all for check in stage.checks))
+        self._initial = {p: _filled(0, p.node.meta) if p.initial is None else p.initial for p in state}
+        for piece in state:
+            may_vanish = piece.entry.is_variable or piece.entry.kind == SLOT
+            if any(trace.state.get(piece, piece.node) is None for trace in traces) or (
+                piece in self._vanishing and not may_vanish
+            ):
+                refuse(
+                    f"the step removes {piece.name}, or gives it another shape or dtype",
+                    "State keeps its shape and dtype: allocate it whole before the export, and update it in place.",
+                )
+
+    def joined(self) -> Joined:
+        rows = {stage: self._row(stage) for stage in self._stages.all}
+        kinds = self._kinds(rows)
+        if (full := kinds.get(frozenset(self._lazy))) and (constants := self._constants(rows, full)) is not None:
+            self._initial |= {piece: _constant(value) for piece, value in constants.items() if piece.initial is None}
+            return self._finished([], rows[full], _updates(full))
+        if self._session.absent_gradients.has_made_slots:  # they exist in every call, so no flag could be right
+            self._session.tracer.gradients.give_up()
+        first, *_, last = self._stages.all
+        is_first_step = self._differ_in_first_step(list(kinds.values()), rows)
+        # Flags tell stages apart, so nothing else may: a further call must be like the last.
+        again = self._stages.traced_again(last)
+        unify_outputs(self._graph, [trace for stage in (*self._stages.all, again) for _, trace in stage.paths])
+        self._kinds({last: rows[last], again: self._row(again)})
+        if is_first_step and full:
+            return self._by_stepped(first, full, rows)
+        return self._by_exists()
+
+    def _row(self, stage: Stage, with_flags: bool = False) -> Row:
+        graph = self._graph
+
+        def of_path(trace: Trace) -> Row:
+            absent = {
+                p: graph.full(0, p.node.meta) if p in self._vanishing else p.node
+                for p in self._lazy
+                if p not in trace.state
+            }
+            flags = [graph.full(piece in trace.state, g.BOOLEAN) for piece in self._lazy] if with_flags else []
+            return [*flags, *(trace.state.get(p) or absent[p] for p in self._state), *trace.output_nodes]
+
+        row = folded([(answers, of_path(trace)) for answers, trace in stage.paths], self._either)
+        if self._checks:
+            failed = graph.full(0, Meta((), torch.int32))
+            for check in reversed(stage.checks):
+                failed = graph.select(
+                    check.fails, graph.full(self._checks.index(check.message) + 1, failed.meta), failed
+                )
+            row.append(failed)
+        return row
+
+    def _either(self, condition: Node, if_true: Row, if_false: Row) -> Row:
+        pairs = list(zip(if_false, if_true, strict=True))
+        if any(map(_updates, self._stages.all)):  # an update that is to be a composite must stay as it was traced
+            return [self._graph.select(condition, true, false) for false, true in pairs]
+        return merge(self._graph, pairs, lambda _: condition)
+
+    def _kinds(self, rows: dict[Stage, Row]) -> dict[frozenset[StateInput], Stage]:
+        """Return one stage for each set of state that exists. Stages with the same set must compute the same."""
+        kinds: dict[frozenset[StateInput], Stage] = {}
+        for stage, row in rows.items():
+            other = kinds.setdefault(stage.present.intersection(self._lazy), stage)
+            if parted := overlay(list(zip(rows[other], row, strict=True)))[1]:
+                self._refuse_difference(other, stage, parted[0])
+        return kinds
+
+    def _constants(self, rows: dict[Stage, Row], full: Stage) -> dict[StateInput, Node] | None:
+        """Return the values with which the stage that has all the state does what the others do, if there are any."""
+        graph, constants = self._graph, {piece: self._graph.full(0, piece.node.meta) for piece in self._vanishing}
+        for stage, row in rows.items():
+            lacking = {piece.node: piece for piece in self._lazy if piece not in stage.present}
+            # To add to a gradient of zeros is to have had none.
+            gradients = {node: piece for node, piece in lacking.items() if piece.name.endswith(f".{GRADIENT}")}
+            nodes = g.ancestors(rows[full]) if gradients else []
+            sums = [
+                node
+                for node in nodes
+                if node.target is aten.add.Tensor and node.args[0] in gradients and node.origin.phase == "backward"
+            ]
+            constants |= {piece: graph.full(0, node.meta) for node, piece in gradients.items()}
+            full_row = graph.substitute(rows[full], {node: node.args[1] for node in sums}) if sums else rows[full]
+            for value, slot in overlay(list(zip(row, full_row, strict=True)))[1]:
+                if (
+                    slot not in lacking
+                    or not value.is_constant
+                    or constants.setdefault(lacking[slot], value) is not value
+                ):
+                    return None
+        return constants
+
+    def _differ_in_first_step(self, kinds: list[Stage], rows: dict[Stage, Row]) -> bool:
+        """Return whether all that tells stages apart is that the optimizers have taken their first step."""
+        first, new = kinds[0], {piece.node for piece in self._lazy}
+        is_optimizers = all(piece.entry.kind in (SLOT, HYPER_PARAMETER) for piece in self._lazy)
+        if len(kinds) != 2 or self._vanishing or not is_optimizers:
+            return False
+        if not all(piece in trace.state for _, trace in first.paths for piece in self._lazy):
+            return False
+        for pair in overlay(list(zip(rows[first], rows[kinds[1]], strict=True)))[1]:
+            if not (pair[1] in new or any(node.origin.phase == "optimizer" for node in pair)):
+                if self._session.tracer.decisions.conditions:
+                    return False
+                self._refuse_difference(first, kinds[1], pair)
+        return len(_updates(first)) == len(_updates(kinds[1]))
+
+    def _by_stepped(self, first: Stage, later: Stage, rows: dict[Stage, Row]) -> Joined:
+        """Select between a first step and the later ones, with a flag for each optimizer."""
+        graph, numbers, new = self._graph, self._session.state.constants, {piece.node: piece for piece in self._lazy}
+        self._initial |= {
+            piece: torch.tensor(numbers[piece.name], dtype=piece.node.meta.dtype)
+            for piece in self._lazy
+            if piece.name in numbers
+        }
+        keys = dict.fromkeys(piece.entry.owner for piece in self._lazy)
+        inputs = {key: graph.input((key, STEPPED), g.BOOLEAN) for key in keys}
+
+        def stepped(pair: Pair) -> Node:
+            key = next((node.origin.optimizer for node in pair if node.origin.optimizer), "")
+            return inputs.get(new[pair[1]].entry.owner if pair[1] in new else key) or next(iter(inputs.values()))
+
+        updates = [
+            other.with_nodes(merge(graph, list(zip(one.nodes, other.nodes, strict=True)), stepped))
+            for one, other in zip(_updates(first), _updates(later), strict=True)
+        ]
+        row = merge(graph, list(zip(rows[first], rows[later], strict=True)), stepped)
+        flags = [
+            Flag(f"{key}.{STEPPED}", key, node, graph.full(True, g.BOOLEAN), False) for key, node in inputs.items()
+        ]
+        return self._finished(flags, row, updates)
+
+    def _by_exists(self) -> Joined:
+        """Select among any stages, with a flag for each piece of state that does not always exist."""
+        graph, lazy = self._graph, self._lazy
+        rows = {stage: self._row(stage, with_flags=True) for stage in self._stages.all}
+        *others, last = kinds = list(self._kinds(rows).values())
+        inputs = {piece: graph.input((piece.name, EXISTS), g.BOOLEAN) for piece in lazy}
+        # One flag speaks for all that exist in the same stages.
+        witnesses = {tuple(piece in stage.present for stage in kinds): piece for piece in reversed(lazy)}.values()
+        row = rows[last]
+        for stage in reversed(others):
+            row = self._either(
+                graph.all_of((inputs[piece], piece in stage.present) for piece in witnesses), rows[stage], row
+            )
+        flags = [
+            Flag(f"{piece.name}.{EXISTS}", piece.entry.owner, inputs[piece], result, piece.initial is not None)
+            for piece, result in zip(lazy, row, strict=False)
+        ]
+        return self._finished(flags, row[len(lazy) :], [update for stage in kinds for update in _updates(stage)])
+
+    def _finished(self, flags: list[Flag], row: Row, updates: list[Update]) -> Joined:
+        labels = self._session.state.labels() | {flag.node: flag.name.rpartition(".")[2] for flag in flags}
+        return Joined(
+            self._initial, flags, outline_updates(self._graph, row, updates, labels), self._outputs, self._checks
+        )
+
+    def _refuse_difference(self, one: Stage, other: Stage, pair: Pair) -> NoReturn:
+        self._stages.lift_differences(one, other)
+        located = next((node for node in reversed(pair) if node.origin.stack and node.operands), pair[1])
+        refuse(
+            "two calls of the step compute different things here, so it depends on something outside its state and batch",
+            "If only the first call is special, take one eager step before the export. "
+            "Otherwise pass what changes as a tensor argument.",
+            located.origin.stack,
+        )
+
+
+def _updates(stage: Stage) -> list[Update]:
+    return [update for _, trace in stage.paths for update in trace.updates]
+
+
+def _filled(value: Any, meta: Meta) -> torch.Tensor:
+    return torch.full((), value, dtype=meta.dtype).expand(meta.shape)  # takes no memory
+
+
+def _constant(node: Node) -> torch.Tensor:
+    return _filled(node.args[1], node.meta) if node.target is aten.full.default else evaluate(node, {})

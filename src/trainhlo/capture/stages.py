@@ -1,0 +1,178 @@
+"""Traces a step from each *stage* that its Python objects can be in, and along each path through its branches.
+
+A stage is what exists when a call begins, apart from the values of the state. Most steps have two: before the first
+call, and after it, when the optimizer has its slots. A branch may add some: the update may be skipped at first.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field
+
+import torch
+
+from trainhlo.aten.functionalize.storage import Storage
+from trainhlo.aten.graph import Node
+from trainhlo.aten.source import refuse
+from trainhlo.capture.decisions.answers import Check
+from trainhlo.capture.decisions.fork import TOO_MANY, Answers, Fork
+from trainhlo.capture.decisions.lessons import Need
+from trainhlo.capture.guards.hidden_state import Held, HiddenStateGuard, held_values
+from trainhlo.capture.session import Session, Trace
+from trainhlo.capture.trace import patches
+from trainhlo.capture.trace.earlier_values import is_cache
+from trainhlo.capture.trace.inputs import StateInput
+from trainhlo.eager.heap_walk import HeapWalk
+from trainhlo.eager.snapshot import Snapshot
+from trainhlo.eager.variables import is_number
+
+MAX_STAGES = 16
+
+
+@dataclass(eq=False)
+class Stage:
+    """One stage, and the traces that begin in it."""
+
+    present: frozenset[StateInput]  # the state that exists
+    heap: HeapWalk
+    snapshot: Snapshot | None  # only for a step that may have to come back to it
+    held: Held = field(default_factory=dict)
+    gradients: dict[torch.Tensor, tuple[torch.Tensor, Storage, Node]] = field(default_factory=dict)  # by their leaves
+    idle_calls: int = 0  # how many calls in a row have led here without making or removing state
+    paths: list[tuple[Answers, Trace]] = field(default_factory=list)  # those that do not raise
+    checks: list[Check] = field(default_factory=list)
+
+
+class Stages:
+    """Finds and traces all stages, in its constructor."""
+
+    def __init__(self, session: Session, snapshot: Snapshot) -> None:
+        self._session, self._tracer = session, session.tracer
+        self._comes_back = Need.CALL_PATHS in self._tracer.lessons.needs or bool(session.step.variables)
+        self.changed: set[Node] = set()  # the inputs of the state that some call changes
+        self.varying: set[str] = set()  # the paths of the Python values that some call changes
+        self.all = [Stage(frozenset(session.state), session.heap, snapshot if self._comes_back else None)]
+        self._guards: list[HiddenStateGuard] = []
+        for stage in self.all:  # the list grows
+            self._trace(stage)
+        for guard in self._guards if self._comes_back else ():
+            guard.check_caches(self.changed)
+
+    def traced_again(self, stage: Stage) -> Stage:
+        """Return a second set of traces of the last stage that was traced."""
+        again = Stage(stage.present, stage.heap, stage.snapshot, stage.held, stage.gradients, stage.idle_calls)
+        self._trace(again)
+        return again
+
+    def lift_differences(self, one: Stage, other: Stage) -> None:
+        """Make state of what tells two stages apart, since the step computes different things in them."""
+        lifter = self._session.lifter
+        paths = [
+            path
+            for path, (summed_up, _) in one.heap.places.items()
+            if other.heap.places.get(path, (summed_up,))[0] != summed_up
+        ]
+        numbers = [path for path in paths if all(is_number(each.heap.places[path][1].value) for each in (one, other))]
+        lifter.lift(
+            [path for path in numbers if type(other.heap.places[path][1].value) in (bool, int, float)],
+            [one.heap, other.heap],
+        )
+        lifter.lift(
+            [
+                path
+                for path, (_, node) in other.held.items()
+                if one.held.get(path, (0, 0))[1] is not node and self._was_read(path)
+            ],
+            [other.heap],
+        )
+        lifter.lift_gradients(one.gradients.keys() ^ other.gradients.keys())
+
+    def _was_read(self, path: str) -> bool:
+        return any(path in guard.read_paths for guard in self._guards)
+
+    def _trace(self, stage: Stage) -> None:
+        session, fork, is_unfinished = self._session, Fork(), True
+        while is_unfinished:
+            self._enter(stage)
+            guard = HiddenStateGuard(session.step, self._tracer, session.lifter, stage.heap, stage.held)
+            rewound = {*session.state.lasting_storages(), *self._first_gradients(stage)}
+            varies = {*self.changed, *session.batch, self._tracer.rng}
+            is_first = not self._tracer.position.call_number
+            with contextlib.nullcontext() if is_first else guard.watching(varies, rewound, session.heap):
+                trace = session.trace(fork, stage.present)
+            stage.checks += self._tracer.decisions.checks
+            answers, is_unfinished = fork.finish_run()
+            self._guards.append(guard)
+            if trace is not None:
+                stage.paths.append((answers, trace))
+                self.changed |= {piece.node for piece, node in trace.state.items() if node is not piece.node}
+                session.state.check_fixed(self.changed)
+                self._arrive(stage, frozenset(trace.state), guard)
+        if not stage.paths:
+            refuse(
+                "every path through the step raises",
+                "Make it run in eager PyTorch first.",
+                self._tracer.decisions.asked_at,
+            )
+
+    def _first_gradients(self, stage: Stage) -> dict[Storage, Node]:
+        stand_ins = self._tracer.real_tensors.stand_ins.values() if stage is self.all[0] else ()
+        return {each.storage: each.start for each in stand_ins if each.is_gradient}
+
+    def _enter(self, stage: Stage) -> None:
+        if stage.snapshot is not None:
+            stage.snapshot.put_back()
+            for optimizer in self._session.all_optimizers:
+                patches.prepare(optimizer)
+            for leaf in self._tracer.real_tensors.leaves.values() if stage is not self.all[0] else ():
+                leaf.grad = stage.gradients[leaf][0] if leaf in stage.gradients else None
+            saved = (*stage.held.values(), *(each[1:] for each in stage.gradients.values()))
+            for holder, node in (*saved, *self._first_gradients(stage).items()):
+                if isinstance(holder, Storage):
+                    holder.reset(node)
+        self._session.state.rewind(stage.present)
+
+    def _arrive(self, start: Stage, present: frozenset[StateInput], guard: HiddenStateGuard) -> None:
+        """Find the stage in which a call has ended, and add it if it is new."""
+        session, step = self._session, self._session.step
+        session.state.rewind(present)
+        heap = step.walk()
+        held = held_values(self._tracer, heap)
+        changes = [] if start is self.all[0] else guard.changes(heap, held)
+        idle_calls = start.idle_calls + 1 if present == start.present and start is not self.all[0] else 0
+        if start is not self.all[0] and not self._comes_back and present == start.present:
+            guard.refuse_changes(heap, changes, lambda: session.trace(Fork(), present))
+            return
+        stage = Stage(present, heap, None, held, self._gradients(), idle_calls)
+        for known in self.all[1:]:
+            if self._is_same(known, stage):
+                if not known.paths or known.gradients.keys() >= stage.gradients.keys():
+                    known.gradients = stage.gradients | known.gradients  # a gradient that some path leaves is there
+                    return
+                stage.gradients = known.gradients | stage.gradients
+        if changes and (idle_calls > 2 or len(self.all) == MAX_STAGES):
+            if present == start.present:
+                guard.refuse_changes(heap, changes, lambda: session.trace(Fork(), present))
+                return
+        if len(self.all) == MAX_STAGES:
+            refuse(
+                f"{TOO_MANY} {MAX_STAGES} combinations of the slots and variables that exist so far",
+                "Create them all before the export, for example with one eager step that takes every branch.",
+                self._tracer.decisions.asked_at,
+            )
+        self.varying |= {found.path for change in heap.changes(session.heap) for found in change if found}
+        stage.snapshot = Snapshot(step) if self._comes_back else None
+        self.all.append(stage)
+
+    def _gradients(self) -> dict[torch.Tensor, tuple[torch.Tensor, Storage, Node]]:
+        leaves = (leaf for leaf in self._tracer.real_tensors.leaves.values() if leaf.grad is not None)
+        storages = ((leaf, self._tracer.storage_of(leaf.grad)) for leaf in leaves)  # type: ignore[arg-type]
+        return {leaf: (leaf.grad, storage, storage.value) for leaf, storage in storages}  # type: ignore[misc]
+
+    def _is_same(self, one: Stage, other: Stage) -> bool:
+        if one.present != other.present or other.heap.changes(one.heap):
+            return False
+        varies = {*self.changed, *self._session.batch, self._tracer.rng}
+        pairs = ((node, other.held[path][1]) for path, (_, node) in one.held.items() if path in other.held)
+        # To read any other value would make it state, so only caches can tell stages apart.
+        return all(a is b or not (is_cache(a, varies) or is_cache(b, varies)) for a, b in pairs)
