@@ -78,22 +78,22 @@ def test_a_check_that_cannot_run_warns_and_does_not_refuse(monkeypatch):
 
 
 def test_independent_refusals_are_listed_together():
-    calls, total = [0], torch.zeros(())
+    calls, norm = [], nn.BatchNorm1d(3)
 
     def make_step(model, optimizer):
         def step(x, y):
-            x = x * 2 if x.sum() > 0 else x
-            calls[0] += 1
-            total.add_(1)
+            x = x * x.numpy().sum()
+            calls.append(1)
+            x = norm(x)
             return descend(model, optimizer, torch.special.bessel_j0(x), y)
 
         return step
 
     with pytest.raises(trainhlo.ExportError, match="3 more reasons") as caught:
         around(make_step).export()
-    for cause in ("torch.where", "calls.0 changes", "changes the tensor total", "special_bessel_j0"):
+    for cause in ("needs the value", "calls changes", "changes the tensor norm.", "special_bessel_j0"):
         assert cause in str(caught.value)
-    assert (calls, total) == ([0], 0)
+    assert (calls, norm.num_batches_tracked) == ([], 0)
 
 
 def test_an_unknown_cause_is_called_unknown_and_chained():
@@ -116,16 +116,7 @@ def test_collectives_are_refused_as_such(tmp_path, monkeypatch, wrapped):
         dist.destroy_process_group()
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_forward_mode_is_refused_as_such():
-    def make_step(model, optimizer):
-        return lambda x, y: descend(lambda x: torch.func.jvp(model, (x,), (x,))[1], optimizer, x, y)
-
-    with pytest.raises(trainhlo.ExportError, match="forward-mode differentiation"):
-        around(make_step).export()
-
-
-def test_an_optimizer_that_wraps_another_is_told_what_to_name():
+def test_the_slots_of_a_wrapped_optimizer_are_named_by_its_attribute_or_its_own_key():
     class Wrapper(torch.optim.Optimizer):
         def __init__(self, inner):
             super().__init__(inner.param_groups, {})
@@ -136,9 +127,9 @@ def test_an_optimizer_that_wraps_another_is_told_what_to_name():
 
     model = mlp()
     setup = supervised(model, Wrapper(torch.optim.SGD(model.parameters(), 0.1, 0.9)))
-    with pytest.raises(trainhlo.ExportError, match=r"(?s)wraps another optimizer \(SGD\).*optimizer\.inner"):
-        setup.export()
-    trainhlo.verify(setup.export(state=setup.objects | {"inner": setup.objects["optimizer"].inner}))
+    for key, state in (("optimizer.inner", {}), ("inner", {"inner": setup.objects["optimizer"].inner})):
+        trainhlo.verify(exported := setup.export(state=setup.objects | state))
+        assert f"{key}.state.0.bias.momentum_buffer" in exported.initial_state
 
 
 def test_a_subnormal_setting_is_refused():
@@ -171,7 +162,7 @@ def test_no_fake_tensor_is_left_in_a_cache_that_the_step_cannot_reach(is_refused
     ramp, log = namespace["ramp_of_three"], namespace["log"]
 
     def make_step(model, optimizer):
-        return lambda x, y: (log(x), descend(model, optimizer, x + ramp(), y, float(y.sum()) if is_refused else 1))
+        return lambda x, y: (log(x), descend(model, optimizer, x + ramp(), y, y.numpy().sum() if is_refused else 1))
 
     setup = around(make_step)
     if is_refused:

@@ -8,10 +8,8 @@ import itertools
 import queue
 import random
 import secrets
-import threading
 import time
 import uuid
-from dataclasses import dataclass
 from datetime import date
 
 import numpy as np
@@ -24,7 +22,6 @@ from torch import nn
 import trainhlo
 
 REFUSED = []
-CALLS = 0
 
 
 def refused(message):
@@ -35,63 +32,40 @@ def refused(message):
     return register
 
 
-@refused("step_scheduler")
-def scheduler(model, optimizer):
-    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 100)
+@refused("task changes")
+def string_that_alternates(model, optimizer):
+    task = "a"
 
     def step(x, y):
-        loss = descend(model, optimizer, x, y)
-        schedule.step()  # here
-        return loss
-
-    return step
-
-
-@refused("CALLS changes")
-def global_counter(model, optimizer):
-    def step(x, y):
-        global CALLS
-        CALLS += 1  # here
-        return descend(model, optimizer, x, y, 1.0 if CALLS < 50 else 0.1)
-
-    return step
-
-
-@refused("Counter.calls changes")
-def class_attribute(model, optimizer):
-    class Counter:
-        calls = 0
-
-        def __call__(self, x, y):
-            type(self).calls += 1  # here
-            return descend(model, optimizer, x, y, 1.0 if self.calls < 50 else 0.1)
-
-    return Counter()
-
-
-@refused("progress.calls changes")
-def counter_in_slots(model, optimizer):
-    @dataclass(slots=True)
-    class Progress:
-        calls: int = 0
-
-    progress = Progress()
-
-    def step(x, y):
-        progress.calls += 1  # here
+        nonlocal task
+        task = "b" if task == "a" else "a"  # here
         return descend(model, optimizer, x, y)
 
     return step
 
 
-@refused("model.0.calls changes")
-def counter_in_a_hook(model, optimizer):
-    def count(module, _):
-        module.calls += 1  # here
+@refused("two calls of the step compute different things")
+def special_first_call(model, optimizer):
+    phase = "first"
 
-    model[0].calls = 0
-    model[0].register_forward_pre_hook(count)
-    return lambda x, y: descend(model, optimizer, x, y)
+    def step(x, y):
+        nonlocal phase
+        x, phase = x * (2.0 if phase == "first" else 1.0), "later"  # here
+        return descend(model, optimizer, x, y)
+
+    return step
+
+
+@refused("an index into a list or an array")
+def count_as_a_position_in_an_array(model, optimizer):
+    rates, count = np.linspace(1, 0, 100), 0
+
+    def step(x, y):
+        nonlocal count
+        count += 1
+        return descend(model, optimizer, x, y, rates[count])  # here
+
+    return step
 
 
 @refused("history changes")
@@ -146,17 +120,6 @@ def open_file(model, optimizer):
     return lambda x, y: descend(model, optimizer, x, y, float(scales.readline()))  # here
 
 
-@refused("local.calls changes")
-def thread_local(model, optimizer):
-    local = threading.local()
-    local.calls = 0
-
-    def step(x, y):
-        local.calls += 1  # here
-
-    return step
-
-
 @refused("torch.where")
 def split_at_a_buffer_that_changes(model, optimizer):
     model.register_buffer("edges", torch.tensor([2]))
@@ -165,16 +128,6 @@ def split_at_a_buffer_that_changes(model, optimizer):
         head = x.tensor_split(model.edges)[0]  # here
         model.edges += 1
         return head.sum()
-
-    return step
-
-
-@refused("changes the tensor average")
-def data_of_an_undeclared_tensor(model, optimizer):
-    average = torch.ones(())
-
-    def step(x, y):
-        average.data = average + x.mean()  # here
 
     return step
 
@@ -269,47 +222,8 @@ def unknown_distribution(model, optimizer):
 
 
 @refused("torch.where")
-def branch_that_catches_the_refusal(model, optimizer):
-    def step(x, y):
-        try:
-            scale = 1.0 if y.sum() > 0 else 0.1  # here
-        except Exception:
-            scale = 1.0
-        return descend(model, optimizer, x, y, scale)
-
-    return step
-
-
-@refused("torch.where")
-def branch_on_item(model, optimizer):
-    return lambda x, y: descend(model, optimizer, x, y, 1.0 if y.sum().item() > 0 else 0.1)  # here
-
-
-@refused("torch.where")
-def branch_on_a_buffer_that_changes(model, optimizer):
-    model.register_buffer("calls", torch.tensor(0))
-
-    def step(x, y):
-        scale = 1.0 if model.calls < 50 else 0.1  # here
-        model.calls += 1
-        return descend(model, optimizer, x, y, scale)
-
-    return step
-
-
-@refused("torch.where")
 def branch_on_a_weight(model, optimizer):
     return lambda x, y: descend(model, optimizer, x, y, model[0].bias.tolist()[0])  # here
-
-
-@refused("torch.where")
-def branch_on_a_draw(model, optimizer):
-    return lambda x, y: descend(model, optimizer, x, y, 1.0 if torch.rand(()) < 0.5 else 0.1)  # here
-
-
-@refused(r"loss\.item\(\) in place of float")
-def float_of_the_loss(model, optimizer):
-    return lambda x, y: float(descend(model, optimizer, x, y))  # here
 
 
 @refused("print it in your loop")
@@ -320,53 +234,6 @@ def printing(model, optimizer):
 @refused("shape of a result")
 def unique(model, optimizer):
     return lambda x, y: descend(model, optimizer, x, y, x.unique().mean())  # here
-
-
-@refused("reads average")
-def rebound_variable(model, optimizer):
-    average = torch.ones(())
-
-    def step(x, y):
-        nonlocal average
-        average = 0.5 * average + y.abs().mean()  # here
-        return descend(model, optimizer, x, y / average)
-
-    return step
-
-
-@refused("reads calls")
-def counter_in_a_constant_tensor(model, optimizer):
-    calls = None
-
-    def step(x, y):
-        nonlocal calls
-        calls = torch.zeros(()) if calls is None else calls + 1  # here
-        return descend(model, optimizer, x, y, 1.0 if calls < 50 else 0.1)
-
-    return step
-
-
-@refused("reads model.hidden")
-def lazy_hidden_state(model, optimizer):
-    model.hidden = None
-
-    def step(x, y):
-        x = x if model.hidden is None else x + model.hidden  # here
-        model.hidden = x.detach()
-        return descend(model, optimizer, x, y)
-
-    return step
-
-
-@refused("reads total")
-def running_total(model, optimizer):
-    total = 0.0
-
-    def step(x, y):
-        nonlocal total
-        total += descend(model, optimizer, x, y).item()  # here
-
-    return step
 
 
 @refused("changes the tensor norm.num_batches_tracked")
@@ -383,15 +250,6 @@ def undeclared_optimizer(model, _):
         F.mse_loss(model(x), y).backward()
         other.step()  # here
         other.zero_grad()
-
-    return step
-
-
-@refused("zero_grad")
-def gradients_never_cleared(model, optimizer):
-    def step(x, y):
-        F.mse_loss(model(x), y).backward()  # here
-        optimizer.step()
 
     return step
 
@@ -445,12 +303,13 @@ def reference_to_a_rebound_buffer(model, optimizer):
     return step
 
 
-@refused("reads model.previous")
+@refused("bias and model.previous share memory|model.previous and model.0.bias share")
 def attribute_that_starts_as_an_alias(model, optimizer):
     model.previous = model[0].bias.detach()
 
     def step(x, y):
-        loss = descend(model, optimizer, x, y) + model.previous.sum()  # here
+        loss = F.mse_loss(model(x), y) + model.previous.sum()
+        model[0].bias.data.mul_(0.5)  # here
         model.previous = x.mean().expand(4).clone()
         return loss
 
@@ -460,31 +319,6 @@ def attribute_that_starts_as_an_alias(model, optimizer):
 @refused("address of a tensor")
 def raw_pointer(model, optimizer):
     return lambda x, y: model[0].weight.data_ptr()  # here
-
-
-@refused("bfloat16 autocast")
-def grad_scaler(model, optimizer):
-    scaler = torch.amp.GradScaler("cpu")
-
-    def step(x, y):
-        optimizer.zero_grad()
-        scaler.scale(F.mse_loss(model(x), y)).backward()
-        scaler.step(optimizer)  # here
-        scaler.update()
-
-    return step
-
-
-@refused("two calls of the step compute different things")
-def special_first_call(model, optimizer):
-    is_first = True
-
-    def step(x, y):
-        nonlocal is_first
-        x, is_first = x * (2.0 if is_first else 1.0), False  # here
-        return descend(model, optimizer, x, y)
-
-    return step
 
 
 @refused("RuntimeError")
@@ -506,7 +340,7 @@ def test_refusal_names_the_line_and_leaves_everything_as_it_was(make_step, messa
     assert setup.objects["optimizer"].state_dict() == groups
     assert all(p.grad is None for p in setup.objects["model"].parameters())
     assert torch.equal(torch.get_rng_state(), generators[0])
-    assert (random.getstate(), CALLS) == (generators[1], 0)
+    assert random.getstate() == generators[1]
 
 
 def test_state_that_changes_shape():
@@ -522,14 +356,11 @@ def test_state_that_changes_shape():
         around(make_step).export()
 
 
-def test_lbfgs_and_sparse_gradients():
+def test_lbfgs():
     model = mlp()
     optimizer = torch.optim.LBFGS(model.parameters())
     with pytest.raises(trainhlo.ExportError, match="LBFGS"):
         trainhlo.export(lambda x: optimizer.step(lambda: model(x).sum()), (torch.ones(3),))
-    table = nn.Embedding(4, 2, sparse=True)
-    with pytest.raises(trainhlo.ExportError, match="sparse=False"):
-        trainhlo.export(lambda ids: table(ids).sum().backward(), (torch.arange(2),))
 
 
 def opaque_op(name):

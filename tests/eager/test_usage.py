@@ -80,7 +80,7 @@ def test_what_another_thread_does_meanwhile_stays_done(in_step):
     trainhlo.verify(exported)
 
 
-def test_the_steps_own_changes_are_still_refused_and_undone_beside_another_thread(in_step):
+def test_the_steps_own_changes_are_still_noticed_and_undone_beside_another_thread(in_step):
     class Counting(Trainer):
         def step_fn(self, x, y):
             self.calls += 1
@@ -88,8 +88,7 @@ def test_the_steps_own_changes_are_still_refused_and_undone_beside_another_threa
             return super().step_fn(x, y)
 
     trainer = Counting(in_step(lambda: None), calls=0, task="main")
-    with pytest.raises(trainhlo.ExportError, match="calls changes"):
-        trainhlo.export(trainer.step_fn, BATCH)
+    assert "calls" in trainhlo.export(trainer.step_fn, BATCH).initial_state
     assert trainer.calls == 0 and not hasattr(trainer, "main_calls")
 
 
@@ -130,8 +129,7 @@ def test_a_data_set_is_walked_only_if_the_step_uses_it():
             return super().step_fn(x, y)
 
     reader = Reader(rows=[[0] for _ in range(2000)])
-    with pytest.raises(trainhlo.ExportError, match=r"rows\.0\.0 changes"):
-        trainhlo.export(reader.step_fn, BATCH)
+    assert "rows.0.0" in trainhlo.export(reader.step_fn, BATCH).initial_state
     assert reader.rows[0] == [0]
 
 

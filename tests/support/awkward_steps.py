@@ -249,7 +249,7 @@ def view_from_before_a_transpose_in_place(model):
     return loss_of
 
 
-@becomes("only one side")
+@becomes(RIGHT)
 def easier_head_with_momentum(model):
     model.extra = nn.ModuleList([nn.Linear(3, 2), nn.Linear(3, 2)])
 

@@ -28,6 +28,15 @@ __all__ = [
 ]
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_BACKWARD_ARGUMENTS = (
+    "roots",
+    "gradients",
+    "keep_graph",
+    "create_graph",
+    "inputs",
+    "allow_unreachable",
+    "accumulate_grad",
+)
 
 
 class PlainDispatchMode(TorchDispatchMode):
@@ -99,6 +108,12 @@ def make_real(fake: torch.Tensor, real: torch.Tensor, cls: type) -> None:
     fake.__class__, fake.__dict__ = cls, attributes
 
 
+def revived(tensor: Any) -> torch.Tensor:
+    """Return a tensor that was reached through a weak reference, and that only C++ may have held until now."""
+    tensor._fix_weakref()
+    return tensor
+
+
 def is_view_of(tensor: torch.Tensor, base: torch.Tensor) -> bool:
     return tensor._base is base
 
@@ -132,6 +147,42 @@ def unscale_outside(optimizer: Any) -> None:
 def scaler_kernels() -> tuple[Any, Any]:
     """Return the functions with which a `GradScaler` unscales gradients and moves its scale."""
     return torch._amp_foreach_non_finite_check_and_unscale_, torch._amp_update_scale_
+
+
+def around_backward(
+    context: Callable[[list[Any], list[Any], bool, bool], contextlib.AbstractContextManager[Any]],
+) -> tuple[Any, str, Any]:
+    """Return the replacement that runs each backward pass inside `context(roots, inputs, may_be_unused, accumulates)`.
+
+    A function mode does not see `torch.autograd.backward`.
+    """
+    engine: Any = torch.autograd.Variable._execution_engine
+
+    class Engine:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(engine, name)
+
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            given = dict(zip(_BACKWARD_ARGUMENTS, args, strict=False)) | kwargs
+            with context(list(args[0]), list(given["inputs"]), given["allow_unreachable"], given["accumulate_grad"]):
+                return engine.run_backward(*args, **kwargs)
+
+    return torch.autograd.Variable, "_execution_engine", Engine()
+
+
+def packing_functions() -> tuple[Any, Any]:
+    """Return the functions behind `pack_padded_sequence` and `pad_packed_sequence`."""
+    return torch._pack_padded_sequence, torch._pad_packed_sequence
+
+
+def sparse_adam_home() -> tuple[Any, str]:
+    """Return the module and the name of the function that does the arithmetic of `SparseAdam`."""
+    return sys.modules["torch.optim._functional"], "sparse_adam"
+
+
+def is_in_custom_function() -> bool:
+    """Return whether the `forward` of a `torch.autograd.Function` is running."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def schema(op: Any) -> Any:
@@ -206,8 +257,3 @@ def as_if_unwatched(pack: Callable[..., Any]) -> list[tuple[Any, str, Any]]:
         (torch, "_nested_tensor_from_mask_left_aligned", lambda *_: True),
         (torch, "_nested_tensor_from_mask", pack),
     ]
-
-
-def is_forward_mode_on() -> bool:
-    """Return whether forward-mode differentiation is running, as inside `torch.func.jvp`."""
-    return torch.autograd.forward_ad._current_level >= 0

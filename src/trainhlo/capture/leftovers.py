@@ -42,9 +42,9 @@ class Leftovers:
     def _replace_survivors(self) -> None:
         if not self.fakes or (memory := self.memory) is None:
             return
-        if not all(memory.storage(fake).value.is_constant for fake in filter(memory.knows, self.fakes.values())):
+        if not all(memory.storage(fake).value.is_constant for fake in self._survivors(memory)):
             gc.collect()  # slow, but quicker than computing what only garbage holds
-        fakes = list(filter(memory.knows, self.fakes.values()))
+        fakes = self._survivors(memory)
         self.fakes.clear()
         with torch_private.without_modes(), torch.no_grad():
             nodes = [memory.read_as_left(fake) for fake in fakes]
@@ -52,6 +52,9 @@ class Leftovers:
                 real = torch.empty_like(value, device=torch_private.fake_device(fake)).copy_(value)
                 with contextlib.suppress(RuntimeError):  # autograd still refers to it, which is no reason to refuse
                     torch_private.make_real(fake, real, getattr(type(fake), "stands_for", torch.Tensor))
+
+    def _survivors(self, memory: Memory) -> list[torch.Tensor]:
+        return list(filter(memory.knows, map(torch_private.revived, self.fakes.values())))
 
     def _values(self, nodes: list[g.Node]) -> list[torch.Tensor]:
         try:

@@ -12,26 +12,32 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from trainhlo.artifact import tree
-from trainhlo.aten import draws, threefry
+from trainhlo.aten import draws, threefry, torch_private
 from trainhlo.aten.convert import to_torch
 from trainhlo.aten.graph import Meta, Node
 from trainhlo.aten.source import RefusalScope, lines_of, refuse
+from trainhlo.capture.branches import cond
 from trainhlo.capture.branches.absent_gradients import AbsentGradients
 from trainhlo.capture.branches.statements import Statements
 from trainhlo.capture.composites.regions import Regions
 from trainhlo.capture.composites.updates import Update
 from trainhlo.capture.decisions.fork import Fork
-from trainhlo.capture.decisions.lessons import Lessons
+from trainhlo.capture.decisions.lessons import Lessons, Need
 from trainhlo.capture.guards import arguments, clock
 from trainhlo.capture.guards.aliasing import AliasingGuard
 from trainhlo.capture.guards.threads import ThreadGuard
 from trainhlo.capture.leftovers import Leftovers
 from trainhlo.capture.lifting import Lifter
 from trainhlo.capture.refusal import errors_as_refusals, is_raised_on_purpose
+from trainhlo.capture.shapes.packed import PackedSequences
+from trainhlo.capture.shapes.padding import Paddings
+from trainhlo.capture.shapes.selections import Selections, size_replacements
+from trainhlo.capture.shapes.slices import Slices
+from trainhlo.capture.shapes.sparse import Sparse
 from trainhlo.capture.state_inputs import StateInputs
 from trainhlo.capture.trace import eager_paths, patches, stand_ins
 from trainhlo.capture.trace.dispatch_mode import Tracer
-from trainhlo.capture.trace.function_mode import FunctionMode
+from trainhlo.capture.trace.function_mode import FunctionMode, Rewrite
 from trainhlo.capture.trace.inputs import StateInput
 from trainhlo.eager import naming
 from trainhlo.eager.snapshot import Snapshot
@@ -76,6 +82,13 @@ class Session:
         self.lifter = Lifter(step, self.heap, lessons)
         self.aliasing = AliasingGuard(step, self.heap, self.tracer, self.state, self.lifter)
         self.absent_gradients = AbsentGradients(step, self.tracer)
+        self._sparse, paddings = Sparse(self.tracer), Paddings(self.tracer)
+        self._rewrites: list[Rewrite] = [
+            self._sparse,
+            PackedSequences(paddings),
+            Selections(paddings),
+            Slices(self.tracer),
+        ]
         self._statements = Statements(step, self.tracer)
         self.threads = ThreadGuard(snapshot)
         self.overwrites: dict[int, set[int]] = {}  # see `arguments.overwrites`
@@ -131,7 +144,11 @@ class Session:
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
         position = self.tracer.position
-        guarded = clock.replacements(position) + self.threads.replacements()
+        guarded = clock.replacements(position) + self.threads.replacements() + self._sparse.replacements()
+        guarded.append(cond.replacement(self.step, self.tracer))
+        guarded.append(torch_private.around_backward(self.tracer.gradients.differentiating))
+        guarded += size_replacements() if Need.SIZES_IN_TUPLES in self.tracer.lessons.needs else []
+        self._sparse.begin_call()
         builtins = stand_ins.extremes(self.tracer) | {"next": clock.guarded_next(position, self.heap)}
         with (
             patches.applied(self.heap, self.all_optimizers, guarded, builtins),
@@ -140,7 +157,7 @@ class Session:
             register_optimizer_step_post_hook(self._after_update),
             position.in_step(),
             self.tracer,
-            FunctionMode(self.tracer, self.regions.wrappers, []),
+            FunctionMode(self.tracer, self.regions.wrappers, self._rewrites),
             self._statements.joining(),
         ):
             yield
@@ -150,16 +167,9 @@ class Session:
             return
         key = next((key for key, each in self.optimizers.items() if each is optimizer), None)
         key = key or next((key for key, each in self.optimizers.items() if each.state is optimizer.state), None)
-        if key is None and (found := next((each for each in self.heap.found if each.value is optimizer), None)):
-            name = type(optimizer).__name__
-            if wrapper := next((each for each in found.lineage() if each.path in self.optimizers), None):
-                refuse(
-                    f"{wrapper.path} ({type(wrapper.value).__name__}) wraps another optimizer ({name}), whose slots "
-                    "and hyper-parameters are not part of the state",
-                    f'Name that one too: trainhlo.export(..., state={{..., "inner": {found.path}}}).',
-                )
+        if key is None and any(each.value is optimizer for each in self.heap.found):
             refuse(
-                f"the step runs an optimizer ({name}) that is not part of the state",
+                f"the step runs an optimizer ({type(optimizer).__name__}) that is not part of the state",
                 'Name it: trainhlo.export(..., state={"model": model, "optimizer": optimizer}).',
             )
         self.has_updated = True

@@ -52,6 +52,7 @@ class Stages:
         self.changed: set[Node] = set()  # the inputs of the state that some call changes
         self.varying: set[str] = set()  # the paths of the Python values that some call changes
         self.all = [Stage(frozenset(session.state), session.heap, snapshot if self._comes_back else None)]
+        self._keeps_gradients = False  # whether a call leaves in `.grad` the tensor that it found there
         self._guards: list[HiddenStateGuard] = []
         for stage in self.all:  # the list grows
             self._trace(stage)
@@ -85,7 +86,8 @@ class Stages:
             ],
             [other.heap],
         )
-        lifter.lift_gradients(one.gradients.keys() ^ other.gradients.keys())
+        if self._keeps_gradients:
+            lifter.lift_gradients(leaf for stage in self.all for leaf in stage.gradients)
 
     def _was_read(self, path: str) -> bool:
         return any(path in guard.read_paths for guard in self._guards)
@@ -138,6 +140,7 @@ class Stages:
         session.state.rewind(present)
         heap = step.walk()
         held = held_values(self._tracer, heap)
+        self._keeps_gradients |= any(leaf.grad is gradient for leaf, (gradient, *_) in start.gradients.items())
         changes = [] if start is self.all[0] else guard.changes(heap, held)
         idle_calls = start.idle_calls + 1 if present == start.present and start is not self.all[0] else 0
         if start is not self.all[0] and not self._comes_back and present == start.present:
@@ -150,10 +153,9 @@ class Stages:
                     known.gradients = stage.gradients | known.gradients  # a gradient that some path leaves is there
                     return
                 stage.gradients = known.gradients | stage.gradients
-        if changes and (idle_calls > 2 or len(self.all) == MAX_STAGES):
-            if present == start.present:
-                guard.refuse_changes(heap, changes, lambda: session.trace(Fork(), present))
-                return
+        if changes and idle_calls > 2:  # a variable may take a call or two to settle, but this goes on
+            guard.refuse_changes(heap, changes, lambda: session.trace(Fork(), present))
+            return
         if len(self.all) == MAX_STAGES:
             refuse(
                 f"{TOO_MANY} {MAX_STAGES} combinations of the slots and variables that exist so far",

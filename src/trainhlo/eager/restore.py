@@ -14,9 +14,11 @@ from trainhlo.aten.convert import to_torch
 from trainhlo.eager import naming
 from trainhlo.eager.naming import Entry
 from trainhlo.eager.tensors import identity
+from trainhlo.eager.variables import variable_write
 from trainhlo.errors import ArgumentError, ExportError
 
 Write = Callable[[], Any]
+_COMPILED = "._orig_mod."
 
 
 def restore(state: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
@@ -24,36 +26,65 @@ def restore(state: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
 
     Args:
         state: What a compiled step or `load_state` returned.
-        objects: Modules, optimizers and tensors, under the keys of the export: `{"model": model}`.
+        objects: Modules, optimizers, tensors and other objects, under the keys of the export: `{"model": model}`. A
+            Python value that is state is written back if it lives on one of them, as `scheduler.last_epoch` does.
 
     Raises:
         ArgumentError: A key, a name or a shape does not fit. All is checked first, so nothing has changed then.
     """
     if not isinstance(state, Mapping) or not isinstance(objects, Mapping):
         raise ArgumentError('restore takes two dicts: restore(state, {"model": model, "optimizer": optimizer})')
+    given, objects = objects, naming.with_wrapped_optimizers(objects)
     try:
         entries = naming.entries(objects)
     except ExportError as error:
         raise ArgumentError(str(error)) from None
+    state, exists = _without_flags(_spelled_as(entries, state))
     owned: dict[str, dict[str, Any]] = {key: {} for key in objects}
     for name, value in state.items():
         if key := state_names.owner_of(name, objects):
             owned[key][name] = value
     writes: list[Write] = []
     for key, values in owned.items():
-        if not values and not _needs_nothing(key, objects[key], entries, state):
+        if not values and key in given and not _needs_nothing(key, objects[key], entries, state):
             known = ", ".join(dict.fromkeys(name.partition(".")[0] for name in state))
             raise ArgumentError(f"the state has nothing under {key!r}; use the keys of the export: {known}")
         if isinstance(objects[key], Optimizer):
             kinds = {name: state_names.kind_in_optimizer(name, key) for name in values}
             slots = {name: values.pop(name) for name, kind in kinds.items() if kind == state_names.SLOT}
             stepped = bool(to_torch(values.pop(f"{key}.{state_names.STEPPED}", True)))
-            writes += _slot_writes(key, objects[key], objects, slots, stepped)
-        writes += [_write(name, value, entries, objects[key]) for name, value in values.items()]
+            absent = [name for name in slots if exists.get(name) is False]
+            writes += [
+                functools.partial(entries[name].holder.pop, entries[name].key) for name in absent if name in entries
+            ]
+            writes += _slot_writes(
+                key, objects[key], objects, {k: v for k, v in slots.items() if k not in absent}, stepped
+            )
+        for name, value in values.items():
+            is_variable = name in exists or name not in entries
+            write = is_variable and variable_write(name, key, objects[key], to_torch(value), exists.get(name))
+            writes.append(write or _write(name, value, entries, objects[key]))
     _check_complete(entries, state, objects)
     with torch.no_grad():
         for write in writes:
             write()
+
+
+def _spelled_as(entries: dict[str, Entry], state: Mapping[str, Any]) -> dict[str, Any]:
+    """Rename a state so that it fits a model whether or not `torch.compile` has wrapped it or its parts."""
+    names = {name.replace(_COMPILED, "."): name for name in entries}
+    return {
+        name if name in entries else names.get(name.replace(_COMPILED, "."), name): value
+        for name, value in state.items()
+    }
+
+
+def _without_flags(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, bool]]:
+    """Take the flags `<name>.exists` out of a state, and return them by those names."""
+    flags = {name: f"{name}.{state_names.EXISTS}" for name in state if f"{name}.{state_names.EXISTS}" in state}
+    exists = {name: bool(to_torch(state[flag])) for name, flag in flags.items()}
+    dropped = set(flags.values())
+    return {name: value for name, value in state.items() if name not in dropped}, exists
 
 
 def _restored(entries: dict[str, Entry], state: Mapping[str, Any]) -> set[Any]:
@@ -66,6 +97,8 @@ def _needs_nothing(key: str, owner: Any, entries: dict[str, Entry], state: Mappi
     if isinstance(owner, Optimizer):
         return not state_names.optimizer_keys(state)
     own = [entry.get() for entry in entries.values() if entry.owner == key]
+    if not own and not isinstance(owner, torch.nn.Module):  # unless its numbers are there under another key
+        return not any(hasattr(owner, name.partition(".")[2]) for name in state)
     restored = _restored(entries, state)
     return all(isinstance(value, torch.Tensor) and identity(value) in restored for value in own)
 
@@ -123,10 +156,11 @@ def _slot_writes(
     key: str, optimizer: Optimizer, objects: Mapping[str, Any], slots: dict[str, Any], stepped: bool
 ) -> list[Write]:
     names = naming.parameter_names(optimizer, objects)
+    names = {key: name.replace(_COMPILED[1:], "") for key, name in names.items()}
     homes = {names[id(p)]: (p, group) for group in optimizer.param_groups for p in group["params"]}
     fresh: dict[Any, dict[str, Any]] = {}
     for name, value in slots.items():
-        parts = name.removeprefix(f"{key}.state.").split(".")
+        parts = name.replace(_COMPILED, ".").removeprefix(f"{key}.state.").split(".")
         cut = next((i for i in range(len(parts) - 1, 0, -1) if ".".join(parts[:i]) in homes), None)
         if cut is None:
             if parts[0] in optimizer.state or len(parts) == 1:  # state of the whole optimizer

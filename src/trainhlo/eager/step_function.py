@@ -41,6 +41,7 @@ class Step:
     carried: tuple[Any, ...] = ()
     carried_names: tuple[str, ...] = ()
     may_draw: bool = True  # until tracing has shown that it draws no random numbers
+    calls_cond: bool = False  # whether tracing has met `torch.cond`
     variables: dict[str, Variable] = field(default_factory=dict)  # by state name, as tracing finds them
 
     @classmethod

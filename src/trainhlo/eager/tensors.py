@@ -88,12 +88,14 @@ def norm(tensor: torch.Tensor) -> float:
 
 def is_sparse_constant(value: Any) -> bool:
     """Return whether a value is a sparse matrix that needs no gradient, such as a graph's edges."""
-    is_sparse = isinstance(value, torch.Tensor) and value.layout in (
+    if not isinstance(value, torch.Tensor) or value.layout not in (
         torch.sparse_coo,
         torch.sparse_csr,
         torch.sparse_csc,
-    )
-    return is_sparse and value.ndim == 2 and not value.dense_dim() and not value.requires_grad
+    ):
+        return False
+    with torch_private.without_modes():
+        return value.ndim == 2 and not value.dense_dim() and not value.requires_grad
 
 
 def unusable(tensor: torch.Tensor) -> tuple[str, str] | None:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from trainhlo.aten import torch_private
 from trainhlo.aten.graph import Meta, SymbolicNumber
+from trainhlo.eager.heap_links import CONTAINERS, UNSET, Link, Via
 from trainhlo.eager.places import Address
 
 # The dtypes that hold Python's numbers, each of which can stand for those before it.
@@ -48,3 +52,45 @@ class Variable:
 
     def __setitem__(self, _: Any, value: Any) -> None:
         self.address.set(value)
+
+
+def variable_write(
+    name: str, key: str, owner: Any, value: torch.Tensor, exists: bool | None
+) -> Callable[[], Any] | None:
+    """Return the function that gives the variable `name` its value on `owner`, or None if that has no such place.
+
+    `exists` is the variable's flag, if it has one.
+    """
+    address, rest = Address(owner, ()), name.removeprefix(f"{key}.").split(".")
+    while rest and (holder := address.get()) is not None and holder is not UNSET:
+        address = Address(owner, (*address.links, _link_to(holder, rest.pop(0))))
+    target, holder = address.get(), address.parent.get()
+    if isinstance(holder, torch.nn.Module):  # its layers and weights must be there already
+        parameters, buffers, children = torch_private.module_stores(holder)
+        label = address.links[-1].label
+        if label in parameters or label in children or (exists is None and (label in buffers or target is UNSET)):
+            return None
+    is_item = len(rest) == 1 and rest[0].isdecimal()  # of a tuple that is still None, as an LSTM's state may be
+    is_usual = target is None or target is UNSET or is_number(target) or isinstance(target, torch.Tensor)
+    if name == key or (rest and not is_item) or not is_usual or (isinstance(holder, torch.optim.Optimizer) and rest):
+        return None
+    if exists is False:
+        return lambda: address.set(None) if isinstance(target, torch.Tensor) else None
+    is_python = not value.ndim and value.dtype in NUMBER_DTYPES and not isinstance(target, torch.Tensor)
+    like = holder if isinstance(holder, torch.Tensor) else target
+    new = value.item() if is_python else value.to(like.device if isinstance(like, torch.Tensor) else None, copy=True)
+    if not is_item:
+        return functools.partial(address.set, new)
+
+    def set_item() -> None:
+        items = dict(enumerate(address.get() if type(address.get()) is tuple else ())) | {int(rest[0]): new}
+        address.set(tuple(map(items.get, range(max(items) + 1))))
+
+    return set_item
+
+
+def _link_to(holder: Any, label: str) -> Link:
+    if isinstance(holder, dict):
+        return Link(Via.ITEM, label, None, next((key for key in holder if str(key) == label), label))
+    is_item = isinstance(holder, CONTAINERS) and label.isdecimal()
+    return Link(Via.ITEM, label, None, int(label)) if is_item else Link(Via.ATTRIBUTE, label, None)

@@ -82,7 +82,7 @@ def take_first_step(step: Step) -> FirstStep:
             aliases=_aliases(entries, state),
             arg_names=step.arg_names,
             kinds=kinds,
-            owners={name: entries[name].owner for name in state if name != RNG},
+            owners={name: entries[name].owner or "" for name in state if name != RNG},
         )
         signature = replace(signature, constants={name: float(entries[name].get()) for name in sorted(fixed)})
         updates = tuple(_updates(step, {name: entries[name] for name in state if name != RNG}, gradients.stepped))

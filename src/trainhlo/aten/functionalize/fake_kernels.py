@@ -37,7 +37,8 @@ class FakeKernels:
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         written = schemas.written_arguments(op)
         in_place = written == ("self",) and schemas.returns_what_it_writes(op) and torch.Tag.inplace_view not in op.tags
-        if op.namespace != "aten" or op.is_view or (written and not in_place):
+        is_marked = op is aten._efficientzerotensor.default  # as a tangent of zero, which a layout does not show
+        if op.namespace != "aten" or op.is_view or is_marked or (written and not in_place):
             return self._run(op, args, kwargs)
         key = (op, torch.get_default_dtype(), fingerprint(args, kwargs, _Layout.of, torch.Tensor))
         if key in self._known:

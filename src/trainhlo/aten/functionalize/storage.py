@@ -94,7 +94,7 @@ class Memory:
         """Return the node that is a fake tensor's present value."""
         if self.accesses is not None:
             self.accesses.append((self.storage(fake), False))
-        return self._read(self.storage(fake), Geometry.of(fake))
+        return self.read_at(self.storage(fake), Geometry.of(fake))
 
     def read_as_left(self, fake: torch.Tensor) -> Node:
         """Return a fake tensor's value after tracing, when reads are no longer reported."""
@@ -109,10 +109,6 @@ class Memory:
         for journal in self.journals:
             journal.is_final = True
 
-    def value_of(self, storage: Storage) -> Node:
-        """Return the value of a storage's root, as a read sees it."""
-        return self._read(storage, storage.root)
-
     def write_at(self, storage: Storage, geometry: Geometry, value: Node) -> None:
         """Do what `write` does, for the tensor that has this geometry in a storage."""
         if self.accesses is not None:
@@ -125,7 +121,7 @@ class Memory:
             view, (geometry, steps) = geometry, self._parent(storage, geometry)
             if geometry.may_repeat():  # its other copies of an element would overwrite the new one
                 geometry, steps = storage.root, views.strided_steps(storage.root, view)
-            parents = [self._read(storage, geometry)]
+            parents = [self.read_at(storage, geometry)]
             for step in steps[:-1]:
                 parents.append(views.read(self.graph, parents[-1], step))
             for parent, step in zip(reversed(parents), reversed(steps), strict=True):
@@ -140,13 +136,13 @@ class Memory:
             storage.parents[geometry] = (storage.root, views.strided_steps(storage.root, geometry))
         return storage.parents[geometry]
 
-    def _read(self, storage: Storage, geometry: Geometry) -> Node:
+    def read_at(self, storage: Storage, geometry: Geometry) -> Node:
         if (on_read := storage.on_read) is not None:
             storage.on_read = None
             storage.values = {storage.root: on_read(storage)}
         if geometry not in storage.values:
             parent, steps = self._parent(storage, geometry)
-            value = self._read(storage, parent)
+            value = self.read_at(storage, parent)
             for step in steps:
                 value = views.read(self.graph, value, step)
             storage.values[geometry] = value
@@ -166,7 +162,7 @@ class Memory:
         if mine is None or mine[0][0].may_repeat():
             return {}
         return {
-            geometry: self._read(storage, geometry)
+            geometry: self.read_at(storage, geometry)
             for geometry in list(storage.parents)
             if (other := chunk(geometry)) and other[0] == mine[0] and (other[2] <= mine[1] or mine[2] <= other[1])
         }

@@ -95,7 +95,9 @@ class Effects:
 
         # Memory first, so that a tensor which is joined below shows what its own path wrote.
         for storage in dict.fromkeys(key for _, outcome in paths for key in outcome if isinstance(key, Storage)):
-            memory.write_at(storage, storage.root, joined(storage, functools.partial(memory.value_of, storage)))
+            memory.write_at(
+                storage, storage.root, joined(storage, functools.partial(memory.read_at, storage, storage.root))
+            )
         for key, (old, assign) in reversed(self._places.items()):
             if isinstance(key, str):
                 if key in self._statement.live:

@@ -88,7 +88,8 @@ class Joiner:
     def _gradient(self, condition: Node, first: Gradient, second: Gradient) -> Gradient:
         if first.tensor is second.tensor:
             return first
-        tensor = self._tensor(condition, *(0 if each.tensor is None else each.tensor for each in (first, second)), True)
+        one, other = (0 if each.tensor is None else each.tensor for each in (first, second))
+        tensor = self._tensor(condition, one, other, may_fill=True)
         return Gradient(tensor, presence.choice(condition, first.exists, second.exists))
 
     def _tensor(self, condition: Node, first: Any, second: Any, may_fill: bool = False) -> Tensor:
@@ -102,7 +103,11 @@ class Joiner:
         for each in tensors:
             is_plain_tensor = type(each) in (Tensor, torch.nn.Parameter, torch_private.FakeTensor)
             is_usual = is_plain_tensor and each.layout == torch.strided and not torch_private.is_wrapped(each)
-            if not is_usual or (Meta.of(each), each.device) != (Meta.of(like), like.device):
+            if (
+                not is_usual
+                or tracer.storage_of(each) in tracer.padded
+                or (Meta.of(each), each.device) != (Meta.of(like), like.device)
+            ):
                 raise Unjoinable
             if each.requires_grad and (each.is_leaf or Need.NO_GRADIENT_JOINS in tracer.lessons.needs):
                 raise Unjoinable

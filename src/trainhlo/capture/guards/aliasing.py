@@ -59,8 +59,7 @@ class AliasingGuard:
         for pair in _overlapping([each for each in lasting if each.storage.written_at or each.start in self._read]):
             if written_at := pair[0].storage.written_at or pair[1].storage.written_at:
                 note(
-                    f"{' and '.join(each.path or 'another tensor' for each in pair)} share memory, "
-                    "and the step writes to it",
+                    f"{' and '.join(self._name(each) for each in pair)} share memory, and the step writes to it",
                     "Keep one of them, and take the view inside the step; or clone() the other.",
                     written_at.stack,
                 )
@@ -71,6 +70,9 @@ class AliasingGuard:
                     "Store a clone(), or update it in place with copy_().",
                     storage.written_at.stack,
                 )
+
+    def _name(self, stand_in: StandIn) -> str:
+        return next((x.name for x in self._state if x.node is stand_in.start), stand_in.path or "another tensor")
 
     def _shared_and_used(self) -> dict[Storage, str]:
         """Return the storages of the pieces that were left in one. That is harmless if a call only replaces one."""

@@ -124,9 +124,9 @@ class Assumptions:
         if node.meta.dtype is torch.bool:
             return True, False
         for condition, answer in self._decisions.known().items():
-            if answer and condition.target is aten.eq.Tensor and condition.args[0] is node:
-                if (other := g.number_in(condition.args[1])) is not None:
-                    return (other,)
+            is_equal = answer and condition.target is aten.eq.Tensor and condition.args[0] is node
+            if is_equal and (other := g.number_in(condition.args[1])) is not None:
+                return (other,)
         is_remainder = getattr(node.target, "overloadpacket", None) is aten.remainder
         divisor = g.number_in(node.args[1]) if is_remainder and not node.meta.dtype.is_floating_point else None
         return range(divisor) if isinstance(divisor, int) and divisor <= _MAX_CASES else ()

@@ -13,6 +13,7 @@ from trainhlo.aten import draws, schemas, torch_private
 from trainhlo.aten import graph as g
 from trainhlo.aten.functionalize.recorder import Recorder
 from trainhlo.aten.functionalize.storage import Storage
+from trainhlo.aten.functionalize.views import Geometry
 from trainhlo.aten.graph import Graph, Meta
 from trainhlo.aten.source import is_ours, note, refuse, step_frames
 from trainhlo.capture.decisions.answers import Decisions
@@ -58,6 +59,13 @@ class Tracer(Recorder):
         self.real_tensors = RealTensors(snapshot, self.memory, self.fake_mode, self.assumptions)
         self.earlier_values = EarlierValues(self.position)
         self.gradients = Gradients(self, self.decisions)
+        # For `capture/shapes`: the views of each storage that holds a selection, and whether it is at work on them.
+        self.padded: dict[Storage, dict[Geometry, Any]] = {}
+        self.handles_padding = False
+        self.is_write_tracked = False  # whether autograd records the write that is being dispatched
+        # A branch looks at frames, and so leaves their variables to the garbage collector. That would strip a fake
+        # tensor of its attributes although autograd still needs it.
+        self._kept: list[torch.Tensor] = []
         self._usage, self._fakes = snapshot.heap.usage, fakes
         self._stale_views: MutableMapping[int, torch.Tensor] = weakref.WeakValueDictionary()
 
@@ -66,6 +74,8 @@ class Tracer(Recorder):
         self.gradients.begin_call()
         self.decisions.begin_call(fork)
         self.memory.journals.clear()
+        self.padded.clear()
+        self._kept.clear()
         self.ordinals = ordinals
         self.draw_position: Any = 0  # an int or a node: how many draws eager PyTorch has made when it comes here
         self._draw_positions: dict[int, Any] = {}  # by `ordinals`, which count the draws of both sides of a branch
@@ -75,6 +85,8 @@ class Tracer(Recorder):
         for each in result if isinstance(result, (tuple, list)) else (result,):
             if isinstance(each, torch_private.FakeTensor):
                 self._fakes[id(each)] = each
+                if self.lessons.statements or self.lessons.needs:
+                    self._kept.append(each)
         return result
 
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -96,6 +108,15 @@ class Tracer(Recorder):
             refuse("the step uses a fake tensor from another trace", "Export with real tensors.")
         return tensor
 
+    def node(self, tensor: torch.Tensor) -> g.Node:
+        if self.padded and not self.handles_padding:
+            self._refuse_padded(tensor)
+        return super().node(tensor)
+
+    def _refuse_padded(self, *tensors: torch.Tensor) -> None:
+        if any(self.storage_of(each) in self.padded for each in tensors):
+            refuse(*SHAPE)
+
     def lift(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.real_tensors.is_in_array(tensor):  # from_numpy shares the array's memory, so a write must be noticed
             return self.real_tensors.stand_in(tensor).fake.detach()
@@ -114,7 +135,8 @@ class Tracer(Recorder):
     def before_conversion(self, node: g.Node | None = None) -> None:
         """Trace again with stand-ins, if the step may be calling `float`, `int` or `len` on what varies."""
         if node is None or not self.assumptions.is_fixed(node):
-            codes = [frame.f_code for frame in step_frames() if not is_ours(frame.f_code.co_filename)]
+            frames = (each for each in step_frames() if each.f_code.co_name not in ("__len__", "handle_torch_function"))
+            codes = [frame.f_code for frame in frames if not is_ours(frame.f_code.co_filename)]
             # A function that is defined in the step gets its code from the one around it.
             around = (code for code in codes[1:] if codes[0].co_qualname.startswith(f"{code.co_qualname}."))
             if codes and not any(name.startswith("<trainhlo ") for name in codes[0].co_names):
@@ -133,8 +155,8 @@ class Tracer(Recorder):
                 "Export the step of one process, with the model inside DistributedDataParallel (model.module). "
                 "Then train it on several devices with compile(device=trainhlo.DataParallel()).",
             )
-        if torch_private.is_forward_mode_on():
-            self.position.forward_mode_at = self.graph.origin.stack
+        if self.padded and not self.handles_padding and torch_private.running_autograd_node() is None:
+            self._refuse_padded(*tree.leaves((args, kwargs), of=torch.Tensor))
         if torch_private.composite_kernel(op):
             return super().dispatch(op, args, kwargs)
         if draws.is_random(op, args, kwargs):
@@ -143,11 +165,11 @@ class Tracer(Recorder):
         if op.overloadpacket in _SPARSE or (
             op.namespace == "aten" and kwargs.get("layout") not in (None, torch.strided)
         ):
-            refuse("the step uses sparse tensors", "Use dense ones: nn.Embedding(..., sparse=False).")
+            refuse("the step uses sparse tensors", "Make them before the export, or use dense ones.")
         if torch.Tag.data_dependent_output in op.tags:
             return self._run_on_values(op, args, kwargs, VALUE)
-        if self.memory.journals and schemas.written_arguments(op):
-            self._note_write(op, schemas.bind(op, args, kwargs))
+        if schemas.written_arguments(op):
+            self._note_write(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags and args[0].requires_grad:
             # For fake tensors, autograd takes such a view again by its op, which now shows other elements.
             views = {key: each for key, each in self._fakes.items() if torch_private.is_view_of(each, args[0])}
@@ -165,13 +187,15 @@ class Tracer(Recorder):
             result = self._run_on_values(op, args, kwargs, SHAPE)
             return tree.map_leaves(self.lift, result, of=torch.Tensor, freeze=True)
 
-    def _note_write(self, op: Any, named: dict[str, Any]) -> None:
+    def _note_write(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Tell the journals of a write that changes more than a storage's value."""
-        written = tree.leaves([named[name] for name in schemas.written_arguments(op)], of=torch.Tensor)
-        is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tree.leaves(named, of=torch.Tensor))
+        tensors = tree.leaves((args, kwargs), of=torch.Tensor) if torch.is_grad_enabled() else []
+        self.is_write_tracked = any(each.requires_grad for each in tensors)
         for journal in self.memory.journals:
+            named = schemas.bind(op, args, kwargs)
+            written = tree.leaves([named[name] for name in schemas.written_arguments(op)], of=torch.Tensor)
             if not journal.born.issuperset(map(self.storage_of, written)):
-                journal.has_tracked_write |= is_tracked
+                journal.has_tracked_write |= self.is_write_tracked
                 journal.is_final |= torch.Tag.inplace_view in op.tags
 
     def _run_on_values(self, op: Any, args: Any, kwargs: Any, reason: Reason) -> Any:

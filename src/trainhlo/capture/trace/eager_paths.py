@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.backends import mha
 
+from trainhlo.artifact import tree
 from trainhlo.aten import per_thread, torch_private
+from trainhlo.aten.graph import SymbolicNumber
 from trainhlo.aten.per_thread import Replacement
 
 _AS_SUBCLASS = Tensor.as_subclass
@@ -40,6 +43,36 @@ def _fake_class(cls: Any) -> type:
 
     members = {"stands_for": cls, "__torch_function__": classmethod(torch_function), "__module__": cls.__module__}
     return type(cls.__name__, (cls, torch_private.FakeTensor), members)
+
+
+def laid_out_as_attention(result: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """Give the result of attention the strides that eager's kernel would, which a call on a few rows shows."""
+
+    def small(tensor: Tensor) -> Tensor:
+        shape = [min(size, 8) if axis in (0, tensor.ndim - 2) else size for axis, size in enumerate(tensor.shape)]
+        if tensor is mask and tensor.ndim:
+            shape[-1] = min(shape[-1], 8)
+        made = torch.empty_permuted(shape, _axis_order(tensor), dtype=tensor.dtype, device=tensor.device)
+        return made.fill_(1).requires_grad_(tensor.requires_grad)
+
+    mask = kwargs.get("attn_mask", args[3] if len(args) > 3 else None)
+    if result.ndim != 4 or torch_private.is_wrapped(result) or tree.leaves((args, kwargs), of=SymbolicNumber):
+        return result
+    if kwargs.get("dropout_p", args[4] if len(args) > 4 else 0):  # the reference takes the math form then
+        return result
+    with torch_private.without_modes(), torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        given, options = tree.map_leaves(small, (args, kwargs), of=Tensor)
+        shown = nn.functional.scaled_dot_product_attention(*given, **options)
+    if shown.is_contiguous():
+        return result
+    return torch.empty_permuted(result.shape, _axis_order(shown), dtype=result.dtype, device=result.device).copy_(
+        result
+    )
+
+
+def _axis_order(tensor: Tensor) -> list[int]:
+    strides = tensor.stride()
+    return sorted(range(tensor.ndim), key=lambda axis: -(strides[axis] or math.inf))
 
 
 class _Packs(Exception):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from trainhlo.artifact import tree
 from trainhlo.aten import torch_private
 from trainhlo.aten.functionalize.recorder import unroll_foreach
 from trainhlo.aten.source import refuse, written_by
-from trainhlo.capture.trace import traceable_forms
+from trainhlo.capture.trace import eager_paths, traceable_forms
 from trainhlo.capture.trace.assumptions import PRINT, VALUE
 from trainhlo.capture.trace.dispatch_mode import Tracer
 from trainhlo.capture.trace.scalars import Number, item
@@ -29,13 +28,12 @@ _READS |= {Tensor.__float__, Tensor.__int__, Tensor.__index__}  # as by `torch.T
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, torch.scalar_tensor)
 _CONVERSIONS = (Tensor.__float__, Tensor.__int__)
 _TRUTHS = {Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero}
-_COMPARISONS = {
+_COMPARISONS: dict[Any, Any] = {
     torch.equal: torch.eq,
     Tensor.equal: torch.eq,
     torch.allclose: torch.isclose,
     Tensor.allclose: torch.isclose,
 }
-_BACKWARDS = (torch.autograd.backward, torch.autograd.grad)
 _GET_GRAD, _SET_GRAD = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[attr-defined,union-attr]
 _GET_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _PRINTS = {Tensor.__repr__, Tensor.__format__}
@@ -92,8 +90,6 @@ class FunctionMode(TorchFunctionMode):
                 return result
         if form := traceable_forms.FUNCTIONS.get(function):
             return self._with_numbers(form, args, kwargs)
-        if function in _BACKWARDS:
-            return self._differentiate(function, args, kwargs)
         if function is Tensor.backward or getattr(function, "__globals__", {}).get("__name__") in _ENTERED_MODULES:
             with self:
                 return torch_private.past_torch_function(function)(*args, **kwargs)
@@ -142,20 +138,9 @@ class FunctionMode(TorchFunctionMode):
         if function is torch.nn.functional.scaled_dot_product_attention:
             # A fused kernel's forward and backward share private by-products; the math form is ordinary ops.
             with sdpa_kernel(SDPBackend.MATH):
-                return self._with_numbers(function, args, kwargs)
+                result = self._with_numbers(function, args, kwargs)
+            return eager_paths.laid_out_as_attention(result, args, kwargs)
         return self._with_numbers(function, args, kwargs)
-
-    def _differentiate(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        gradients, roots = self.tracer.gradients, tree.leaves(args[0], of=Tensor)
-        self.tracer.memory.note_final()
-        with contextlib.ExitStack() as stack:
-            if gradients.has_joins:
-                if kwargs.get("allow_unused") and not kwargs.get("materialize_grads"):
-                    gradients.check_always_reached(roots)
-                inputs = tree.leaves(kwargs.get("inputs"), of=Tensor)
-                stack.enter_context(gradients.differentiating(roots, inputs, function is torch.autograd.backward))
-            with self:
-                return torch_private.past_torch_function(function)(*args, **kwargs)
 
     def _with_numbers(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a function with tensors for `Number`s, and without `alpha=`, which must be concrete."""

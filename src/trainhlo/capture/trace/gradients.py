@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from trainhlo.aten import torch_private
 from trainhlo.aten.functionalize.recorder import Recorder
@@ -39,6 +40,7 @@ class Gradients:
 
     def begin_call(self) -> None:
         self._joins: dict[Any, Node] = {}  # the conditions, by autograd node
+        self.passes = 0  # of `backward()`
         self._hooked: set[Any] = set()
         self._presence: dict[int, tuple[Tensor, Presence]] = {}  # by the id of the gradient
         self.gated: set[int] = set()  # the weights whose update will be undone in the calls without a gradient
@@ -97,9 +99,20 @@ class Gradients:
         return self.decide(functools.reduce(presence.either, leaves, False))
 
     @contextlib.contextmanager
-    def differentiating(self, roots: Sequence[Tensor], inputs: Sequence[Any], accumulates: bool) -> Iterator[None]:
+    def differentiating(
+        self, roots: list[Any], inputs: list[Any], may_be_unused: bool, accumulates: bool
+    ) -> Iterator[None]:
         """Wrap a backward pass from `roots` to `inputs`, or to all leaves if there are none."""
-        reached = self._presences([root.grad_fn for root in roots if root.grad_fn])
+        self._recorder.memory.note_final()
+        self.passes += accumulates
+        if not self.has_joins:
+            yield
+            return
+        with torch_private.without_function_modes():
+            edges = [each if isinstance(each, GradientEdge) else get_gradient_edge(each) for each in roots]
+            reached = self._presences([edge.node for edge in edges])
+        if may_be_unused and not accumulates and any(exists is not True for exists in reached.values()):
+            self.give_up()  # the caller will look for None
         leaves = {node.variable: exists for node, exists in reached.items() if hasattr(node, "variable")}
         leaves = {leaf: exists for leaf, exists in leaves.items() if not inputs or any(leaf is x for x in inputs)}
         if any(exists is not True and self._has_effects(node) for node, exists in reached.items()):
@@ -107,18 +120,18 @@ class Gradients:
         before = {leaf: self.presence(leaf.grad) for leaf in leaves}
         with contextlib.ExitStack() as hooks:
             for node in reached:
-                edges = [None if self._is_plain(node, i, reached) else edge for i, edge in self._edges(node, reached)]
-                if any(edge is not None for edge in edges):
-                    hooks.enter_context(node.register_hook(functools.partial(self._masked, edges)))
+                masks = [None if self._is_plain(node, i, reached) else edge for i, edge in self._edges(node, reached)]
+                if any(mask is not None for mask in masks):
+                    hooks.enter_context(node.register_hook(functools.partial(self._masked, masks)))
             yield
         for leaf, exists in leaves.items() if accumulates else ():
             if leaf.grad is not None:
                 self.set_presence(leaf.grad, presence.either(before[leaf], exists))
 
-    def check_always_reached(self, roots: Sequence[Tensor]) -> None:
-        """Give up joining gradients if some come through one side only, since the caller will look for None."""
-        if any(exists is not True for exists in self._presences([x.grad_fn for x in roots if x.grad_fn]).values()):
-            self.give_up()
+    def sometimes_reached(self, roots: Sequence[Tensor]) -> list[Tensor]:
+        """List the leaves that get a gradient from `roots` in some calls only."""
+        reached = self._presences([root.grad_fn for root in roots if root.grad_fn])
+        return [node.variable for node, exists in reached.items() if exists is not True and hasattr(node, "variable")]
 
     def give_up(self) -> None:
         lessons = self._decisions.lessons

@@ -76,7 +76,9 @@ def applied(
         stack.enter_context(
             per_thread.replaced(replacements + eager_paths.REPLACEMENTS + torch_private.tracing_overrides())
         )
-        stack.enter_context(plain_kernels())
+        # The function mode sees to attention, except inside TorchScript.
+        scripts = (torch.jit.ScriptModule, torch.jit.ScriptFunction)
+        stack.enter_context(plain_kernels(of_attention=any(isinstance(each.value, scripts) for each in heap.found)))
         stack.enter_context(torch_private.without_torch_compile())
         if hasattr(torch.jit, "optimized_execution"):  # TorchScript rewrites a module after its first call
             stack.enter_context(torch.jit.optimized_execution(False))

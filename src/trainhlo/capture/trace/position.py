@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from trainhlo.aten import torch_private
 from trainhlo.aten.graph import Graph
-from trainhlo.aten.source import Line, Origin, call_stack
+from trainhlo.aten.source import Origin, call_stack
 
 
 class Position:
@@ -18,7 +18,6 @@ class Position:
         self._graph = graph
         self.call_number = 0
         self.is_tracing = False
-        self.forward_mode_at: tuple[Line, ...] = ()  # where the step uses forward-mode differentiation, if it does
         self._thread = threading.get_ident()
         self._functions: list[str] = []
         self._optimizers: list[str | None] = []  # by their keys in the state

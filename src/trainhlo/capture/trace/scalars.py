@@ -99,6 +99,8 @@ def _comparison(op: Any, python: Callable[..., Any]) -> Any:
         asks_if_on = python in (operator.eq, operator.ne, operator.gt, operator.le)
         if asks_if_on and type(other) in (int, float) and other == 0 and self.assume_nonzero():
             return python(self.known, 0)
+        if type(other) is Number and other.raw_node is self.raw_node and not isinstance(self, float):
+            return python(0, 0)  # as when two shapes have the length of one selection
         return apply(op, python, self, other, gives="bool")
 
     return compare

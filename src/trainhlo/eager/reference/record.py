@@ -11,6 +11,7 @@ from trainhlo.artifact.reference import Case, Reference
 from trainhlo.artifact.signature import Signature
 from trainhlo.aten import draws, torch_private
 from trainhlo.aten.source import RefusalScope, lines_of, refuse
+from trainhlo.eager.backends import compiled_cond
 from trainhlo.eager.reference import batches, probe
 from trainhlo.eager.reference.call import Call
 from trainhlo.eager.reference.runner import Runner, Tensors
@@ -78,10 +79,12 @@ def check_runs_in_eager(step: Step) -> None:
 @contextlib.contextmanager
 def in_eager(step: Step, copies: Tensors) -> Iterator[None]:
     """Undo what the block does to the step's objects, and make its failure a refusal."""
-    with Snapshot(step, with_values=True, copies=copies), RefusalScope(step.definition()) as scope:
+    with Snapshot(step, with_values=True, copies=copies) as snapshot, RefusalScope(step.definition()) as scope:
         scope.frame = sys._getframe(2)  # the function whose `with` block this is
         try:
-            with torch_private.without_torch_compile():
+            with torch_private.without_torch_compile(), contextlib.ExitStack() as stack:
+                if step.calls_cond:
+                    stack.enter_context(compiled_cond(snapshot.heap.links.namespaces.values()))
                 yield
         except Error:
             raise

@@ -47,7 +47,8 @@ class Runner:
         with contextlib.ExitStack() as stack:
             ordinals = stack.enter_context(draws.Ordinals(self.step.usage.spares_generator()))
             if RNG in self.initial:
-                stack.enter_context(plain_kernels())  # fused kernels draw their masks where we cannot feed them
+                # Fused kernels draw their masks where we cannot feed them. Attention on a CPU does not.
+                stack.enter_context(plain_kernels(of_attention=torch.cuda.is_initialized()))
             if self.step.may_draw:
                 stack.enter_context(draws.Fed(functools.partial(_program_draw, self._rng(self.calls_taken), ordinals)))
             stack.enter_context(mode or contextlib.nullcontext())
