@@ -2,14 +2,16 @@
 
 A nesting is `{"tensor": name}`, `{"constant": value}`, `{"float": text}`, or a container:
 `{"kind": "tuple" | "list" | "dict" | "namedtuple" | "dataclass", "items": [...]}`, the last three with `"keys"`.
-A container whose type is registered with PyTorch's pytree also has `"registered"` and `"context"`.
+A container whose type is registered with PyTorch's pytree also has `"registered"` and `"context"`, and a dict whose
+items are also its attributes has `"attributes"`.
 """
 
 import ast
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from trainhlo.artifact import tree
@@ -29,6 +31,11 @@ def nesting_of(value: Any, name: str, name_leaf: Callable[[str, Any], str], dept
         return ".".join(map(str, (name, *path[depth:])))
 
     def of_constant(path: tree.Path, constant: Any) -> Nesting:
+        if any(cls.__name__ == "Cache" for cls in type(constant).__mro__):
+            raise ArgumentError(
+                f"{dotted(path)} is {describe(constant)}, which a step cannot take or return: "
+                "call the model with use_cache=False"
+            )
         if not tree.is_constant(constant):
             raise ArgumentError(
                 f"{dotted(path)} is {describe(constant)}, which a step cannot take or return: use tensors, numbers, "
@@ -52,6 +59,8 @@ def _of_container(name: str, container: tree.Container, items: list[Nesting]) ->
         nesting["type"] = type(container.value).__name__
     if container.kind not in ("tuple", "list"):
         nesting["keys"] = list(container.items)
+    if container.kind == "dict" and (attributes := _attributes_of(container)):
+        nesting["attributes"] = attributes
     if container.registration:
         context = _context_of(container)
         # A call's context is compared with this text, so the text must show the value and not where it lies.
@@ -62,6 +71,18 @@ def _of_container(name: str, container: tree.Container, items: list[Nesting]) ->
             )
         nesting |= {"registered": _qualified_name(type(container.value)), "context": context}
     return nesting | {"items": items}
+
+
+def _attributes_of(container: tree.Container) -> list[str]:
+    value = container.value
+    if type(value) is dict or not all(
+        isinstance(key, str) and getattr(value, key, None) is item for key, item in container.items.items()
+    ):
+        return []
+    if isinstance(value, AttributeDict):
+        return list(value._attributes)
+    fields = [each.name for each in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+    return list(dict.fromkeys([*container.items, *fields]))
 
 
 def _context_of(container: tree.Container) -> str:
@@ -149,7 +170,8 @@ def _build(nesting: Nesting, items: list[Any]) -> Any:
     if kind in ("tuple", "list"):
         return tuple(items) if kind == "tuple" else items
     if kind == "dict":
-        return dict(zip(nesting["keys"], items, strict=True))
+        pairs = zip(nesting["keys"], items, strict=True)
+        return AttributeDict(map(str, nesting["attributes"]), pairs) if "attributes" in nesting else dict(pairs)
     return _record_type(kind, nesting["type"], tuple(nesting["keys"]))(*items)
 
 
@@ -162,3 +184,41 @@ def _record_type(kind: str, name: str, fields: tuple[str, ...]) -> Any:
     if kind == "dataclass":
         return dataclasses.make_dataclass(name, fields)
     raise ValueError(f"unknown container {kind!r}")
+
+
+class AttributeDict(dict[Any, Any]):
+    """A dict whose items can be read by attribute and by position.
+
+    It stands for a dict such as a `ModelOutput`. Of its `attributes`, those that it lacks are None.
+    """
+
+    def __init__(self, attributes: Iterable[str], items: Iterable[tuple[Any, Any]]) -> None:
+        super().__init__(items)
+        self._attributes = tuple(attributes)
+        for library in ("jax.tree_util", "torch.utils._pytree"):
+            if library in sys.modules:
+                _register(library)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_attributes", ()):
+            raise AttributeError(f"the step's output has no {name!r}")
+        return self.get(name)
+
+    def __missing__(self, key: Any) -> Any:
+        if type(key) is not int:
+            raise KeyError(key)
+        return list(self.values())[key]
+
+
+@functools.cache
+def _register(library: str) -> None:
+    """Have a library's tree functions enter an `AttributeDict`, as they do a plain dict."""
+
+    def flatten(record: AttributeDict) -> tuple[list[Any], Any]:
+        return list(record.values()), (record._attributes, tuple(record))
+
+    def unflatten(*parts: Any) -> AttributeDict:
+        (attributes, keys), values = parts if library.startswith("jax") else reversed(parts)
+        return AttributeDict(attributes, zip(keys, values, strict=True))
+
+    sys.modules[library].register_pytree_node(AttributeDict, flatten, unflatten)

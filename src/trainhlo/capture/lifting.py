@@ -51,8 +51,13 @@ class Lifter:
         self._add({f"{name}.{GRADIENT}": Variable(Address(leaf, (link,)), Meta.of(leaf)) for name, leaf in named})
 
     def _add(self, variables: dict[str, Variable]) -> None:
-        if new := {name: each for name, each in variables.items() if name not in self._step.variables}:
-            self._step.variables |= new
+        known = self._step.variables
+        count, places = len(known), {each.address.place() for each in known.values()}
+        for name, variable in variables.items():
+            if name not in known and variable.address.place() not in places:
+                known[name] = variable
+                places.add(variable.address.place())
+        if len(known) > count:
             self._lessons.trace_again()
 
     def _became_traced(self, path: str, found: Found) -> bool:

@@ -147,7 +147,7 @@ class Session:
         guarded = clock.replacements(position) + self.threads.replacements() + self._sparse.replacements()
         guarded.append(cond.replacement(self.step, self.tracer))
         guarded.append(torch_private.around_backward(self.tracer.gradients.differentiating))
-        guarded += size_replacements() if Need.SIZES_IN_TUPLES in self.tracer.lessons.needs else []
+        guarded += size_replacements() if Need.TRACED_SIZES in self.tracer.lessons.needs else []
         self._sparse.begin_call()
         builtins = stand_ins.extremes(self.tracer) | {"next": clock.guarded_next(position, self.heap)}
         with (

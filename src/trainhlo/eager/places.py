@@ -93,6 +93,18 @@ class Address:
     def parent(self) -> Address:
         return Address(self.root, self.links[:-1])
 
+    def place(self) -> Any:
+        """Return a key that is equal for addresses that lead to one place now, as two closures' variable may be."""
+        holder, link = self.parent.get(), self.links[-1]
+        if holder is None or holder is UNSET:
+            return self.parent.place(), link.label
+        if link.via is Via.CELL:
+            return id(holder.__closure__[link.key])
+        if isinstance(holder, tuple):  # equal tuples may be one object
+            return self.parent.place(), link.key
+        store = _store(holder, link)
+        return (id(store[0]), store[1]) if store else (id(holder), link.label)
+
     def get(self) -> Any:
         """Return what is there, or `UNSET` if the way ends before."""
         value = self.root

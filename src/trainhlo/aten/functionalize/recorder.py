@@ -22,7 +22,9 @@ from trainhlo.aten.source import refuse
 aten = torch.ops.aten
 
 _FILLS = {
-    **dict.fromkeys([*schemas.UNSET, aten.zero, aten.zeros, aten.zeros_like, aten.new_zeros, aten._efficientzerotensor], 0),
+    **dict.fromkeys(
+        [*schemas.UNSET, aten.zero, aten.zeros, aten.zeros_like, aten.new_zeros, aten._efficientzerotensor], 0
+    ),
     **dict.fromkeys([aten.ones, aten.ones_like, aten.new_ones], 1),
 }
 _FILLS_WITH_ARGUMENT = {aten.full, aten.full_like, aten.new_full, aten.fill}

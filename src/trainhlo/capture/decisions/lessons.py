@@ -18,7 +18,7 @@ class Need(enum.Enum):
     """A slower way to trace, which some steps turn out to need."""
 
     CALL_PATHS = enum.auto()  # a whole call for each side of a branch
-    SIZES_IN_TUPLES = enum.auto()  # stand-ins for the functions that may be given a selection's length
+    TRACED_SIZES = enum.auto()  # stand-ins for the functions that may be given a selection's length
     NO_GRADIENT_JOINS = enum.auto()  # a call for each side of each statement that yields a tensor with a gradient
     NO_JOINS = enum.auto()  # and of every statement
 

@@ -85,7 +85,7 @@ class Paddings:
     def length(self, tensor: Tensor, padding: Padding) -> Number:
         """Return what Python sees as the size of the padded axis."""
         if (frame := calling_frame()) and written_by(frame.f_code.co_filename) != "framework":
-            self.tracer.lessons.learn(self.tracer.lessons.needs, Need.SIZES_IN_TUPLES)
+            self.tracer.lessons.learn(self.tracer.lessons.needs, Need.TRACED_SIZES)
         node = self.node(self.count(padding))
         self._lengths[node] = padding, tensor.shape[padding.axis]
         return Number(self.tracer, node, is_double=True)

@@ -166,22 +166,20 @@ class Selections:
         return paddings.repadded(result, padding._replace(axis=axes[0]))
 
 
-def _with_sizes_in_a_tuple(function: Any, start: int) -> Any:
+def _unparsed(function: Any) -> Any:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        is_spread = len(args) > start + 1 and type(args[start]) is Number
-        return function(*args[:start], args[start:], **kwargs) if is_spread else function(*args, **kwargs)
+        if tree.leaves((args, kwargs), of=Number):
+            return torch.overrides.handle_torch_function(function, (), *args, **kwargs)
+        return function(*args, **kwargs)
 
     return call
 
 
 def size_replacements() -> list[Replacement]:
-    """List stand-ins for the functions that take sizes one by one. PyTorch's parser rejects a `Number` as the first."""
-    methods = ("view", "reshape", "expand", "repeat", "new_zeros", "new_ones", "new_empty")
-    homes = [(torch, name, 0) for name in ("zeros", "ones", "empty", "rand", "randn")] + [
-        (Tensor, name, 1) for name in methods
-    ]
-    return [(home, name, _with_sizes_in_a_tuple(getattr(home, name), start)) for home, name, start in homes]
+    """List stand-ins for the functions that take sizes. PyTorch's parser would ask a `Number` for its value."""
+    homes = ((Tensor if hasattr(Tensor, name) else torch, name) for name in (*_FACTORIES, "view", "reshape"))
+    return [(home, name, _unparsed(getattr(home, name))) for home, name in homes]
 
 
 def _dim(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, default: int = 0) -> Any:
