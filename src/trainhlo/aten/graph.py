@@ -233,6 +233,8 @@ class Graph:
         """Return the node that does what `node` does, on `replace(operand)` for each of its operands."""
         self.origin = node.origin
         args, kwargs = tree.map_leaves(replace, (node.args, node.kwargs), of=Node)
+        if is_select(node) and args[1] is args[2] and args[1].meta == node.meta:
+            return args[1]
         return self.add(node.target, args, node.meta, kwargs)
 
     def substitute(self, results: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:

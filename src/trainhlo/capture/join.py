@@ -6,6 +6,7 @@ one lacks (Adam's zeros), those become the initial state. Otherwise flags in the
 
 from __future__ import annotations
 
+import operator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -145,13 +146,15 @@ class _Join:
             ]
             constants |= {piece: graph.full(0, node.meta) for node, piece in gradients.items()}
             full_row = graph.substitute(rows[full], {node: node.args[1] for node in sums}) if sums else rows[full]
+            others = []
             for value, slot in overlay(list(zip(row, full_row, strict=True)))[1]:
-                if (
-                    slot not in lacking
-                    or not value.is_constant
-                    or constants.setdefault(lacking[slot], value) is not value
-                ):
-                    return None
+                if slot not in lacking or not value.is_constant or constants.setdefault(lacking[slot], value) is not value:
+                    others.append((value, slot))
+            # A slot that one side makes as zeros and the other leaves unmade differs until both are filled in.
+            filled = {node: constants.get(piece) or graph.full(0, node.meta) for node, piece in lacking.items() if others}
+            if others and (not self._session.tracer.decisions.conditions or not _agree(graph, others, filled)):
+                return None
+            constants |= {lacking[node]: value for node, value in filled.items()}
         return constants
 
     def _differ_in_first_step(self, kinds: list[Stage], rows: dict[Stage, Row]) -> bool:
@@ -228,6 +231,11 @@ class _Join:
             "Otherwise pass what changes as a tensor argument.",
             located.origin.stack,
         )
+
+
+def _agree(graph: g.Graph, pairs: list[Pair], replacements: dict[Node, Node]) -> bool:
+    ones, others = (graph.substitute(side, replacements) for side in zip(*pairs, strict=True))
+    return all(map(operator.is_, ones, others))
 
 
 def _updates(stage: Stage) -> list[Update]:

@@ -42,6 +42,7 @@ class Leftovers:
     def _replace_survivors(self) -> None:
         if not self.fakes or (memory := self.memory) is None:
             return
+        memory.forget_callbacks()  # they hold on to all of tracing
         if not all(memory.storage(fake).value.is_constant for fake in self._survivors(memory)):
             gc.collect()  # slow, but quicker than computing what only garbage holds
         fakes = self._survivors(memory)

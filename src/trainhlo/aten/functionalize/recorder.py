@@ -44,11 +44,11 @@ class Recorder(torch_private.PlainDispatchMode):
     It suffices for code that has no state and draws nothing, such as a decomposition. `Tracer` adds the rest.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, kernels: FakeKernels | None = None) -> None:
         super().__init__()
         self.graph = graph
         self.memory = Memory(graph)
-        kernels = FakeKernels()
+        kernels = kernels or FakeKernels()
         self.fake_mode, self._run = kernels.mode, kernels.run
 
     def tensor(self, node: Node, device: Any = "cpu") -> torch.Tensor:

@@ -96,6 +96,10 @@ class Memory:
             self.accesses.append((self.storage(fake), False))
         return self.read_at(self.storage(fake), Geometry.of(fake))
 
+    def forget_callbacks(self) -> None:
+        for storage in self.storages.values():
+            storage.on_read, storage.may_share = None, {}
+
     def read_as_left(self, fake: torch.Tensor) -> Node:
         """Return a fake tensor's value after tracing, when reads are no longer reported."""
         self.storage(fake).on_read = None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NoReturn
 
+from trainhlo.aten.functionalize.fake_kernels import FakeKernels
 from trainhlo.capture.decisions.bytecode import Statement
 
 
@@ -34,6 +35,7 @@ class Lessons:
     with_copies: set[Statement] = field(default_factory=set)  # those that write in place to what autograd tracks
     unjoinable: set[Statement] = field(default_factory=set)  # those whose sides leave Python too unlike
     needs: set[Need] = field(default_factory=set)
+    kernels: FakeKernels = field(default_factory=FakeKernels)  # with the shapes that they have found
     is_due: bool = False  # a `TraceAgain` is on its way, or the step has caught it
 
     def learn(self, lessons: set[Any], *items: Any) -> None:

@@ -51,7 +51,7 @@ class Tracer(Recorder):
 
     def __init__(self, snapshot: Snapshot, fakes: MutableMapping[int, torch.Tensor], lessons: Lessons) -> None:
         """`fakes` gets every fake tensor that the step is handed, by id."""
-        super().__init__(Graph())
+        super().__init__(Graph(), lessons.kernels)
         self.rng = self.graph.input("rng", KEY)
         self.position = Position(self.graph)
         self.lessons, self.decisions = lessons, Decisions(self.graph, lessons)
