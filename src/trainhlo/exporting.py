@@ -13,6 +13,7 @@ import torch
 from trainhlo.artifact.arrays import to_numpy
 from trainhlo.artifact.reference import Case, Reference
 from trainhlo.artifact.signature import Signature
+from trainhlo.artifact.state_names import PARAMETER
 from trainhlo.aten.program import Program
 from trainhlo.capture.composites.attention import FlashAttention
 from trainhlo.capture.driver import capture
@@ -53,7 +54,8 @@ def export(
         args: Its positional arguments for an example batch. Tensors fix the shapes; other values become constants.
         kwargs: Its keyword arguments, likewise.
         state: The modules, optimizers and tensors that the step may change, by the keys that begin their state names.
-            By default they are found through the variables and attributes that `step_fn` uses.
+            By default they are found through the variables and attributes that `step_fn` uses. Another object, such as
+            a scheduler, gives its key to the Python values on it that the step changes.
         carry: For a pure function, the number of leading arguments that it returns updated. They are the state.
         composites: The modules, functions and optimizers to keep whole, each mapped to a `Composite` or a name. By
             default only half-precision attention is.
@@ -145,7 +147,9 @@ def _judge(step: Step, program: Program, signature: Signature, given: bool | Ref
             cases.append(call.case())
 
     if check or not isinstance(given, Reference):
-        take_calls(step, program.state, signature, use)
+        nodes = zip(signature.state, program.function.parameters, program.function.results, strict=False)
+        changed = [spec.name for spec, before, after in nodes if spec.kind == PARAMETER and after is not before]
+        take_calls(step, program.state, signature, use, awaited=changed if program.conditions else ())
     return _with_input_names(given, signature) if isinstance(given, Reference) else Reference(tuple(cases))
 
 

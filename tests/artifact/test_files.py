@@ -141,7 +141,7 @@ def nested(depth: int) -> dict:
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda data: data.update(format_version=2), "signature.json has format 2.*upgrade"),
+        (lambda data: data.update(format_version=3), "signature.json has format 3.*upgrade"),
         (lambda data: data.pop("nesting"), "signature.json is malformed: it lacks 'nesting'"),
         (lambda data: data["arguments"][-1].update(shape=[-1]), "signature.json is malformed: y has the shape"),
         (lambda data: data["arguments"][-1].update(shape=[9]), r"module.mlirbc: argument 6 of @main is float32\[8\]"),

@@ -1,6 +1,7 @@
 """Fails first, and by name, when a private PyTorch API that capture relies on moves."""
 
 import collections
+import contextlib
 import functools
 
 import pytest
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch.optim.radam import radam
 
 from trainhlo.artifact.tree import registered_types
-from trainhlo.aten import torch_private
+from trainhlo.aten import per_thread, torch_private
 from trainhlo.capture.trace import patches
 
 aten = torch.ops.aten
@@ -131,3 +132,50 @@ def test_a_fake_tensor_becomes_a_real_one_of_any_class():
     leaf = torch_private.leaf_of_class(torch.ones(2), Marked)
     assert type(leaf) is Marked and leaf._base is None
     assert torch_private.is_view_of(leaf[0], leaf) and not torch_private.is_view_of(leaf + 1, leaf)
+
+
+def test_each_backward_pass_can_be_wrapped():
+    seen, x = [], torch.ones(2, requires_grad=True)
+
+    @contextlib.contextmanager
+    def note(roots, inputs, may_be_unused, accumulates):
+        seen.append((len(roots), len(inputs), may_be_unused, accumulates))
+        yield
+
+    with per_thread.replaced([torch_private.around_backward(note)]):
+        torch.autograd.backward([x.sum(), x.mean()])
+        torch.autograd.grad(x.sum(), x)
+    assert seen == [(2, 0, True, True), (1, 1, False, False)] and x.grad.tolist() == [1.5, 1.5]
+
+
+def test_custom_functions_and_transforms_are_recognized():
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * torch_private.is_in_custom_function()
+
+    with torch.no_grad():
+        assert Probe.apply(torch.ones(())) == 1 and not torch_private.is_in_custom_function()
+    assert torch.vmap(lambda x: x * torch_private.is_wrapped(x))(torch.ones(1)) == 1
+    assert not torch_private.is_wrapped(torch_private.revived(torch.ones(1)))
+
+
+def test_the_functions_behind_scalers_packing_and_sparse_adam_are_those_that_run():
+    seen = set()
+
+    class Functions(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.add(function)
+            return function(*args, **(kwargs or {}))
+
+    table, scaler, rnn = torch.nn.Embedding(2, 2, sparse=True), torch.amp.GradScaler("cpu"), torch.nn.utils.rnn
+    with Functions(), per_thread.replaced([(*torch_private.sparse_adam_home(), lambda *_, **__: seen.add("update"))]):
+        packed = rnn.pack_padded_sequence(table(torch.tensor([[0]])), [1])
+        scaler.scale(rnn.pad_packed_sequence(packed)[0].sum()).backward()
+        scaler.step(torch.optim.SparseAdam(list(table.parameters())))
+        scaler.update()
+    assert seen >= {*torch_private.scaler_kernels(), *torch_private.packing_functions(), "update"}
+    fused = torch.optim.Adam(table.parameters(), fused=True)
+    before = dict(vars(fused))
+    torch_private.unscale_outside(fused)
+    assert [before[name] for name, value in vars(fused).items() if value is False and before[name]] == [True]

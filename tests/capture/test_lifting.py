@@ -306,3 +306,27 @@ def test_a_gradient_into_the_previous_call_is_refused():
 
     with pytest.raises(trainhlo.ExportError, match=r"Use carried\.detach\(\)"):
         trainhlo.export(step, (torch.ones(8, 3),), reference=False)
+
+
+def test_the_reference_has_a_call_that_updates():
+    model, calls = network(), [0]
+    optimizer = adam(model)
+
+    def update(_):
+        calls[0] += 1
+        if calls[0] % 11 == 0:
+            optimizer.step()
+
+    *_, last = Loop(model, None, optimizer, update).export().reference.cases
+    assert last.expected["optimizer.state.0.bias.step"] == 1 and last.expected["calls.0"] == 11
+
+
+def test_a_variable_of_two_closures_is_one_tensor_of_the_state():
+    calls = 0
+
+    def count():
+        nonlocal calls
+        calls += 1
+
+    exported = trainhlo.export(lambda x: (count(), x * calls)[1], (torch.ones(2),))
+    assert exported.compile()({"calls": 4}, torch.ones(2))[1].tolist() == [5, 5]

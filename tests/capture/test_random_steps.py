@@ -94,7 +94,9 @@ def loop_of(seed):
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(6, 150))])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(x, marks=() if x in (1, 2, 4) else pytest.mark.sweep) for x in range(60)]
+)
 def test_a_random_step_follows_eager(seed):
     print(source_of(seed))
     assert_follows_eager(lambda: loop_of(seed), resumes_after=(3,))

@@ -1,7 +1,7 @@
 """Joins the traces of all paths and all stages into one graph that holds for every call.
 
-Traces are laid over each other from the results down. Where two stages differ only in constant values for the state that
-one lacks (Adam's zeros), those become the initial state. Otherwise flags in the state select between them.
+Traces are laid over each other from the results down. Where two stages differ only in constant values for the state
+that one lacks (Adam's zeros), those become the initial state. Otherwise flags in the state select between them.
 """
 
 from __future__ import annotations
@@ -148,10 +148,16 @@ class _Join:
             full_row = graph.substitute(rows[full], {node: node.args[1] for node in sums}) if sums else rows[full]
             others = []
             for value, slot in overlay(list(zip(row, full_row, strict=True)))[1]:
-                if slot not in lacking or not value.is_constant or constants.setdefault(lacking[slot], value) is not value:
+                if (
+                    slot not in lacking
+                    or not value.is_constant
+                    or constants.setdefault(lacking[slot], value) is not value
+                ):
                     others.append((value, slot))
             # A slot that one side makes as zeros and the other leaves unmade differs until both are filled in.
-            filled = {node: constants.get(piece) or graph.full(0, node.meta) for node, piece in lacking.items() if others}
+            filled = {
+                node: constants.get(piece) or graph.full(0, node.meta) for node, piece in lacking.items() if others
+            }
             if others and (not self._session.tracer.decisions.conditions or not _agree(graph, others, filled)):
                 return None
             constants |= {lacking[node]: value for node, value in filled.items()}
@@ -226,7 +232,8 @@ class _Join:
         self._stages.lift_differences(one, other)
         located = next((node for node in reversed(pair) if node.origin.stack and node.operands), pair[1])
         refuse(
-            "two calls of the step compute different things here, so it depends on something outside its state and batch",
+            "two calls of the step compute different things here, so it depends on something outside its state "
+            "and batch",
             "If only the first call is special, take one eager step before the export. "
             "Otherwise pass what changes as a tensor argument.",
             located.origin.stack,

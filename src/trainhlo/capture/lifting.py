@@ -1,4 +1,4 @@
-"""Makes state of the Python values that one call leaves for the next. Tracing then starts again, with them as inputs."""
+"""Makes state of the Python values that one call leaves for the next. Tracing then starts again."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from trainhlo.eager.variables import Variable, is_number, number_dtype
 
 
 class Lifter:
-    """Adds to `step.variables`. Each method returns only if it could add nothing. `heap` is the walk before any call."""
+    """Adds to `step.variables`. Each method returns only if it adds nothing. `heap` is the walk before any call."""
 
     def __init__(self, step: Step, heap: HeapWalk, lessons: Lessons) -> None:
         self._step, self._heap, self._lessons = step, heap, lessons
@@ -80,7 +80,7 @@ class Lifter:
         return Variable(address, Meta((), dtype), is_number=True) if is_safe else None
 
     def _name(self, path: str) -> str:
-        """Return a variable's state name. It takes over that of its tensor, if `state=` has that tensor by that name."""
+        """Return a variable's state name. If `state=` has its tensor by the same name, it takes that one's place."""
         name, places = path.rstrip("'"), self._heap.places
         if name in self._step.objects and path in places and places[path][1].value is self._step.objects[name]:
             return name

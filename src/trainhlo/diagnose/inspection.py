@@ -56,6 +56,7 @@ def summarize(exported: ExportedStep) -> dict[str, Any]:
         "stablehlo_version": exported.stablehlo_version,
         **{role: list(map(dataclasses.asdict, getattr(signature, role))) for role in ("inputs", "outputs", "state")},
         "constants": {path: _as_json(value) for path, value in exported.constants.items()},
+        "checks": list(signature.checks),
         "state_bytes": sum(spec.nbytes for spec in signature.state),
         "reference_cases": len(exported.reference.cases) if exported.reference else 0,
         "flops": flops,
@@ -126,6 +127,8 @@ def format_summary(summary: dict[str, Any]) -> str:
     lines += table([(repr(path)[1:-1], repr(value)) for path, value in constants[:_CONSTANTS_SHOWN]])
     if len(constants) > _CONSTANTS_SHOWN:
         lines.append(f"  and {len(constants) - _CONSTANTS_SHOWN} more, which --json lists")
+    if summary["checks"]:
+        lines += ["Checks:", *(f"  {repr(message.splitlines()[0])[1:-1]}" for message in summary["checks"])]
     lines.append("Composites:" if summary["composites"] else "Composites: none")
     lines += table(
         [

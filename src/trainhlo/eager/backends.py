@@ -24,7 +24,7 @@ def plain_kernels(of_attention: bool = True) -> Iterator[None]:
 
 @contextlib.contextmanager
 def compiled_cond(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
-    """Let `torch.cond` compile its sides, also where the user's modules have imported it. Without, it drops gradients."""
+    """Let `torch.cond` compile its sides, also where the user has imported it. Otherwise it drops gradients."""
     original = torch.cond
 
     def cond(*args: Any, **kwargs: Any) -> Any:

@@ -84,7 +84,7 @@ class Sparse:
         is_one_pass = lookups and all(each.passes == [True] for each in lookups) and self._tracer.gradients.passes == 1
         if not is_one_pass or self._tracer.gradients.has_joins or self._tracer.padded:
             refuse(
-                "SparseAdam updates the rows that were looked up, which are known only after a single, plain backward pass",
+                "SparseAdam updates the rows that were looked up, which are known only after one plain pass",
                 "Call zero_grad() and then backward() once before each update, or use a dense optimizer.",
             )
         rows = torch.zeros(len(weight), 1, dtype=torch.bool, device=weight.device)

@@ -1,7 +1,7 @@
 """Keeps track of gradients that exist in some calls only, because they come through one side of a branch.
 
 Eager PyTorch never differentiates the side that was not taken. A traced call differentiates both. So what comes out of
-each side is masked, since it may be NaN, and each weight's gradient gets a *presence*: the calls in which it is not None.
+each side is masked, since it may be NaN, and each gradient gets a *presence*: the calls in which it is not None.
 """
 
 from __future__ import annotations

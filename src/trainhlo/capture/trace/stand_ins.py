@@ -97,7 +97,7 @@ def _length(value: Any) -> Any:
 
 
 # Python insists that these built-ins return its own types. To shadow them would change `type(x) is float` as well, and
-# for every thread. So just the calls of them get another name, in a copy of the code. For other values they do the same.
+# for every thread. So just the calls of them get another name, in a copy of the code. Other values fare as before.
 _CONVERSIONS = {
     "float": _conversion(float, lambda number: number * 1.0),
     "int": _conversion(int, math.trunc),

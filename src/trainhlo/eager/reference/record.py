@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from trainhlo.artifact.reference import Case, Reference
@@ -19,6 +19,8 @@ from trainhlo.eager.snapshot import Snapshot
 from trainhlo.eager.step_function import Step
 from trainhlo.eager.usage import Usage
 from trainhlo.errors import Error
+
+_MAX_FURTHER_CALLS = 16
 
 
 def record_reference(
@@ -57,17 +59,40 @@ def reference_of(step: Step, initial_state: Mapping[str, Any], signature: Signat
 
 
 def take_calls(
-    step: Step, initial_state: Mapping[str, Any], signature: Signature | None, use: Callable[[Call], None]
+    step: Step,
+    initial_state: Mapping[str, Any],
+    signature: Signature | None,
+    use: Callable[[Call], None],
+    awaited: Collection[str] = (),
 ) -> None:
-    """Take the first call, a later one and the probe, and `use` each. The step's objects end as they were."""
-    runner, example = Runner(step, initial_state, signature), (step.args, step.kwargs)
+    """Take the first call, a later one and the probe, and `use` each. The step's objects end as they were.
+
+    `awaited` names weights that only some calls change. If none of the three does, further calls look for one.
+    """
+    runner, example, unmoved = Runner(step, initial_state, signature), (step.args, step.kwargs), set(awaited)
+
+    def take(call: Call) -> None:
+        unmoved.difference_update([name for name in unmoved if call.update(name)])
+        use(call)
+
     with in_eager(step, runner.initial):
-        use(call := Call(runner, example, runner.initial))
+        take(call := Call(runner, example, runner.initial))
         call.finish()
         # Other rates and other data, so that a program with either baked in does not pass.
         probe.halve_rates(step, runner.initial)
-        use(call := _next_call(call, seed=1))
-        use(_probe_call(call))
+        take(call := _next_call(call, seed=1))
+        take(call := _probe_call(call))
+        for seed in range(3, 3 + _MAX_FURTHER_CALLS):
+            if not unmoved:
+                break
+            call.finish()
+            try:
+                call = _next_call(call, seed)
+            except (Exception, SystemExit):  # as a schedule does that has come to its end
+                break
+            if any(map(call.update, unmoved)):
+                take(call)
+                break
 
 
 def check_runs_in_eager(step: Step) -> None:
