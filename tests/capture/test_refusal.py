@@ -44,7 +44,7 @@ def string_that_alternates(model, optimizer):
     return step
 
 
-@refused("two calls of the step compute different things")
+@refused(r"compute different things here, so it depends on phase \('first', then 'later'\)")
 def special_first_call(model, optimizer):
     phase = "first"
 

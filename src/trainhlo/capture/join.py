@@ -229,11 +229,11 @@ class _Join:
         )
 
     def _refuse_difference(self, one: Stage, other: Stage, pair: Pair) -> NoReturn:
-        self._stages.lift_differences(one, other)
+        values = self._stages.lift_differences(one, other)
         located = next((node for node in reversed(pair) if node.origin.stack and node.operands), pair[1])
+        outside = f"{values[0]}, which cannot be state" if values else "something outside its state and batch"
         refuse(
-            "two calls of the step compute different things here, so it depends on something outside its state "
-            "and batch",
+            f"two calls of the step compute different things here, so it depends on {outside}",
             "If only the first call is special, take one eager step before the export. "
             "Otherwise pass what changes as a tensor argument.",
             located.origin.stack,

@@ -73,6 +73,8 @@ class Lifter:
         if not places or not (address := Address.of(places[-1])):
             return None
         value: Any = places[-1].value
+        if places[-1].link.label == "training":  # PyTorch's kernels take only a real bool
+            return None
         if not is_number(value):
             return Variable(address, Meta.of(value), has_history=value.requires_grad)
         dtype = number_dtype(*(each.value for each in places if is_number(each.value)))

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from trainhlo.artifact import tree
 from trainhlo.aten.functionalize.storage import Storage
 from trainhlo.aten.graph import Node
 from trainhlo.aten.source import refuse
@@ -22,6 +23,8 @@ from trainhlo.capture.session import Session, Trace
 from trainhlo.capture.trace import patches
 from trainhlo.capture.trace.earlier_values import is_cache
 from trainhlo.capture.trace.inputs import StateInput
+from trainhlo.capture.trace.scalars import Number
+from trainhlo.eager.heap_links import generator_state
 from trainhlo.eager.heap_walk import HeapWalk
 from trainhlo.eager.snapshot import Snapshot
 from trainhlo.eager.variables import is_number
@@ -65,32 +68,26 @@ class Stages:
         self._trace(again)
         return again
 
-    def lift_differences(self, one: Stage, other: Stage) -> None:
-        """Make state of what tells two stages apart, since the step computes different things in them."""
-        lifter = self._session.lifter
-        paths = [
-            path
-            for path, (summed_up, _) in one.heap.places.items()
-            if other.heap.places.get(path, (summed_up,))[0] != summed_up
+    def lift_differences(self, one: Stage, other: Stage) -> list[str]:
+        """Make state of what tells two stages apart. If nothing can be, describe the plain values that do."""
+        lifter, read = self._session.lifter, {path for guard in self._guards for path in guard.read_paths}
+        changes = ((old, new) for old, new in other.heap.changes(one.heap) if old and new)
+        values = {
+            new: old.value for old, new in changes if tree.is_constant(old.value) and type(new.value) is not Number
+        }
+        numbers = [
+            path for path, (_, new) in other.heap.places.items() if is_number(values.get(new)) and is_number(new.value)
         ]
-        numbers = [path for path in paths if all(is_number(each.heap.places[path][1].value) for each in (one, other))]
-        lifter.lift(
-            [path for path in numbers if type(other.heap.places[path][1].value) in (bool, int, float)],
-            [one.heap, other.heap],
-        )
-        lifter.lift(
-            [
-                path
-                for path, (_, node) in other.held.items()
-                if one.held.get(path, (0, 0))[1] is not node and self._was_read(path)
-            ],
-            [other.heap],
-        )
+        lifter.lift(numbers, [one.heap, other.heap])
+        caches = [
+            path for path in read if path in other.held and one.held.get(path, (0, 0))[1] is not other.held[path][1]
+        ]
+        lifter.lift(sorted(caches), [other.heap])
         if self._keeps_gradients:
             lifter.lift_gradients(leaf for stage in self.all for leaf in stage.gradients)
-
-    def _was_read(self, path: str) -> bool:
-        return any(path in guard.read_paths for guard in self._guards)
+        return [
+            f"{new.path} ({old!r}, then {new.value!r})" for new, old in values.items() if tree.is_constant(new.value)
+        ]
 
     def _trace(self, stage: Stage) -> None:
         session, fork, is_unfinished = self._session, Fork(), True
@@ -153,7 +150,8 @@ class Stages:
                     known.gradients = stage.gradients | known.gradients  # a gradient that some path leaves is there
                     return
                 stage.gradients = known.gradients | stage.gradients
-        if changes and idle_calls > 2:  # a variable may take a call or two to settle, but this goes on
+        has_drawn = any(new and generator_state(new.value) for _, new in changes)
+        if has_drawn or (changes and idle_calls > 2):  # a variable may take a call or two to settle, but this goes on
             guard.refuse_changes(heap, changes, lambda: session.trace(Fork(), present))
             return
         if len(self.all) == MAX_STAGES:

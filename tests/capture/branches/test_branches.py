@@ -237,6 +237,22 @@ def losses_added_in_place():
 
 
 @loop
+def loss_that_may_stay_a_number():
+    model = network()
+    optimizer = adam(model)
+
+    def step(x, y):
+        loss = 0.0
+        if x[0, 0] > 0:
+            loss = F.mse_loss(model(x), y)
+        if torch.is_tensor(loss):
+            model[2].bias.data.mul_(0.5)
+        return loss * torch.ones(())
+
+    return Loop(model, optimizer=optimizer, step=step)
+
+
+@loop
 def write_through_a_chosen_tensor():
     model = network()
     model.register_buffer("a", torch.zeros(2))

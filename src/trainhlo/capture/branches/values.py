@@ -12,6 +12,7 @@ from torch import Tensor
 from trainhlo.aten import torch_private
 from trainhlo.aten.functionalize.storage import Storage
 from trainhlo.aten.graph import Meta, Node
+from trainhlo.aten.source import step_frames, written_by
 from trainhlo.capture.decisions import presence
 from trainhlo.capture.decisions.lessons import Need
 from trainhlo.capture.trace import scalars
@@ -70,6 +71,8 @@ class Joiner:
         if all(map(is_number, sides)):
             if self._usage.singles_out_bools and any(isinstance(each, bool) for each in sides):
                 raise Unjoinable
+            if first.__class__ is not second.__class__ and _may_test_types():
+                raise Unjoinable
             return scalars.select(self._tracer, condition, first, second)
         if any(isinstance(each, Tensor) for each in sides):
             return self._tensor(condition, first, second)
@@ -98,7 +101,7 @@ class Joiner:
         numbers = [each for each in (first, second) if is_number(each)]
         like = tensors[0]
         is_scalar = like.ndim == 0 and like.is_floating_point()  # which does all that a number does
-        if len(tensors) == 1 and not (numbers and (is_scalar or may_fill)):
+        if len(tensors) == 1 and not (numbers and (may_fill or (is_scalar and not _may_test_types()))):
             raise Unjoinable
         for each in tensors:
             is_plain_tensor = type(each) in (Tensor, torch.nn.Parameter, torch_private.FakeTensor)
@@ -145,3 +148,9 @@ class Joiner:
             return storage.value
 
         storage.on_read = on_read
+
+
+def _may_test_types() -> bool:
+    """Return whether the running code might notice that a value has the type of the other side."""
+    codes = (frame.f_code for frame in step_frames() if written_by(frame.f_code.co_filename) != "framework")
+    return any(not {"isinstance", "is_tensor", "type", "hasattr"}.isdisjoint(code.co_names) for code in codes)
