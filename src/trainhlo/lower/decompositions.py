@@ -1,5 +1,6 @@
 """Finds decompositions, which write an op without a lowering in terms of other ops. Nearly all are PyTorch's."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,9 +25,17 @@ def _weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim
     return g / norms * (grad - direction * grad_g), grad_g
 
 
+def _inverse(a: Tensor, check_errors: bool) -> tuple[Tensor, Tensor]:
+    packed, swaps, info = aten.linalg_lu_factor_ex(a)
+    inverse = aten.linalg_lu_solve(packed, swaps, torch.eye(a.shape[-1], dtype=a.dtype, device=a.device))
+    return inverse.masked_fill(info[..., None, None] != 0, math.nan), info  # PyTorch would raise
+
+
 _OWN: dict[Any, Callable[..., Any]] = {
     aten.as_strided_scatter.default: _as_strided_scatter,
     aten._weight_norm_interface_backward.default: _weight_norm_backward,
+    aten.linalg_inv_ex.default: _inverse,
+    aten.linalg_lu.default: lambda a, pivot: aten.lu_unpack(*aten.linalg_lu_factor_ex(a, pivot=pivot)[:2]),
 }
 
 

@@ -8,6 +8,7 @@ from trainhlo.lower.ops import (  # noqa: F401
     ctc,
     distances,
     embedding,
+    factorizations,
     grid_sample,
     indexing,
     losses,

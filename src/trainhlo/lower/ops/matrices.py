@@ -3,13 +3,17 @@
 import numpy as np
 from jax import lax
 
-from trainhlo.lower.ops.arrays import Array, Out, aten, cast, expand, keep_max, keep_sum, positions, where, widen
+from trainhlo.lower.ops.arrays import Array, Ints, Out, aten, cast, expand, keep_max, keep_sum, positions, where, widen
 from trainhlo.lower.ops.registry import lowering
 
 
-def _product(a: Array, b: Array) -> Array:
+def product(a: Array, b: Array) -> Array:
     batch = tuple(range(a.ndim - 2))
     return lax.dot_general(a, b, (((a.ndim - 1,), (a.ndim - 2,)), (batch, batch)), lax.Precision.HIGHEST)
+
+
+def identity(shape: Ints, dtype: np.dtype) -> Array:
+    return cast(positions(shape, len(shape) - 2) == positions(shape, len(shape) - 1), dtype)
 
 
 @lowering(aten.linalg_matrix_exp)
@@ -19,11 +23,11 @@ def matrix_exp(out: Out, x: Array) -> Array:
     norm = keep_max(keep_sum(lax.abs(x), (rows,)), (columns,))
     halvings = where(lax.is_finite(norm) & (norm > 1), lax.ceil(lax.log(norm) / np.log(2).item()), 0)
     x = x / lax.pow(cast(2, x.dtype), halvings)
-    result = identity = cast(positions(x.shape, rows) == positions(x.shape, columns), x.dtype)
+    result = unit = identity(x.shape, x.dtype)
     for order in range(18 if x.dtype.itemsize == 8 else 10, 0, -1):
-        result = identity + _product(x, result) / order
+        result = unit + product(x, result) / order
     most = cast(lax.reduce_max(halvings, tuple(range(x.ndim))), np.int32)
-    return lax.fori_loop(np.int32(0), most, lambda i, y: where(i < halvings, _product(y, y), y), result)
+    return lax.fori_loop(np.int32(0), most, lambda i, y: where(i < halvings, product(y, y), y), result)
 
 
 @lowering(aten.linalg_solve_triangular)
