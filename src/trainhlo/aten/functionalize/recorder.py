@@ -13,6 +13,7 @@ import torch
 from trainhlo.artifact import tree
 from trainhlo.aten import schemas, torch_private
 from trainhlo.aten.functionalize import views
+from trainhlo.aten.functionalize.factored import FACTORED
 from trainhlo.aten.functionalize.fake_kernels import FakeKernels
 from trainhlo.aten.functionalize.storage import Memory
 from trainhlo.aten.functionalize.views import Geometry
@@ -87,7 +88,7 @@ class Recorder(torch_private.PlainDispatchMode):
             if not isinstance(args[0], torch_private.FakeTensor):
                 return self.lift(args[0])
             op = aten.clone.default
-        if kernel := torch_private.composite_kernel(op):
+        if kernel := FACTORED.get(op) or torch_private.composite_kernel(op):
             with self:
                 return kernel(*args, **kwargs)
         if method := torch_private.foreach_methods().get(op.overloadpacket):
