@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
 
-from trainhlo.aten import schemas, torch_private
+from trainhlo.aten import gamma, schemas, torch_private
 from trainhlo.aten.source import note, refuse
 
 Uniform = Callable[[Any], torch.Tensor]  # shape -> float32 in [0, 1)
@@ -24,8 +25,10 @@ _DISTRIBUTIONS = {
     for distribution, packets in {
         "bernoulli": (aten.bernoulli, aten.bernoulli_),
         "cauchy": (aten.cauchy, aten.cauchy_),
+        "dirichlet": (aten._sample_dirichlet,),
         "dropout": (aten.native_dropout,),
         "exponential": (aten.exponential, aten.exponential_),
+        "gamma": (aten._standard_gamma,),
         "geometric": (aten.geometric, aten.geometric_),
         "log_normal": (aten.log_normal, aten.log_normal_),
         "multinomial": (aten.multinomial,),
@@ -38,6 +41,11 @@ _DISTRIBUTIONS = {
         "uniform": (aten.uniform, aten.uniform_),
     }.items()
     for packet in packets
+}
+# The gradient of a draw counts as part of it, so that the program and the reference agree on that too.
+_SLOPES: dict[Any, Callable[..., torch.Tensor]] = {
+    aten._standard_gamma_grad.default: gamma.gamma_slope,
+    aten._dirichlet_grad.default: gamma.dirichlet_slope,
 }
 
 
@@ -147,6 +155,9 @@ def _sample(name: str, uniform: Uniform, shape: Any, dtype: torch.dtype, given: 
             return (_open_interval(uniform, shape).log() / math.log1p(-given["p"])).ceil()
         case "cauchy":
             return ((_open_interval(uniform, shape) - 0.5) * math.pi).tan() * given["sigma"] + given["median"]
+        case "gamma" | "dirichlet":
+            sampler = gamma.gamma if name == "gamma" else gamma.dirichlet
+            return sampler(given["self"], partial(_open_interval, uniform), partial(_gaussian, uniform))
         case "randint" if isinstance(given["high"], int):
             return _integers(uniform, shape, given.get("low", 0), given["high"])
         case "random" if given.get("to") is not None:
@@ -159,9 +170,9 @@ def _sample(name: str, uniform: Uniform, shape: Any, dtype: torch.dtype, given: 
 
 
 def is_random(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Return whether a call of an op draws random numbers."""
+    """Return whether a call of an op draws random numbers, or is the gradient of a draw."""
     if torch.Tag.nondeterministic_seeded not in op.tags:
-        return False
+        return op in _SLOPES
     if op.overloadpacket in _DISTRIBUTIONS:
         return True
     # Fused attention and RNN kernels carry the tag for the sake of a dropout that is usually off.
@@ -173,6 +184,8 @@ def is_random(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 def draw(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], source: Callable[[Any, Any], torch.Tensor]) -> Any:
     """Do what a random op does, with `source(shape, device)` as the supply of uniform numbers."""
     given = schemas.bind(op, args, kwargs)
+    if op in _SLOPES:
+        return _SLOPES[op](*given.values())
     if given.get("generator") not in (None, torch.default_generator):
         note(
             "the step draws from a torch.Generator of its own, whose state the program cannot carry",
