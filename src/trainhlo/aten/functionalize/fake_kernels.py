@@ -12,6 +12,7 @@ from trainhlo.artifact import tree
 from trainhlo.aten import schemas, torch_private
 from trainhlo.aten.functionalize.views import Geometry
 from trainhlo.aten.graph import fingerprint
+from trainhlo.aten.source import refuse
 
 aten = torch.ops.aten
 
@@ -95,6 +96,15 @@ def _with_mask(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
 
 
+def _observed(x: Tensor, observes: Tensor, quantizes: Tensor, least: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    if not least.numel():
+        refuse(
+            "a per-channel observer has seen no data yet, and its first call would change the shapes of its buffers",
+            "Call the prepared model on one batch before the export.",
+        )
+    return _with_mask(x)
+
+
 # On a GPU, ctc_loss asks these whether to use the vendor's kernel. torch 2.9 has only the first.
 _CTC_CHOICES = [getattr(aten, name) for name in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss") if hasattr(aten, name)]
 
@@ -106,6 +116,7 @@ _OWN_KERNELS: dict[Any, Callable[..., Any]] = {
     aten._ctc_loss_backward.default: _like_input,
     aten._ctc_loss_backward.Tensor: _like_input,
     aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: _with_mask,
+    aten._fused_moving_avg_obs_fq_helper.default: _observed,
     aten._grouped_mm.default: _grouped_product,
     aten._thnn_fused_gru_cell.default: _gru_cell,
     aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
