@@ -6,7 +6,7 @@ import pytest
 from toy_steps import integers, portable, rewritten, run_untuned
 
 from trainhlo.hlo import ir
-from trainhlo.passes.fusion import compute_once, separate_concatenated_parts
+from trainhlo.passes.fusion import compute_once, limit_fused_reads, separate_concatenated_parts
 
 
 def kept(bytecode):
@@ -36,3 +36,14 @@ def test_each_part_of_a_long_concatenation_is_kept(parts, barriers):
     bytecode = rewritten(portable(run, x), separate_concatenated_parts)
     assert kept(bytecode) == ["reduce"] * barriers
     np.testing.assert_array_equal(run_untuned(bytecode, x), [run(x)])
+
+
+@pytest.mark.parametrize(("terms", "barriers"), [(14, 0), (15, 1), (40, 2)])
+def test_a_sum_of_many_tensors_is_cut_into_pieces(terms, barriers):
+    def run(*arrays):
+        return sum(2 * x for x in arrays)
+
+    arrays = list(integers(np.random.default_rng(0), terms, 3))
+    bytecode = rewritten(portable(run, *arrays), limit_fused_reads)
+    assert kept(bytecode) == ["add"] * barriers
+    np.testing.assert_array_equal(run_untuned(bytecode, *arrays), [run(*arrays)])

@@ -7,7 +7,13 @@ from jax import lax
 from toy_steps import count_ops, integers, portable, rewritten, run_untuned
 
 from trainhlo.hlo import ir
-from trainhlo.passes.legalize import expand_max_pool_gradients, put_batch_first, return_readable_types
+from trainhlo.passes.legalize import (
+    expand_max_pool_gradients,
+    fold_empty_operands,
+    put_batch_first,
+    return_readable_types,
+    trim_convolution_inputs,
+)
 
 
 def test_the_gradient_of_max_pooling_needs_no_select_and_scatter():
@@ -19,6 +25,28 @@ def test_the_gradient_of_max_pooling_needs_no_select_and_scatter():
     expanded = rewritten(bytecode, expand_max_pool_gradients)
     assert [count_ops(each, "select_and_scatter") for each in (bytecode, expanded)] == [1, 0]
     np.testing.assert_array_equal(run_untuned(expanded, x), [gradient(x)])
+
+
+def test_nothing_is_computed_from_an_empty_tensor():
+    def run(x):
+        return x @ x.T, x.prod(1), lax.pad(x, 3.0, [(0, 0, 0), (1, 1, 0)]).T[0]
+
+    x = np.zeros((2, 0), np.float32)
+    bytecode = rewritten(portable(lambda x: jnp.vstack(run(x)), x), fold_empty_operands)
+    assert [count_ops(bytecode, name) for name in ("dot_general", "reduce", "pad")] == [0, 0, 0]
+    np.testing.assert_array_equal(run_untuned(bytecode, x)[0], [[0, 0], [0, 0], [1, 1], [3, 3]])
+
+
+def test_a_convolution_is_given_only_the_rows_that_it_reads():
+    def run(x, w):
+        return lax.conv_general_dilated(x, w, (4,), [(1, 0)], lhs_dilation=(2,))
+
+    rng = np.random.default_rng(0)
+    x, w = integers(rng, 2, 3, 6), integers(rng, 4, 3, 2)
+    bytecode = rewritten(portable(run, x, w), trim_convolution_inputs)
+    with ir.opened(bytecode) as module:
+        assert [op.operands[0].type.shape for op in ir.walk(module) if op.name.endswith("convolution")] == [[2, 3, 10]]
+    np.testing.assert_array_equal(run_untuned(bytecode, x, w), [run(x, w)])
 
 
 def test_a_convolution_gives_its_batch_first():

@@ -16,13 +16,17 @@ from trainhlo.hlo.splice import Splicer
 _HALF_PI = (float.fromhex("0x1.921fb5p0"), float.fromhex("0x1.110b46p-26"), float.fromhex("0x1.1a62633145c07p-54"))
 
 
+def _is_negative(x: jax.Array) -> jax.Array:
+    return (x < 0) | (1 / x < 0)  # -0 too
+
+
 def _power(base: jax.Array, exponent: jax.Array) -> jax.Array:
     """IREE takes `exp(exponent * log(base))`, which is NaN for a negative base, and for 0 to the 0."""
     size = jnp.where((exponent == 0) | (abs(base) == 1), 1, lax.pow(abs(base), exponent))
     size = jnp.where((base == 0) & (abs(exponent) > 0), jnp.where(exponent > 0, 0, jnp.inf).astype(size.dtype), size)
     is_whole = lax.floor(exponent) == exponent
     is_odd = is_whole & (lax.floor(exponent / 2) * 2 != exponent)
-    is_negative = (base < 0) | (1 / base < 0)
+    is_negative = _is_negative(base)
     return jnp.where((base < 0) & (base != -jnp.inf) & ~is_whole, jnp.nan, jnp.where(is_negative & is_odd, -size, size))
 
 
@@ -61,9 +65,24 @@ def _remainder(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.where(a < 0, -rest, rest)
 
 
+def _atan2(y: jax.Array, x: jax.Array) -> jax.Array:
+    small, large = jnp.minimum(abs(x), abs(y)), jnp.maximum(abs(x), abs(y))
+    slope = jnp.where(large == 0, 0, jnp.where(small == large, 1, small / large))
+    for _ in range(2):  # each halves the angle, so that a dozen terms of Taylor's series suffice
+        slope = slope / (1 + lax.sqrt(1 + slope * slope))
+    series = jnp.zeros_like(slope)
+    for power in range(23, 0, -2):
+        series = 1 / power - slope * slope * series
+    angle = jnp.where(abs(y) > abs(x), math.pi / 2 - 4 * slope * series, 4 * slope * series)
+    angle = jnp.where(_is_negative(x), math.pi - angle, angle)
+    return jnp.where(_is_negative(y), -angle, angle)
+
+
 _FLOAT64: dict[str, Callable[..., jax.Array]] = {
     "stablehlo.sine": _sine,
     "stablehlo.cosine": lambda x: _sine(x, 1),
+    "stablehlo.tan": lambda x: _sine(x) / _sine(x, 1),
+    "stablehlo.atan2": _atan2,
     "stablehlo.exponential_minus_one": _expm1,
     "stablehlo.log_plus_one": _log1p,
     "stablehlo.tanh": _tanh,

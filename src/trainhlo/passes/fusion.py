@@ -19,6 +19,9 @@ _READS_WINDOWS = ("stablehlo.slice", "stablehlo.pad")
 _COSTLY = ("stablehlo.sine", "stablehlo.cosine")
 _LARGE = 4096  # below this, a kernel of its own costs more than computing twice
 _MAX_PARTS = 8
+_RELAYS = ("stablehlo.reshape", "stablehlo.transpose", "stablehlo.broadcast_in_dim", "stablehlo.reverse")
+_FUSES = ir.ELEMENTWISE | {"stablehlo.gather", "stablehlo.bitcast_convert", "stablehlo.concatenate"}
+_MAX_READS = 14  # a kernel may join two such expressions, before and after a reduction, and has results too
 
 
 def compute_once(module: ir.Module) -> ir.Module:
@@ -32,9 +35,7 @@ def compute_once(module: ir.Module) -> ir.Module:
         is_fusible = op.name in ir.ELEMENTWISE or op.name == "stablehlo.pad"
         is_large = is_fusible and math.prod(op.result.type.shape) >= _LARGE
         if op.name in _COSTLY or (is_large and _is_better_kept(op.result)):
-            with mlir.InsertionPoint.after(op), op.location:
-                barrier = stablehlo.OptimizationBarrierOp([op.result])
-            op.result.replace_all_uses_except(barrier.results[0], barrier.operation)
+            _keep(op.result)
     return module
 
 
@@ -76,3 +77,35 @@ def _separate_parts(concatenate: ir.Op) -> None:
                 barrier = stablehlo.OptimizationBarrierOp([part])
             barrier.move_after(part.owner)
             user.operands[index] = barrier.results[0]
+
+
+def limit_fused_reads(module: ir.Module) -> ir.Module:
+    """Cut each elementwise expression that reads many tensors into pieces, with barriers.
+
+    One of IREE's kernels may bind 32 buffers, and a sum over a model's weights or gradients reads more than that.
+    """
+    reads: dict[ir.Value, set[ir.Value]] = {}
+    for op in ir.walk(module):
+        if op.name == "stablehlo.iota" or (op.name == "stablehlo.constant" and op.attributes["value"].is_splat):
+            reads[op.result] = set()
+        elif op.name in _FUSES:
+            parts = {part: reads.get(part, {part}) for part in map(_before_relays, op.operands)}
+            for part in sorted(parts, key=lambda part: -len(parts[part])):
+                if len(parts[part]) > 1 and len(set().union(*parts.values())) > _MAX_READS:
+                    parts[part] = {_keep(part)}
+            reads[op.result] = set().union(*parts.values())
+    return module
+
+
+def _before_relays(value: ir.Value) -> ir.Value:
+    while ir.producer(value) in _RELAYS:
+        value = value.owner.operands[0]
+    return value
+
+
+def _keep(value: ir.Value) -> ir.Value:
+    """Put a barrier between an op's result and all its users, and return what they now read."""
+    with mlir.InsertionPoint.after(value.owner), value.owner.location:
+        barrier = stablehlo.OptimizationBarrierOp([value])
+    value.replace_all_uses_except(barrier.results[0], barrier.operation)
+    return barrier.results[0]

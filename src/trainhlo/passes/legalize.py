@@ -10,10 +10,13 @@ from jax import lax
 
 from trainhlo.hlo import ir
 from trainhlo.hlo.conv_attributes import Convolution
-from trainhlo.hlo.jax_private import func, mlir, stablehlo, tensor_type
+from trainhlo.hlo.jax_private import func, mlir, stablehlo, tensor_type, to_attribute
 from trainhlo.hlo.splice import Splicer
 
 Ints = tuple[int, ...]
+
+_PRODUCTS = ("stablehlo.dot_general", "stablehlo.dot", "stablehlo.convolution")
+_OF_NOTHING = (*_PRODUCTS, "stablehlo.reduce", "stablehlo.pad")
 
 
 def expand_max_pool_gradients(module: ir.Module) -> ir.Module:
@@ -61,6 +64,51 @@ def _max_pool_gradient(
         padding = list(zip(offset, x.shape - offset - spans, np.subtract(strides, 1), strict=True))
         result += lax.pad(jnp.where(chosen == i, grad, 0), jnp.zeros((), grad.dtype), padding)
     return result
+
+
+def fold_empty_operands(module: ir.Module) -> ir.Module:
+    """Replace each product, reduction or padding of a tensor without elements by the value that it must give.
+
+    IREE crashes on a product over an empty axis, such as the gradient of a layer that has seen no tokens.
+    """
+    for op in ir.walk(module):
+        if op.name in _OF_NOTHING and any(0 in x.type.shape for x in op.operands):
+            with mlir.InsertionPoint(op), op.location:
+                if op.name in _PRODUCTS:
+                    fills = [stablehlo.constant(to_attribute(np.zeros((), ir.shape_and_dtype(op.result.type)[1])))]
+                else:
+                    fills = list(op.operands)[len(op.results) :]
+                pairs = zip(op.results, fills, strict=True)
+                ir.replace(op, [stablehlo.broadcast_in_dim(result.type, fill, []) for result, fill in pairs])
+    return module
+
+
+def trim_convolution_inputs(module: ir.Module) -> ir.Module:
+    """Pad a convolution's input to just what its windows read, where a stride leaves rows over.
+
+    IREE rejects such rows along an axis on which the kernel or the result is one wide.
+    """
+    for op in ir.walk(module):
+        if op.name == "stablehlo.convolution":
+            _trim_input(op)
+    return module
+
+
+def _trim_input(op: ir.Op) -> None:
+    conv, x = Convolution.of(op), op.operands[0]
+    given = np.array(op.attributes["padding"])[:, 1] if "padding" in op.attributes else [0] * len(conv.axes)
+    low, high, interior = ([0] * x.type.rank for _ in range(3))
+    for i, axis in zip(conv.lhs_order[2:], conv.axes, strict=True):
+        last_read = (axis.out - 1) * axis.stride + (axis.kernel - 1) * axis.kernel_dilation
+        low[i], interior[i] = axis.low, axis.input_dilation - 1
+        high[i] = last_read - axis.low - (axis.size - 1) * axis.input_dilation
+    if all(high[i] == old for i, old in zip(conv.lhs_order[2:], given, strict=True)):
+        return
+    with mlir.InsertionPoint(op), op.location:
+        zero = stablehlo.constant(to_attribute(np.zeros((), ir.shape_and_dtype(x.type)[1])))
+        op.operands[0] = stablehlo.pad(x, zero, low, high, interior)
+    for name in {"padding", "lhs_dilation"}.intersection(ir.attribute_names(op)):
+        del op.attributes[name]
 
 
 def replace_deprecated_ops(module: ir.Module) -> ir.Module:

@@ -61,6 +61,39 @@ def separate_pads(module: ir.Module) -> ir.Module:
     return module
 
 
+def separate_gathered_slices(module: ir.Module) -> ir.Module:
+    """Put a barrier between a `slice` and a `gather` from it. IREE fails on the two if the slice is one wide."""
+    for op in ir.walk(module):
+        if op.name == "stablehlo.gather":
+            source = op.operands[0]
+            while ir.producer(source) in _RESHAPES:
+                source = source.owner.operands[0]
+            if ir.producer(source) == "stablehlo.slice":
+                _hide(op, 0)
+    return module
+
+
+def separate_unsigned_factors(module: ir.Module) -> ir.Module:
+    """Put a barrier before each factor of a product that was converted from booleans or unsigned integers.
+
+    IREE would move the conversion into the product and make it a signed one: `mask.float() @ x` changes its sign.
+    """
+    ops = ir.walk(module)
+    constants, converted = ir.constant_values(ops), set()
+    for op in ops:
+        if op.name == "stablehlo.convert" and ir.shape_and_dtype(op.operands[0].type)[1].startswith(("bool", "uint")):
+            converted.add(op.result)
+        elif op.name in ir.ELEMENTWISE or op.name in ir.MOVES_VALUES:
+            # Arithmetic with constants, such as a product with 1, may be simplified away.
+            if any(x in converted for x in op.operands) and all(x in converted or x in constants for x in op.operands):
+                converted.add(op.result)
+        elif op.name in ("stablehlo.dot_general", "stablehlo.dot", "stablehlo.convolution"):
+            for position in (0, 1):
+                if op.operands[position] in converted:
+                    _hide(op, position)
+    return module
+
+
 def convert_before_reshaping(module: ir.Module) -> ir.Module:
     """Move each `convert` in front of the reshapes and transposes that lead to it.
 

@@ -8,13 +8,9 @@ import torch
 import torch.nn.functional as F
 from against_eager import Call, mismatches
 
-from trainhlo.errors import CompileError
-
 # For a longer search: TRAINHLO_OPTION_SEEDS=50 pytest tests/lower/ops/test_op_options.py
 SEEDS = range(int(os.environ.get("TRAINHLO_OPTION_SEEDS", "1")))
 CALLS_PER_TEST = 12
-# What IREE's compiler says of some grouped convolutions with dilation, and of an index into a one-wide slice.
-KNOWN_IREE_BUGS = ("'linalg.generic' op inferred input/output operand", "builtin.unrealized_conversion_cast")
 
 
 def floats(*shape):
@@ -176,24 +172,11 @@ def test_random_options(generate, seed):
     assert mismatches(valid_calls(generate, seed)) == []
 
 
-def not_compiled_by_iree(calls):
-    """Check the calls that IREE compiles, and return those that meet a known bug of its compiler."""
-    try:
-        assert mismatches(calls, "iree") == []
-    except CompileError as error:
-        if not any(bug in str(error) for bug in KNOWN_IREE_BUGS):
-            raise
-        half = len(calls) // 2
-        return not_compiled_by_iree(calls[:half]) + not_compiled_by_iree(calls[half:]) if half else calls
-    return []
-
-
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("generate", GENERATORS)
 def test_iree_is_wrong_for_no_options(generate, seed):
-    if left := not_compiled_by_iree(valid_calls(generate, seed)):
-        pytest.xfail(f"IREE's compiler rejects {len(left)} of {CALLS_PER_TEST}: {', '.join(map(str, left))}")
+    assert mismatches(valid_calls(generate, seed), "iree") == []
 
 
 @pytest.mark.parametrize("seed", SEEDS)

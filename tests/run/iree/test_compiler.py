@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+import torch.nn.functional as F
 import toy_steps
+from against_eager import Call, mismatches
 
 import trainhlo
 
@@ -16,6 +18,55 @@ def test_gradient_clipping_stacks_more_norms_than_a_dispatch_binds():
 
     state = {f"gradient{i}": np.full(3, i, np.float32) for i in range(40)}
     assert trainhlo.verify(toy_steps.from_jax(fn, state, tolerance=1e-3), "iree").comparisons
+
+
+def floats(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def test_a_sum_reads_more_tensors_than_a_dispatch_binds():
+    def fn(state):
+        return {}, (sum(state.values()), jnp.square(sum(x * x for x in state.values())).sum())
+
+    arrays = {f"weight{i}": np.full(3, i, np.float32) for i in range(40)}
+    assert trainhlo.verify(toy_steps.from_jax(lambda _, given: fn(given), {}, arrays), "iree").comparisons
+
+
+def test_products_over_an_empty_axis_are_zero():
+    calls = [
+        Call(torch.addmm, (floats(4), floats(3, 0), floats(0, 4))),
+        Call(F.linear, (floats(2, 0, 6), floats(4, 6), floats(4))),
+        Call(F.conv1d, (floats(0, 2, 4), floats(3, 2, 2))),
+        Call(lambda x: (x.prod(1), F.pad(x, (1, 1), value=2.0)), (floats(3, 0),)),
+    ]
+    assert mismatches(calls, "iree") == []
+
+
+def test_float64_functions_link_and_are_exact_to_the_last_digits():
+    def functions(xp, x):
+        return xp.stack([xp.tanh(x), xp.sin(x), xp.cos(x), xp.tan(x)]), xp.arctan2(x[:, None], x)
+
+    x = np.array([-20.5, -1, -0.0, 0, 1e-30, 0.3, 1, 2.5, 1e3])
+    exported = toy_steps.from_jax(lambda state, x: (state, functions(jnp, x)), {}, x)
+    for got, want in zip(exported.compile("iree")({}, x)[1], functions(np, x), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-14)
+
+
+def test_a_grouped_convolution_whose_stride_leaves_a_row_over():
+    options = {"stride": 2, "dilation": 2, "groups": 2}
+    assert mismatches([Call(F.conv2d, (floats(1, 4, 32, 32), floats(2, 2, 1, 1)), options)], "iree") == []
+
+
+def test_an_index_into_a_slice_that_is_one_wide():
+    assert mismatches([Call(lambda x, rows: x[rows, None, 0], (floats(4, 3), torch.tensor([1, 2])))], "iree") == []
+
+
+def test_booleans_and_bytes_keep_their_values_in_a_product():
+    def products(pixels, weight):
+        return pixels.float() @ weight, weight.T @ (pixels > 100).float().T
+
+    pixels = torch.tensor([[0, 127, 128], [255, 1, 200]], dtype=torch.uint8)
+    assert mismatches([Call(products, (pixels, floats(3, 2)))], "iree") == []
 
 
 def test_a_long_sum_keeps_its_small_terms():

@@ -12,8 +12,8 @@ from trainhlo.hlo.conv_attributes import Convolution
 from trainhlo.hlo.inline import inline_calls
 from trainhlo.passes import Pass, apply_passes, convolutions, miscompiles
 from trainhlo.passes.elementary import complete_powers, expand_in_float64
-from trainhlo.passes.fusion import separate_concatenated_parts
-from trainhlo.passes.legalize import expand_max_pool_gradients
+from trainhlo.passes.fusion import limit_fused_reads, separate_concatenated_parts
+from trainhlo.passes.legalize import expand_max_pool_gradients, fold_empty_operands, trim_convolution_inputs
 from trainhlo.passes.precision import sum_in_float64
 from trainhlo.passes.simplify import drop_aliasing, inline_composites, merge_equal_ops
 
@@ -31,24 +31,30 @@ def _faster_form(conv: Convolution) -> convolutions.Form | None:
 
 _AGAINST_MISCOMPILES: list[Pass] = [
     inline_calls,
+    trim_convolution_inputs,
     miscompiles.convert_before_reshaping,
     merge_equal_ops,  # as IREE will, which makes forms that the next passes look for
     miscompiles.hide_constant_sums,
     miscompiles.separate_window_starts,
     miscompiles.separate_pads,
+    miscompiles.separate_unsigned_factors,
+    miscompiles.separate_gathered_slices,
     miscompiles.separate_crossed_sums,
 ]
 PASSES: list[Pass] = [
     drop_aliasing,
     inline_composites,
+    fold_empty_operands,
     expand_max_pool_gradients,
     complete_powers,
     *_AGAINST_MISCOMPILES,
     separate_concatenated_parts,
+    limit_fused_reads,
 ]
 CPU_PASSES: list[Pass] = [
     drop_aliasing,
     inline_composites,
+    fold_empty_operands,
     # Unfenced, 16-bit conversions meet the forms' transposes, and IREE fails on mixed-up types.
     functools.partial(convolutions.rewrite_convolutions, choose=_faster_form, fenced=True),
     expand_max_pool_gradients,
@@ -57,6 +63,7 @@ CPU_PASSES: list[Pass] = [
     sum_in_float64,
     *_AGAINST_MISCOMPILES,
     separate_concatenated_parts,
+    limit_fused_reads,
 ]
 
 
