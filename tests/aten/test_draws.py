@@ -5,10 +5,11 @@ import torch
 import torch.nn.functional as F
 from harness import assert_close, descend, seeded, supervised
 from scipy import stats
-from torch import nn
+from torch import distributions, nn
 from torch.utils.checkpoint import checkpoint
 
 import trainhlo
+from trainhlo.aten import gamma
 from trainhlo.aten.threefry import threefry
 
 COUNT = 20_000
@@ -52,6 +53,62 @@ def test_distribution_is_pytorchs(name):
     assert got.dtype == want.dtype
     assert stats.ks_2samp(got.astype(np.float64).round(4), want.astype(np.float64).round(4)).pvalue > 1e-3
     trainhlo.verify(exported)
+
+
+def test_gamma_draws_and_their_kin_follow_their_distributions():
+    def step_fn(alpha):
+        each, shape = alpha.unsqueeze(1).expand(-1, COUNT), (len(alpha), COUNT)
+        return (
+            distributions.Chi2(2 * each).sample(),
+            distributions.Beta(each, 2.0).sample(),
+            distributions.Dirichlet(torch.stack([each, each, torch.ones(shape)], -1)).sample()[..., 0],
+            distributions.StudentT(each + 1).sample(),
+        )
+
+    alpha = torch.tensor([0.1, 0.2, 0.9, 1.0, 3.0, 500.0])
+    exported = trainhlo.export(step_fn, (alpha,), reference=False)
+    step = exported.compile()
+    draws = np.stack(step(exported.initial_state, alpha)[1], 1)
+    for a, rows in zip(alpha.tolist(), draws, strict=True):
+        laws = stats.chi2(2 * a), stats.beta(a, 2), stats.beta(a, a + 1), stats.t(a + 1)
+        assert min(stats.kstest(row, law.cdf).pvalue for row, law in zip(rows, laws, strict=True)) > 1e-3, a
+
+    chi2, beta, *_ = map(np.asarray, step(exported.initial_state, torch.tensor([-0.5, 1e-4, 1e-2, 1, 1, 1e9]))[1])
+    assert np.isnan(chi2[0]).all() and np.isnan(beta[0]).all()
+    assert (chi2[1:] > 0).all() and (beta[1:] > 0).all() and (beta[1:] < 1).all()
+
+
+@pytest.mark.parametrize("alpha", [1e-3, 0.1, 0.9, 7.0, 1e4])
+def test_the_slope_of_a_draw_is_that_of_its_quantile(alpha):
+    def draws_and_slopes(law):
+        levels, step = np.array([1e-4, 0.05, 0.4, 0.6, 0.95, 0.9999]), 1e-6 * alpha
+        x, slopes = law(alpha).ppf(levels), (law(alpha + step).ppf(levels) - law(alpha - step).ppf(levels)) / (2 * step)
+        is_precise = (x > 1e-200) & (abs(1 - x) > 1e-5)
+        assert is_precise.any()
+        return torch.tensor(x[is_precise]), torch.tensor(slopes[is_precise])
+
+    x, slopes = draws_and_slopes(stats.gamma)
+    assert_close(gamma.gamma_slope(torch.full_like(x, alpha), x), slopes, rtol=1e-4, atol=0)
+    for beta in (0.5, 3.0, 200.0):
+        x, slopes = draws_and_slopes(lambda a, b=beta: stats.beta(a, b))
+        both = torch.full_like(x, alpha), torch.full_like(x, alpha + beta)
+        assert_close(gamma.dirichlet_slope(x, *both) * (1 - x), slopes, rtol=1e-4, atol=0)
+
+
+def test_gradients_reach_the_concentration_of_a_draw_as_in_pytorch():
+    def step_fn(alpha):
+        alpha = alpha.detach().requires_grad_()
+        size, shares = distributions.Gamma(alpha, 1.0).rsample(), distributions.Dirichlet(alpha).rsample()
+        return size, shares, *torch.autograd.grad(size.sum(), alpha), *torch.autograd.grad(shares[0], alpha)
+
+    alpha = torch.tensor([0.8, 0.2, 3.0])
+    exported = trainhlo.export(step_fn, (alpha,))
+    outputs = exported.compile()(exported.initial_state, alpha)[1]
+    size, shares, of_size, of_share = (torch.tensor(np.asarray(each)) for each in outputs)
+    slopes = torch._dirichlet_grad(shares, alpha, alpha.sum().expand(3))
+    assert_close(of_size, torch._standard_gamma_grad(alpha, size), rtol=1e-3)
+    assert_close(of_share, slopes * (torch.eye(3)[0] - shares[0]), rtol=1e-3)
+    assert trainhlo.verify(exported, "iree").comparisons
 
 
 def test_masks_differ_by_draw_step_and_seed_and_repeat_for_a_seed():

@@ -34,7 +34,7 @@ def _log_gamma_draw(concentration: Tensor, uniform: Supply, gaussian: Supply) ->
 
 
 def _log1p_past_cubic(x: Tensor) -> Tensor:
-    """Return `log1p(x)` less its Taylor terms up to the cube. Cancellation would let runtimes accept different draws."""
+    """Return `log1p(x)` less its Taylor terms up to the cube. If it cancelled, runtimes would disagree on draws."""
     square = x * x
     series = square * square * (-1 / 4 + x * (1 / 5 + x * (-1 / 6 + x * (1 / 7 - x / 8))))
     return torch.where(x.abs() < 0.1, series, x.log1p() - x + square * (1 / 2 - x / 3))
@@ -73,7 +73,7 @@ def gamma_slope(concentration: Tensor, draw: Tensor) -> Tensor:
 
 
 def dirichlet_slope(draw: Tensor, concentration: Tensor, total: Tensor) -> Tensor:
-    """Compute `aten._dirichlet_grad`, a beta draw's slope over `1 - x`. The integral runs over the shift of its logit."""
+    """Compute `aten._dirichlet_grad`, a beta draw's slope over `1 - x`. The integral runs over the logit's shift."""
     x, alpha, both = (each.double().unsqueeze(-1) for each in (draw, concentration, total))
     shift, weights = _tail(x * (both + 2) > alpha + 1, (alpha - both * x).abs() + (both * x * (1 - x)).sqrt())
     spread = torch.logaddexp((1 - x).log(), x.log() + shift)

@@ -18,7 +18,7 @@ MAY_BE_REFUSED = {
     *("cov", "nanquantile", "narrow", "quantile", "tensor_split"),  # PyTorch reads a tensor's values
     # The rest need an op that has no lowering.
     *("_segment_reduce.lengths", "_segment_reduce.offsets"),
-    *("linalg.matrix_norm", "linalg.matrix_power", "linalg.norm", "linalg.norm.subgradients_at_zero"),
+    *("linalg.matrix_norm", "linalg.norm", "linalg.norm.subgradients_at_zero"),
     *("nn.functional.linear_cross_entropy.chunked", "nn.functional.linear_cross_entropy.chunked_none"),
     *(f"special.bessel_{kind}" for kind in ("j0", "j1", "y0", "y1")),
     *("special.modified_bessel_k0", "special.modified_bessel_k1"),
