@@ -94,6 +94,14 @@ def separate_unsigned_factors(module: ir.Module) -> ir.Module:
     return module
 
 
+def separate_loops(module: ir.Module) -> ir.Module:
+    """Put a barrier before each loop. IREE would schedule work from either side of it together, and find a cycle."""
+    for op in ir.walk(module):
+        if op.name == "stablehlo.while":
+            _hide(op, len(op.operands) - 1)
+    return module
+
+
 def convert_before_reshaping(module: ir.Module) -> ir.Module:
     """Move each `convert` in front of the reshapes and transposes that lead to it.
 

@@ -32,6 +32,23 @@ def test_a_sum_reads_more_tensors_than_a_dispatch_binds():
     assert trainhlo.verify(toy_steps.from_jax(lambda _, given: fn(given), {}, arrays), "iree").comparisons
 
 
+def test_more_scalars_pass_between_two_dispatches_than_one_binds():
+    def sums(x):
+        terms = [(x * i).exp() for i in range(1, 45)]
+        return sum(terms), sum(term * term for term in terms)
+
+    assert mismatches([Call(sums, (torch.tensor(-0.5),))], "iree") == []
+
+
+def test_a_kernel_matrix_is_factored_in_a_loop_between_other_work():
+    def likelihood(z, y):
+        kernel = (-(z[:, None] - z).square().sum(-1)).exp() + torch.eye(len(z))
+        return torch.linalg.solve_triangular(torch.linalg.cholesky(kernel), y, upper=False), torch.logdet(kernel)
+
+    torch.manual_seed(0)
+    assert mismatches([Call(likelihood, (floats(8, 2), floats(8, 1)))], "iree") == []
+
+
 def test_products_over_an_empty_axis_are_zero():
     calls = [
         Call(torch.addmm, (floats(4), floats(3, 0), floats(0, 4))),

@@ -37,6 +37,7 @@ _AGAINST_MISCOMPILES: list[Pass] = [
     miscompiles.hide_constant_sums,
     miscompiles.separate_window_starts,
     miscompiles.separate_pads,
+    miscompiles.separate_loops,
     miscompiles.separate_unsigned_factors,
     miscompiles.separate_gathered_slices,
     miscompiles.separate_crossed_sums,
@@ -87,6 +88,9 @@ def compile_vmfb(module: bytes, backend: str, flags: Sequence[str] = ()) -> byte
     defaults = {"--iree-input-demote-f64-to-f32": "false", "--iree-input-demote-i64-to-i32": "false"}
     if backend == "llvm-cpu" and not any(flag.startswith("--iree-llvmcpu-target-") for flag in flags):
         defaults["--iree-llvmcpu-target-cpu"] = "host"
+    if backend == "llvm-cpu":
+        # Or each result takes one of a kernel's 32 bindings, and IREE joins any number of scalar ops in one kernel.
+        defaults["--iree-stream-resource-alias-mutable-bindings"] = "true"
     given = {flag.partition("=")[0] for flag in flags}
     arguments = [f"{name}={value}" for name, value in defaults.items() if name not in given] + list(flags)
     try:
