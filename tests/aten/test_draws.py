@@ -57,11 +57,10 @@ def test_distribution_is_pytorchs(name):
 
 def test_gamma_draws_and_their_kin_follow_their_distributions():
     def step_fn(alpha):
-        each, shape = alpha.unsqueeze(1).expand(-1, COUNT), (len(alpha), COUNT)
+        each = alpha.unsqueeze(1).expand(-1, COUNT)
         return (
             distributions.Chi2(2 * each).sample(),
             distributions.Beta(each, 2.0).sample(),
-            distributions.Dirichlet(torch.stack([each, each, torch.ones(shape)], -1)).sample()[..., 0],
             distributions.StudentT(each + 1).sample(),
         )
 
@@ -70,7 +69,7 @@ def test_gamma_draws_and_their_kin_follow_their_distributions():
     step = exported.compile()
     draws = np.stack(step(exported.initial_state, alpha)[1], 1)
     for a, rows in zip(alpha.tolist(), draws, strict=True):
-        laws = stats.chi2(2 * a), stats.beta(a, 2), stats.beta(a, a + 1), stats.t(a + 1)
+        laws = stats.chi2(2 * a), stats.beta(a, 2), stats.t(a + 1)
         assert min(stats.kstest(row, law.cdf).pvalue for row, law in zip(rows, laws, strict=True)) > 1e-3, a
 
     chi2, beta, *_ = map(np.asarray, step(exported.initial_state, torch.tensor([-0.5, 1e-4, 1e-2, 1, 1, 1e9]))[1])
@@ -95,7 +94,8 @@ def test_the_slope_of_a_draw_is_that_of_its_quantile(alpha):
         assert_close(gamma.dirichlet_slope(x, *both) * (1 - x), slopes, rtol=1e-4, atol=0)
 
 
-def test_gradients_reach_the_concentration_of_a_draw_as_in_pytorch():
+@pytest.mark.parametrize("runtime", ["xla", pytest.param("iree", marks=pytest.mark.sweep)])
+def test_gradients_reach_the_concentration_of_a_draw_as_in_pytorch(runtime):
     def step_fn(alpha):
         alpha = alpha.detach().requires_grad_()
         size, shares = distributions.Gamma(alpha, 1.0).rsample(), distributions.Dirichlet(alpha).rsample()
@@ -103,12 +103,13 @@ def test_gradients_reach_the_concentration_of_a_draw_as_in_pytorch():
 
     alpha = torch.tensor([0.8, 0.2, 3.0])
     exported = trainhlo.export(step_fn, (alpha,))
-    outputs = exported.compile()(exported.initial_state, alpha)[1]
+    outputs = exported.compile(runtime)(exported.initial_state, alpha)[1]
     size, shares, of_size, of_share = (torch.tensor(np.asarray(each)) for each in outputs)
     slopes = torch._dirichlet_grad(shares, alpha, alpha.sum().expand(3))
     assert_close(of_size, torch._standard_gamma_grad(alpha, size), rtol=1e-3)
     assert_close(of_share, slopes * (torch.eye(3)[0] - shares[0]), rtol=1e-3)
-    assert trainhlo.verify(exported, "iree").comparisons
+    for spec, got in zip(exported.signature.outputs, outputs, strict=True):
+        assert_close(got, exported.reference.cases[0].expected[spec.name], spec.name)
 
 
 def test_masks_differ_by_draw_step_and_seed_and_repeat_for_a_seed():

@@ -41,7 +41,7 @@ def test_a_per_channel_observer_whose_buffers_have_no_size_yet_is_refused():
 
 @pytest.mark.parametrize(
     ("runtime", "low", "high", "is_symmetric"),
-    [("xla", 0, 255, False), ("xla", -128, 127, True), ("iree", 0, 127, False)],
+    [("xla", 0, 255, False), ("xla", -128, 127, True), pytest.param("iree", 0, 127, False, marks=pytest.mark.sweep)],
 )
 def test_ranges_of_any_size_and_sign_get_eagers_levels_whatever_is_switched_on(runtime, low, high, is_symmetric):
     def step_fn(x, switches):
