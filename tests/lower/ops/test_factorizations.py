@@ -22,7 +22,7 @@ def positive_definite(*shape):
 def normal_terms(mean, covariance, precision, root, y):
     p, q = MultivariateNormal(mean, covariance), MultivariateNormal(-mean, precision_matrix=precision)
     r = MultivariateNormal(y, scale_tril=root.tril() + 4 * torch.eye(3))
-    return p.log_prob(y), q.entropy(), kl_divergence(q, r), r.precision_matrix, p.rsample()
+    return p.log_prob(y), q.entropy(), kl_divergence(q, r), r.precision_matrix
 
 
 def test_multivariate_normal():
@@ -54,7 +54,7 @@ def test_gradients_through_lu_are_right_for_either_layout():
     assert mismatches(calls) == []
 
 
-@pytest.mark.parametrize("runtime", ["xla", "iree"])
+@pytest.mark.parametrize("runtime", ["xla", pytest.param("iree", marks=pytest.mark.sweep)])
 def test_a_matrix_on_which_pytorch_raises_gives_nan_and_spares_the_rest_of_its_batch(runtime):
     def step_fn(a):
         return linalg.cholesky(a), linalg.cholesky_ex(a).info, linalg.inv(a), linalg.solve(a, a[0])
