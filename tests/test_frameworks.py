@@ -18,6 +18,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "frameworks.md"
 # Each is run after its example up to the line that exports.
 OWN_TRAINING = [
     """
+lightning.pytorch.accelerators.XLAAccelerator.is_available = lambda: False  # or it would look for a TPU
 options = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
 lightning.Trainer(accelerator="cpu", max_epochs=1, **options).fit(model, torch.utils.data.DataLoader(batches, None))
 """,
@@ -47,7 +48,7 @@ def test_the_examples_train_as_their_frameworks_do(tmp_path):
         (tmp_path / f"{number}.py").write_text(example)
         (tmp_path / f"{number}_own.py").write_text(example.partition("exported = ")[0] + own)
     # In a process of their own, since these libraries keep global state.
-    environment = os.environ | {"USE_TORCH_XLA": "0", "HF_HUB_OFFLINE": "1"}
+    environment = os.environ | {"USE_TORCH_XLA": "0", "HF_HUB_OFFLINE": "1", "TPU_SKIP_MDS_QUERY": "1"}
     command = [sys.executable, "-c", COMPARE, "0", "1", "2"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert re.findall(r"alike (\d)", done.stdout) == ["0", "1", "2"], done.stderr[-3000:]

@@ -20,6 +20,7 @@ from trainhlo.capture.driver import capture
 from trainhlo.capture.refusal import UNKNOWN
 from trainhlo.capture.self_check import check_call
 from trainhlo.eager.constants import FrozenValues
+from trainhlo.eager.observers import sized_observers
 from trainhlo.eager.reference.call import Call
 from trainhlo.eager.reference.record import check_runs_in_eager, take_calls
 from trainhlo.eager.step_function import Step
@@ -85,6 +86,10 @@ def export(
 
     def attempt() -> ExportedStep:
         step = Step.of(step_fn, args, kwargs, state, carry, usage)
+        with sized_observers(step.objects):
+            return export_step(step)
+
+    def export_step(step: Step) -> ExportedStep:
         has_composites = not str(stablehlo_version).startswith("0.")  # the oldest versions lack the op
         marked = FlashAttention() if composites is None and has_composites else composites
         program = _capture(step, marked, seed, own_lowerings, may_run=bool(reference))

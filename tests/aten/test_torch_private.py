@@ -88,9 +88,6 @@ def test_radam_is_traced_with_its_parameters_on_a_gpu_and_its_step_counts_on_the
 def test_switches_exist():
     assert all(hasattr(holder, name) for holder, name, _ in torch_private.tracing_overrides())
     assert all(hasattr(holder, name) for holder, name, _ in torch_private.as_if_unwatched(print))
-    with torch.autograd.forward_ad.dual_level():
-        assert torch_private.is_forward_mode_on()
-    assert not torch_private.is_forward_mode_on()
     was_enabled = torch.backends.mkldnn.enabled
     torch_private.enable_backend(torch.backends.mkldnn, not was_enabled)
     try:

@@ -85,9 +85,11 @@ class Stages:
         lifter.lift(sorted(caches), [other.heap])
         if self._keeps_gradients:
             lifter.lift_gradients(leaf for stage in self.all for leaf in stage.gradients)
-        return [
-            f"{new.path} ({old!r}, then {new.value!r})" for new, old in values.items() if tree.is_constant(new.value)
-        ]
+        # Tracing itself changes the optimizers' options.
+        theirs = (
+            new for new in values if not any(isinstance(each.value, torch.optim.Optimizer) for each in new.lineage())
+        )
+        return [f"{new.path} ({values[new]!r}, then {new.value!r})" for new in theirs if tree.is_constant(new.value)]
 
     def _trace(self, stage: Stage) -> None:
         session, fork, is_unfinished = self._session, Fork(), True

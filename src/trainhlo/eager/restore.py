@@ -13,6 +13,7 @@ from trainhlo.artifact import state_names
 from trainhlo.aten.convert import to_torch
 from trainhlo.eager import naming
 from trainhlo.eager.naming import Entry
+from trainhlo.eager.observers import sized_observers
 from trainhlo.eager.tensors import identity
 from trainhlo.eager.variables import variable_write
 from trainhlo.errors import ArgumentError, ExportError
@@ -34,6 +35,15 @@ def restore(state: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
     """
     if not isinstance(state, Mapping) or not isinstance(objects, Mapping):
         raise ArgumentError('restore takes two dicts: restore(state, {"model": model, "optimizer": optimizer})')
+    with sized_observers(objects) as sizes:
+        writes = _checked_writes(state, objects)
+        sizes.pop_all()
+    with torch.no_grad():
+        for write in writes:
+            write()
+
+
+def _checked_writes(state: Mapping[str, Any], objects: Mapping[str, Any]) -> list[Write]:
     given, objects = objects, naming.with_wrapped_optimizers(objects)
     try:
         entries = naming.entries(objects)
@@ -65,9 +75,7 @@ def restore(state: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
             write = is_variable and variable_write(name, key, objects[key], to_torch(value), exists.get(name))
             writes.append(write or _write(name, value, entries, objects[key]))
     _check_complete(entries, state, objects)
-    with torch.no_grad():
-        for write in writes:
-            write()
+    return writes
 
 
 def _spelled_as(entries: dict[str, Entry], state: Mapping[str, Any]) -> dict[str, Any]:

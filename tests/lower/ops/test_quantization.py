@@ -34,9 +34,8 @@ def test_a_model_trains_with_per_channel_observers():
     assert_trains_like_eager(make)
 
 
-def test_a_per_channel_observer_whose_buffers_have_no_size_yet_is_refused():
-    with pytest.raises(trainhlo.ExportError, match="Call the prepared model on one batch"):
-        supervised(prepared("x86")).export()
+def test_per_channel_observers_need_not_have_seen_a_batch():
+    assert_trains_like_eager(lambda: supervised(prepared("x86")), export={"reference": True})
 
 
 @pytest.mark.parametrize(
