@@ -162,7 +162,10 @@ def test_no_fake_tensor_is_left_in_a_cache_that_the_step_cannot_reach(is_refused
     ramp, log = namespace["ramp_of_three"], namespace["log"]
 
     def make_step(model, optimizer):
-        return lambda x, y: (log(x), descend(model, optimizer, x + ramp(), y, y.numpy().sum() if is_refused else 1))
+        return lambda x, y: (
+            log(x),
+            descend(model, optimizer, x + ramp(), y, y.numpy().sum() if is_refused else float(y.sum())),
+        )
 
     setup = around(make_step)
     if is_refused:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from trainhlo.capture.decisions.lessons import Lessons, Need, TraceAgain
 from trainhlo.capture.guards.arguments import check_apart_from_state
 from trainhlo.capture.guards.hidden_state import carried_gradients
 from trainhlo.capture.join import Joined, join
-from trainhlo.capture.leftovers import Leftovers
+from trainhlo.capture.leftovers import Leftovers, holding_nothing, make_real
 from trainhlo.capture.session import Session
 from trainhlo.capture.stages import Stage, Stages
 from trainhlo.capture.trace.inputs import StateInput
@@ -39,20 +40,25 @@ def capture(step: Step, composites: Any, seed: int, check_ops: CheckOps | None =
 
     If the step is refused, `check_ops(function, module names)` may add to the reasons.
     """
-    lessons, refusal = Lessons(), None
-    while True:
-        lessons.is_due, leftovers = False, Leftovers()
-        try:
-            with leftovers.made_real(), conversions_recorded(lessons.conversions):
-                return _capture(step, composites, seed, leftovers, lessons, check_ops)
-        except TraceAgain:
-            step.usage.watches_every_call = True
-        except ExportError as error:
-            if refusal is not None or not lessons.statements - lessons.unjoinable:
-                raise refusal if refusal and TOO_MANY in str(error) else error from error.__cause__
-            # A joined value can do less than either of its sides, so try each side by itself.
-            refusal = error
-            lessons.needs.add(Need.NO_JOINS)
+    lessons, refusal, attempts = Lessons(), None, list[Leftovers]()
+    with contextlib.ExitStack() as stack:
+        stack.callback(make_real, attempts)
+        while True:
+            if Need.REAL_LEFTOVERS in lessons.needs:
+                make_real(attempts)
+            lessons.is_due = False
+            attempts.append(Leftovers())
+            try:
+                with holding_nothing(), conversions_recorded(lessons.conversions):
+                    return _capture(step, composites, seed, attempts[-1], lessons, check_ops)
+            except TraceAgain:
+                step.usage.watches_every_call = True
+            except ExportError as error:
+                if refusal is not None or not lessons.statements - lessons.unjoinable:
+                    raise refusal if refusal and TOO_MANY in str(error) else error from error.__cause__
+                # A joined value can do less than either of its sides, so try each side by itself.
+                refusal = error
+                lessons.needs.add(Need.NO_JOINS)
 
 
 def _capture(
@@ -139,6 +145,8 @@ def _needed_state(session: Session, stages: list[Stage]) -> list[StateInput]:
     def always(piece: StateInput) -> bool:
         if any(entry.is_variable for entry in piece.entries):
             return True
+        if piece.entry.kind == FLAG:
+            return False
         if piece.entry.is_attribute:
             return piece.node in session.tracer.assumptions.pinned or piece.storage in session.aliasing.ever_written
         if piece.entry.kind == HYPER_PARAMETER or session.step.is_optional(piece.name):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from trainhlo.artifact.state_names import EXISTS, GRADIENT, HYPER_PARAMETER, SLOT, STEPPED
+from trainhlo.artifact.state_names import EXISTS, HYPER_PARAMETER, SLOT, STEPPED
 from trainhlo.aten import graph as g
 from trainhlo.aten.evaluate import evaluate
 from trainhlo.aten.graph import Meta, Node
@@ -136,18 +136,8 @@ class _Join:
         graph, constants = self._graph, {piece: self._graph.full(0, piece.node.meta) for piece in self._vanishing}
         for stage, row in rows.items():
             lacking = {piece.node: piece for piece in self._lazy if piece not in stage.present}
-            # To add to a gradient of zeros is to have had none.
-            gradients = {node: piece for node, piece in lacking.items() if piece.name.endswith(f".{GRADIENT}")}
-            nodes = g.ancestors(rows[full]) if gradients else []
-            sums = [
-                node
-                for node in nodes
-                if node.target is aten.add.Tensor and node.args[0] in gradients and node.origin.phase == "backward"
-            ]
-            constants |= {piece: graph.full(0, node.meta) for node, piece in gradients.items()}
-            full_row = graph.substitute(rows[full], {node: node.args[1] for node in sums}) if sums else rows[full]
             others = []
-            for value, slot in overlay(list(zip(row, full_row, strict=True)))[1]:
+            for value, slot in overlay(list(zip(row, rows[full], strict=True)))[1]:
                 if (
                     slot not in lacking
                     or not value.is_constant

@@ -10,7 +10,8 @@ import contextlib
 import gc
 import traceback
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
 
 import torch
 
@@ -20,42 +21,26 @@ from trainhlo.aten.evaluate import evaluate_all
 from trainhlo.aten.functionalize.storage import Memory
 
 
+@dataclass
 class Leftovers:
-    """What is needed to give fake tensors their values, without keeping any of them alive."""
+    """What is needed to give the fake tensors of one attempt their values, without keeping any of them alive."""
 
-    def __init__(self) -> None:
-        self.fakes: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-        self.memory: Memory | None = None
-        self.examples: Mapping[g.Node, torch.Tensor] = {}
+    fakes: MutableMapping[int, torch.Tensor] = field(default_factory=weakref.WeakValueDictionary)
+    memory: Memory = field(default_factory=lambda: Memory(g.Graph()))
+    examples: Mapping[g.Node, torch.Tensor] = field(default_factory=dict)
 
-    @contextlib.contextmanager
-    def made_real(self) -> Iterator[None]:
-        """Wrap all of tracing. Whatever holds its fake tensors must be a local variable of a call inside the block."""
-        try:
-            yield
-        except BaseException as error:
-            _clear_frames(error)
-            raise
-        finally:
-            self._replace_survivors()
+    def survivors(self) -> list[torch.Tensor]:
+        return list(filter(self.memory.knows, map(torch_private.revived, self.fakes.values())))
 
-    def _replace_survivors(self) -> None:
-        if not self.fakes or (memory := self.memory) is None:
-            return
-        memory.forget_callbacks()  # they hold on to all of tracing
-        if not all(memory.storage(fake).value.is_constant for fake in self._survivors(memory)):
-            gc.collect()  # slow, but quicker than computing what only garbage holds
-        fakes = self._survivors(memory)
+    def replace_survivors(self) -> None:
+        fakes = self.survivors()
         self.fakes.clear()
         with torch_private.without_modes(), torch.no_grad():
-            nodes = [memory.read_as_left(fake) for fake in fakes]
+            nodes = [self.memory.read_as_left(fake) for fake in fakes]
             for fake, value in zip(fakes, self._values(nodes), strict=True):
                 real = torch.empty_like(value, device=torch_private.fake_device(fake)).copy_(value)
                 with contextlib.suppress(RuntimeError):  # autograd still refers to it, which is no reason to refuse
                     torch_private.make_real(fake, real, getattr(type(fake), "stands_for", torch.Tensor))
-
-    def _survivors(self, memory: Memory) -> list[torch.Tensor]:
-        return list(filter(memory.knows, map(torch_private.revived, self.fakes.values())))
 
     def _values(self, nodes: list[g.Node]) -> list[torch.Tensor]:
         try:
@@ -64,6 +49,26 @@ class Leftovers:
             if len(nodes) > 1:
                 return [self._values([node])[0] for node in nodes]
             return [torch.zeros(node.meta.shape, dtype=node.meta.dtype) for node in nodes]
+
+
+def make_real(attempts: list[Leftovers]) -> None:
+    """Replace what has outlived these attempts, and empty the list."""
+    for each in attempts:
+        each.memory.forget_callbacks()  # they hold on to all of tracing
+    if not all(each.memory.storage(fake).value.is_constant for each in attempts for fake in each.survivors()):
+        gc.collect()  # slow, but quicker than computing what only garbage holds
+    while attempts:
+        attempts.pop().replace_survivors()
+
+
+@contextlib.contextmanager
+def holding_nothing() -> Iterator[None]:
+    """Wrap an attempt. Whatever holds its fake tensors must be a local variable of a call inside the block."""
+    try:
+        yield
+    except BaseException as error:
+        _clear_frames(error)
+        raise
 
 
 def _clear_frames(error: BaseException | None) -> None:

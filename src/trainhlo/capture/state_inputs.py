@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from trainhlo.artifact.state_names import HYPER_PARAMETER, SLOT
 from trainhlo.aten.functionalize.storage import Storage
 from trainhlo.aten.graph import Meta, Node
 from trainhlo.aten.source import refuse
+from trainhlo.capture.kept_gradients import KeptGradient
 from trainhlo.capture.trace.dispatch_mode import Tracer
 from trainhlo.capture.trace.inputs import StateInput
 from trainhlo.capture.trace.scalars import Number
@@ -28,7 +30,10 @@ class StateInputs:
         self._step, self._tracer = step, tracer
         self._tensors: dict[naming.Entry, torch.Tensor] = {}  # what each place holds when a call begins
         self.constants: dict[str, Any] = {}  # numbers that are not state, unless the first call changes them
-        entries = sorted(step.entries().values(), key=lambda entry: entry.is_attribute)
+        kept = [name for name, variable in step.variables.items() if variable.is_gradient]
+        entries = sorted(
+            (x for x in step.entries().values() if x.name not in kept), key=lambda entry: entry.is_attribute
+        )
         weights = (entry for entry in entries if entry.kind not in (SLOT, HYPER_PARAMETER) and not entry.is_attribute)
         self._is_wide = any(entry.get().dtype is torch.float64 for entry in weights if not entry.is_variable)
         by_identity: dict[Any, StateInput] = {}
@@ -41,9 +46,10 @@ class StateInputs:
                 by_identity[key] = self._declare(entry)
             by_identity[key].entries.append(entry)
         self._all = list(by_identity.values())
+        self._gradients = [KeptGradient(step, tracer, name) for name in kept]
 
     def __iter__(self) -> Iterator[StateInput]:
-        return iter(self._all)
+        return itertools.chain(self._all, *(gradient.pieces for gradient in self._gradients))
 
     def _is_state(self, entry: naming.Entry) -> bool:
         value = entry.get()
@@ -126,7 +132,9 @@ class StateInputs:
         for storage, node in self.lasting_storages().items():
             storage.reset(node)
         current = self._step.entries()
-        for piece in (piece for piece in self if piece in present):
+        for gradient in self._gradients:
+            gradient.rewind()
+        for piece in (piece for piece in self._all if piece in present):
             for entry in piece.entries:
                 current.get(entry.name, entry).set(self._start(piece, entry))
 
@@ -156,12 +164,15 @@ class StateInputs:
 
         `present` has those that existed when the call began.
         """
-        self._decide_gradients()
         self.adopt_new_state()
         current = self._step.entries()
         finals: dict[StateInput, Node | None] = {}
         storages: dict[StateInput, Storage] = {}
-        for piece in self:
+        for gradient in self._gradients:
+            finals |= gradient.read()
+            if (entry := current.get(gradient.pieces[0].name)) is not None:
+                storages[gradient.pieces[0]] = self._tracer.storage_of(entry.get())
+        for piece in self._all:
             values = [current[entry.name].get() if entry.name in current else None for entry in piece.entries]
             dtype = piece.node.meta.dtype
             is_untouched = type(values[0]) in (int, float) and values[0] == self.constants.get(piece.name)
@@ -179,13 +190,6 @@ class StateInputs:
             if isinstance(values[0], torch.Tensor) and piece.storage is not None:
                 storages[piece] = self._tracer.storage_of(values[0])
         return finals, storages
-
-    def _decide_gradients(self) -> None:
-        """Branch on whether each gradient that is state exists, so that a call ends in one stage."""
-        gradients = self._tracer.gradients
-        for variable in self._step.variables.values() if gradients.has_joins else ():
-            if isinstance(variable[None], torch.Tensor) and not gradients.decide(gradients.presence(variable[None])):
-                variable[None] = None
 
     def _make_room(self, piece: StateInput, dtype: torch.dtype) -> None:
         """Trace again with a wider dtype, if a number that began as an int has become a float, or a bool an int."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainhlo.artifact.state_names import GRADIENT
 from trainhlo.aten import torch_private
 from trainhlo.aten.graph import Meta, SymbolicNumber
 from trainhlo.eager.heap_links import CONTAINERS, UNSET, Link, Via
@@ -43,6 +44,10 @@ class Variable:
     is_number: bool = False
     is_rebound: bool = True  # or else its tensor stays, and is written in place
     has_history: bool = False  # a call leaves a tensor that still hangs on autograd's graph
+
+    @property
+    def is_gradient(self) -> bool:
+        return isinstance(self.address.root, torch.Tensor) and self.address.links[0].label == GRADIENT
 
     def __getitem__(self, _: Any) -> Any:
         """Return its value, or None if it does not exist."""

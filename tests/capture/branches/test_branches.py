@@ -210,6 +210,21 @@ def dropped_layers_and_gradients_that_stay():
 
 
 @loop
+def dropped_layers_under_accumulation():
+    model, calls = Dropping(5), [0]
+    optimizer = adam(model)
+
+    def step(x, y):
+        F.mse_loss(model(x), y).backward()
+        calls[0] += 1
+        if calls[0] % 2 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return Loop(model, optimizer=optimizer, step=step)
+
+
+@loop
 def side_not_taken_is_nan():
     model = network()
 

@@ -19,6 +19,7 @@ class Need(enum.Enum):
     """A slower way to trace, which some steps turn out to need."""
 
     CALL_PATHS = enum.auto()  # a whole call for each side of a branch
+    REAL_LEFTOVERS = enum.auto()  # a library keeps tensors of one attempt, and hands them to the next
     TRACED_SIZES = enum.auto()  # stand-ins for the functions that may be given a selection's length
     NO_GRADIENT_JOINS = enum.auto()  # a call for each side of each statement that yields a tensor with a gradient
     NO_JOINS = enum.auto()  # and of every statement

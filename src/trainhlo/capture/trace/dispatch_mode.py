@@ -18,7 +18,7 @@ from trainhlo.aten.graph import Graph, Meta
 from trainhlo.aten.source import is_ours, note, refuse, step_frames
 from trainhlo.capture.decisions.answers import Decisions
 from trainhlo.capture.decisions.fork import Fork
-from trainhlo.capture.decisions.lessons import Lessons
+from trainhlo.capture.decisions.lessons import Lessons, Need
 from trainhlo.capture.trace.assumptions import SHAPE, VALUE, Assumptions, Reason
 from trainhlo.capture.trace.earlier_values import EarlierValues
 from trainhlo.capture.trace.gradients import Gradients
@@ -105,6 +105,7 @@ class Tracer(Recorder):
                     THREAD_WAY_OUT,
                     self._usage.handed_over_at,
                 )
+            self.lessons.learn(self.lessons.needs, Need.REAL_LEFTOVERS)
             refuse("the step uses a fake tensor from another trace", "Export with real tensors.")
         return tensor
 
