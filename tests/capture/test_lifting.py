@@ -128,7 +128,7 @@ def functions_of_a_count():
     return scaled_by(factor, clock=clock)
 
 
-@loop
+@loop.in_sweep
 def average_that_starts_as_none():
     holder = types.SimpleNamespace(average=None)
 
@@ -145,7 +145,7 @@ def tensor_written_in_place_outside_the_state():
     return scaled_by(lambda y: total.add_(y.mean()))
 
 
-@loop
+@loop.in_sweep
 def recurrent_state_that_starts_as_none():
     model = nn.LSTM(3, 2)
     model.carried = None
@@ -192,12 +192,12 @@ def accumulating(make_optimizer, set_to_none=True):
     return Loop(model, optimizer=optimizer, step=step, others={"progress": progress, "scheduler": scheduler})
 
 
-@loop
+@loop.in_sweep
 def accumulation_with_a_scheduler():
     return accumulating(adam)
 
 
-@loop
+@loop.in_sweep
 def accumulation_that_has_begun():
     loop = accumulating(lambda model: torch.optim.SGD(model.parameters(), 0.1), set_to_none=False)
     loop.run([5])

@@ -116,9 +116,13 @@ class Loops(list):
         self.append(make)
         return make
 
+    def in_sweep(self, make):
+        make.only_in_sweep = True
+        return self(make)
+
     def cases(self):
-        """Each runs once in every test run, and in the sweep with the self-check on both runtimes."""
-        quick = [pytest.param(make, {}, id=make.__name__) for make in self]
+        """Most run once in every test run. All run in the sweep, with the self-check and on both runtimes."""
+        quick = [pytest.param(make, {}, id=make.__name__) for make in self if not hasattr(make, "only_in_sweep")]
         return quick + [
             pytest.param(
                 make, {"runtime": runtime, "reference": True}, id=f"{make.__name__}-{runtime}", marks=pytest.mark.sweep

@@ -14,7 +14,7 @@ import torch
 from trainhlo.artifact.state_names import GRADIENT
 from trainhlo.aten import torch_private
 from trainhlo.aten.graph import Meta, SymbolicNumber
-from trainhlo.eager.heap_links import CONTAINERS, UNSET, Link, Via
+from trainhlo.eager.heap_links import CONTAINERS, UNSET, Link, Via, is_plain
 from trainhlo.eager.places import Address
 
 # The dtypes that hold Python's numbers, each of which can stand for those before it.
@@ -77,6 +77,8 @@ def variable_write(
             return None
     is_item = len(rest) == 1 and rest[0].isdecimal()  # of a tuple that is still None, as an LSTM's state may be
     is_usual = target is None or target is UNSET or is_number(target) or isinstance(target, torch.Tensor)
+    if is_plain(holder) or (isinstance(holder, list) and address.links[-1].key not in range(len(holder))):
+        return None
     if name == key or (rest and not is_item) or not is_usual or (isinstance(holder, torch.optim.Optimizer) and rest):
         return None
     if exists is False:

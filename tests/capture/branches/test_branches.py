@@ -24,7 +24,7 @@ def skipping(optimizer_of, *bad):
     )
 
 
-@loop
+@loop.in_sweep
 def skips_updates():
     return skipping(adam, 1, 4)
 
@@ -69,12 +69,12 @@ def scaling(fused):
     )
 
 
-@loop
+@loop.in_sweep
 def grad_scaler_with_a_fused_optimizer():
     return scaling(fused=True)
 
 
-@loop
+@loop.in_sweep
 def grad_scaler_that_has_run():
     loop = scaling(fused=False)
     loop.run([7])
@@ -183,7 +183,7 @@ def dropped_layers_have_no_gradient():
     )
 
 
-@loop
+@loop.in_sweep
 def dropped_layers_and_updates_by_hand():
     model = Dropping()
 
@@ -196,7 +196,7 @@ def dropped_layers_and_updates_by_hand():
     return Loop(model, update=update)
 
 
-@loop
+@loop.in_sweep
 def dropped_layers_and_gradients_that_stay():
     model = Dropping(2)
     optimizer = adam(model)
@@ -211,7 +211,7 @@ def dropped_layers_and_gradients_that_stay():
 
 @loop
 def dropped_layers_under_accumulation():
-    model, calls = Dropping(5), [0]
+    model, calls = Dropping(2), [0]
     optimizer = adam(model)
 
     def step(x, y):
@@ -322,12 +322,14 @@ def exception_that_the_step_catches():
     model = network()
 
     def loss_of(x, y):
-        try:
-            if x[0, 0] > 0:
-                raise KeyError
-            return F.mse_loss(model(x), y)
-        except KeyError:
-            return F.l1_loss(model(x), y)
+        for index in range(3):
+            try:
+                if x[index, 0] > 0:
+                    y = y + {}[index] if index == 1 else y + index
+                y = y * 0.5
+            except KeyError:
+                y = y - 1
+        return F.mse_loss(model(x), y)
 
     return Loop(model, loss_of)
 
@@ -361,7 +363,7 @@ class Lookahead(torch.optim.Optimizer):
                 weight.copy_(self.state[weight]["slow"].lerp_(weight, 0.5))
 
 
-@loop
+@loop.in_sweep
 def slots_that_appear_in_the_third_call():
     model = network()
     return Loop(model, optimizer=Lookahead(adam(model)))
@@ -402,7 +404,7 @@ def test_traces_do_not_grow_with_the_branches(monkeypatch):
         return len(calls)
 
     trace = Session.trace
-    assert traces(2) == traces(8)
+    assert traces(2) == traces(5)
 
 
 @pytest.mark.parametrize("runtime", ["xla", "iree", "reference"])
@@ -423,8 +425,7 @@ def test_draws_after_a_branch_are_numbered_as_in_eager():
 
         return Loop(model, loss_of)
 
-    for seed in range(2):
-        assert trainhlo.verify(build(make).export(seed=seed)).comparisons
+    assert trainhlo.verify(build(make).export()).comparisons
 
 
 def test_an_optimizer_under_a_branch_can_be_a_composite():

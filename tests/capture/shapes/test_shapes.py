@@ -132,7 +132,7 @@ def recurrent(rnn, total_length):
     return Loop(model, loss_of, batch=sequences)
 
 
-@loop
+@loop.in_sweep
 def packed_lstm():
     return recurrent(nn.LSTM(3, 3, 2, bidirectional=True, proj_size=2), None)
 
@@ -183,7 +183,7 @@ def sparse_gradient_with_momentum():
     return looked_up(nn.Embedding(12, 2, sparse=True), lambda weights: torch.optim.SGD(weights, 0.1, 0.5))
 
 
-@loop
+@loop.in_sweep
 def sparse_bags_with_adagrad():
     return looked_up(nn.EmbeddingBag(12, 2, sparse=True), lambda weights: torch.optim.Adagrad(weights, 0.1))
 

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 from trainhlo.capture.branches.effects import Effects, Outcome
 from trainhlo.capture.branches.values import Joiner, Unjoinable
-from trainhlo.capture.decisions.bytecode import Statement
+from trainhlo.capture.decisions.bytecode import Statement, flow_of
 from trainhlo.capture.decisions.fork import Answers, Fork
 from trainhlo.capture.decisions.lessons import Need
 from trainhlo.capture.trace.dispatch_mode import Tracer
@@ -59,10 +59,11 @@ class Statements:
         with calls_reported(follow) if self._by_code else contextlib.nullcontext():
             yield
 
-    def _on_event(self, frame: FrameType, event: str, _: Any) -> Callable[..., Any]:
-        if event == "return":
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> Callable[..., Any]:
+        if event == "return" or (event == "exception" and not _ends_a_loop(frame, argument[0])):
+            # An exception takes a way that the statement's edges do not show, also if the frame catches it.
             for running in reversed([each for each in self._running if each.frame is frame]):
-                self._abandon(running)  # by an exception
+                self._abandon(running)
         elif event == "line":
             self._on_line(frame)
         return self._on_event
@@ -134,3 +135,10 @@ class Statements:
     def _give_up(self, statement: Statement) -> NoReturn:
         self._lessons.unjoinable.add(statement)
         self._lessons.trace_again()
+
+
+def _ends_a_loop(frame: FrameType, exception: type) -> bool:
+    return exception is StopIteration and flow_of(frame.f_code).instruction(frame.f_lasti).opname in (
+        "FOR_ITER",
+        "END_FOR",
+    )
