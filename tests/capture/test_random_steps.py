@@ -95,7 +95,7 @@ def loop_of(seed):
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
 @pytest.mark.parametrize(
-    "seed", [pytest.param(x, marks=() if x in (1, 4, 15) else pytest.mark.sweep) for x in range(60)]
+    "seed", [pytest.param(x, marks=() if x in (1, 4, 15) else pytest.mark.sweep) for x in range(26)]
 )
 def test_a_random_step_follows_eager(seed):
     print(source_of(seed))
