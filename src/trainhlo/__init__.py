@@ -25,10 +25,10 @@ if TYPE_CHECKING:  # so that editors and type checkers see what `__getattr__` gi
     from trainhlo.capture.composites.spec import standard_composites as standard_composites
     from trainhlo.diagnose.bisection import bisect as bisect
     from trainhlo.diagnose.verification import verify as verify
+    from trainhlo.eager.host.restore import restore as restore
+    from trainhlo.eager.host.schedules import step_scheduler as step_scheduler
     from trainhlo.eager.naming import named_state as named_state
     from trainhlo.eager.reference.record import record_reference as record_reference
-    from trainhlo.eager.restore import restore as restore
-    from trainhlo.eager.schedules import step_scheduler as step_scheduler
     from trainhlo.exported import ExportedStep as ExportedStep
     from trainhlo.exported import load as load
     from trainhlo.exporting import export as export
@@ -59,10 +59,10 @@ _HOMES = {
     "load_state": "artifact.state",
     "named_state": "eager.naming",
     "record_reference": "eager.reference.record",
-    "restore": "eager.restore",
+    "restore": "eager.host.restore",
     "save_state": "artifact.state",
     "standard_composites": "capture.composites.spec",
-    "step_scheduler": "eager.schedules",
+    "step_scheduler": "eager.host.schedules",
     "verify": "diagnose.verification",
 }
 
