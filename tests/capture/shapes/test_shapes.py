@@ -139,7 +139,7 @@ def packed_lstm():
 
 @loop
 def packed_gru():
-    return recurrent(nn.GRU(3, 4), 5)
+    return recurrent(nn.modules.GRU(3, 4), 5)  # torch_xla replaces nn.GRU by one that takes no packed sequences
 
 
 @loop
