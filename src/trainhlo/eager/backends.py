@@ -1,6 +1,7 @@
 """Makes PyTorch run the same ordinary ops when a step is traced and when its reference is recorded."""
 
 import contextlib
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -28,8 +29,13 @@ def compiled_cond(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
     original = torch.cond
 
     def cond(*args: Any, **kwargs: Any) -> Any:
-        with torch_private.without_modes(), torch.compiler.set_stance("default"):
-            return original(*args, **kwargs)
+        watcher = sys.gettrace()
+        sys.settrace(None)  # the compiler would take it for part of the step
+        try:
+            with torch_private.without_modes(), torch.compiler.set_stance("default"):
+                return original(*args, **kwargs)
+        finally:
+            sys.settrace(watcher)
 
     with per_thread.replaced([(torch, "cond", cond)]), contextlib.ExitStack() as stack:
         for namespace in namespaces:

@@ -3,6 +3,7 @@
 import copy
 import math
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -393,7 +394,9 @@ def test_torch_cond_gives_zeros_to_the_side_not_taken():
         sides = (lambda x: model[0](x * x.sum().sqrt()), lambda x: model[1](x))
         return Loop(model, lambda x, y: F.mse_loss(torch.cond(x.sum() > 0, *sides, (x,)), y))
 
-    assert_follows_eager(make, reference=True)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int)  # beside another thread, as in a notebook, each call of the step is watched
+        assert_follows_eager(make, reference=True)
 
 
 def test_traces_do_not_grow_with_the_branches(monkeypatch):
