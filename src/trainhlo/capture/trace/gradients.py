@@ -29,6 +29,7 @@ from trainhlo.capture.decisions.presence import Presence
 
 # PyTorch's code that does the same with a gradient of zeros as with None.
 _INDIFFERENT_FILES, _INDIFFERENT_FUNCTIONS = ("clip_grad.py", "grad_scaler.py"), ("zero_grad",)
+_TORCH_XLAS_CLIPPING = os.path.join("torch_xla", "_patched_functions.py")  # importing it replaces `clip_grad_norm_`
 
 
 class Gradients:
@@ -81,14 +82,12 @@ class Gradients:
     def read(self, leaf: Tensor, caller: FrameType) -> Tensor | None:
         """Return `leaf.grad`. Whether it is None is a branch, unless the caller's code is known not to care."""
         file = caller.f_code.co_filename
-        is_indifferent = is_ours(file) or (
-            written_by(file) == "framework"
-            and (
-                os.path.basename(file) in _INDIFFERENT_FILES
-                or caller.f_code.co_name in _INDIFFERENT_FUNCTIONS
-                or id(leaf) in self.gated
-            )
+        is_indifferent = written_by(file) == "framework" and (
+            os.path.basename(file) in _INDIFFERENT_FILES
+            or caller.f_code.co_name in _INDIFFERENT_FUNCTIONS
+            or id(leaf) in self.gated
         )
+        is_indifferent |= is_ours(file) or file.endswith(_TORCH_XLAS_CLIPPING)
         return leaf.grad if is_indifferent or self.decide(self.presence(leaf.grad)) else None
 
     def requires_grad(self, tensor: Tensor) -> bool:
