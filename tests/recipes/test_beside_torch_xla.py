@@ -1,10 +1,8 @@
 """Importing torch_xla replaces parts of PyTorch, and steps export all the same."""
 
 import torch_xla  # noqa: F401
-from loops import Loop, adam, assert_follows_eager
+from loops import Loop, adam, assert_follows_eager, count_traces
 from torch import nn
-
-from trainhlo.capture.session import Session
 
 
 class Experts(nn.ModuleList):
@@ -16,17 +14,13 @@ class Experts(nn.ModuleList):
         return h
 
 
-def test_its_clipping_adds_no_branch_for_each_gradient(monkeypatch):
+def test_its_clipping_adds_no_branch_for_each_gradient():
     def traces(clip):
         def make():
             optimizer = adam(model := Experts(nn.Linear(3, 2) for _ in range(3)))
             return Loop(model, optimizer=optimizer, update=lambda _: (clip(model.parameters(), 1), optimizer.step()))
 
-        calls = []
-        monkeypatch.setattr(Session, "trace", lambda *args: calls.append(1) or trace(*args))
-        assert_follows_eager(make)
-        return len(calls)
+        return count_traces(lambda: assert_follows_eager(make))
 
-    trace = Session.trace
     assert nn.utils.clip_grad_norm_ is not nn.utils.clip_grad.clip_grad_norm_
     assert traces(nn.utils.clip_grad_norm_) == traces(nn.utils.clip_grad.clip_grad_norm_)

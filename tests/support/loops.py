@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 
 import trainhlo
 from trainhlo.artifact.tree import leaves
+from trainhlo.capture.session import Session
 
 CALLS = 8
 
@@ -107,6 +109,12 @@ def assert_follows_eager(make, runtime="xla", resumes_after=(), **options):
     if exported.reference:
         trainhlo.verify(exported, runtime)
     return exported
+
+
+def count_traces(export):
+    with mock.patch.object(Session, "trace", autospec=True, side_effect=Session.trace) as trace:
+        export()
+    return trace.call_count
 
 
 class Loops(list):

@@ -1,7 +1,6 @@
 """Makes PyTorch run the same ordinary ops when a step is traced and when its reference is recorded."""
 
 import contextlib
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainhlo.aten import per_thread, torch_private
+from trainhlo.eager.usage import trace_function
 
 
 @contextlib.contextmanager
@@ -29,13 +29,9 @@ def compiled_cond(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
     original = torch.cond
 
     def cond(*args: Any, **kwargs: Any) -> Any:
-        watcher = sys.gettrace()
-        sys.settrace(None)  # the compiler would take it for part of the step
-        try:
-            with torch_private.without_modes(), torch.compiler.set_stance("default"):
-                return original(*args, **kwargs)
-        finally:
-            sys.settrace(watcher)
+        # The compiler would take a trace function for part of the step.
+        with trace_function(None), torch_private.without_modes(), torch.compiler.set_stance("default"):
+            return original(*args, **kwargs)
 
     with per_thread.replaced([(torch, "cond", cond)]), contextlib.ExitStack() as stack:
         for namespace in namespaces:

@@ -206,8 +206,16 @@ def calls_reported(report: Callable[[types.FrameType], Any]) -> Iterator[None]:
         sys.settrace(on_call)  # coverage.py's tracer has just put itself back
         return local
 
-    sys.settrace(on_call)
+    with trace_function(on_call):
+        yield
+
+
+@contextlib.contextmanager
+def trace_function(function: Callable[..., Any] | None) -> Iterator[None]:
+    """Give this thread another trace function, or none, inside the block."""
+    earlier = sys.gettrace()
+    sys.settrace(function)
     try:
         yield
     finally:
-        sys.settrace(debugger)
+        sys.settrace(earlier)

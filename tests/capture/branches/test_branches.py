@@ -8,11 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import Loop, Loops, adam, assert_follows_eager, build, network, normal, spoiled_at
+from loops import Loop, Loops, adam, assert_follows_eager, build, count_traces, network, normal, spoiled_at
 from torch import nn
 
 import trainhlo
-from trainhlo.capture.session import Session
 
 loop = Loops()
 
@@ -399,14 +398,10 @@ def test_torch_cond_gives_zeros_to_the_side_not_taken():
         assert_follows_eager(make, reference=True)
 
 
-def test_traces_do_not_grow_with_the_branches(monkeypatch):
+def test_traces_do_not_grow_with_the_branches():
     def traces(layers):
-        calls = []
-        monkeypatch.setattr(Session, "trace", lambda *args: calls.append(1) or trace(*args))
-        Loop(Dropping(layers)).export(reference=False)
-        return len(calls)
+        return count_traces(lambda: Loop(Dropping(layers)).export(reference=False))
 
-    trace = Session.trace
     assert traces(2) == traces(5)
 
 

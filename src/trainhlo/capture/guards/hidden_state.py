@@ -7,7 +7,6 @@ compares all that the step can reach before and after a call. A first call may f
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 from typing import Any
@@ -24,6 +23,7 @@ from trainhlo.capture.trace.scalars import Number
 from trainhlo.eager.heap_links import generator_state, summary
 from trainhlo.eager.heap_walk import Found, HeapWalk
 from trainhlo.eager.step_function import Step
+from trainhlo.eager.usage import trace_function
 from trainhlo.eager.variables import is_number
 from trainhlo.errors import ExportError
 
@@ -177,11 +177,6 @@ def _lines_that_change(heap: HeapWalk, places: list[Found], trace: Callable[[], 
             running[frame] = Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
         return on_event
 
-    debugger = sys.gettrace()
-    sys.settrace(on_event)
-    try:
-        with contextlib.suppress(ExportError), RefusalScope(apart=True):
-            trace()
-    finally:
-        sys.settrace(debugger)
+    with trace_function(on_event), contextlib.suppress(ExportError), RefusalScope(apart=True):
+        trace()
     return blamed
