@@ -1,7 +1,8 @@
 """Export a whole PyTorch training step as one StableHLO program, and train from it.
 
 `export` makes an `ExportedStep` of a step function, `verify` checks a runtime against eager PyTorch, and
-`ExportedStep.compile` gives the function that trains. `load` opens a saved step, also without PyTorch.
+`ExportedStep.compile` gives the function that trains. `export_steps` makes a job of several steps over one state.
+`load` opens a saved step or job, also without PyTorch.
 """
 
 from importlib import import_module
@@ -25,13 +26,17 @@ if TYPE_CHECKING:  # so that editors and type checkers see what `__getattr__` gi
     from trainhlo.capture.composites.spec import standard_composites as standard_composites
     from trainhlo.diagnose.bisection import bisect as bisect
     from trainhlo.diagnose.verification import verify as verify
+    from trainhlo.eager.forms import Example as Example
     from trainhlo.eager.host.restore import restore as restore
     from trainhlo.eager.host.schedules import step_scheduler as step_scheduler
     from trainhlo.eager.naming import named_state as named_state
     from trainhlo.eager.reference.record import record_reference as record_reference
     from trainhlo.exported import ExportedStep as ExportedStep
-    from trainhlo.exported import load as load
     from trainhlo.exporting import export as export
+    from trainhlo.exporting import export_steps as export_steps
+    from trainhlo.job import ExportedJob as ExportedJob
+    from trainhlo.job import JobStep as JobStep
+    from trainhlo.job import load as load
     from trainhlo.routes.arguments import arrange_arguments as arrange_arguments
     from trainhlo.routes.first_step import Update as Update
     from trainhlo.routes.keyed_draws import keyed_draws as keyed_draws
@@ -43,7 +48,10 @@ _HOMES = {
     "Case": "artifact.reference",
     "Composite": "capture.composites.spec",
     "DataParallel": "run.xla.parallel",
+    "Example": "eager.forms",
+    "ExportedJob": "job",
     "ExportedStep": "exported",
+    "JobStep": "job",
     "Reference": "artifact.reference",
     "Route": "routes.route",
     "Signature": "artifact.signature",
@@ -54,8 +62,9 @@ _HOMES = {
     "check_destination": "artifact.folder",
     "composite": "capture.composites.spec",
     "export": "exporting",
+    "export_steps": "exporting",
     "keyed_draws": "routes.keyed_draws",
-    "load": "exported",
+    "load": "job",
     "load_state": "artifact.state",
     "named_state": "eager.naming",
     "record_reference": "eager.reference.record",

@@ -19,6 +19,12 @@ class ArgumentError(Error, ValueError):
     """A batch, a state or an option is not what the step takes."""
 
 
+class UnknownStepError(ArgumentError, KeyError):
+    """A job has no step of that name. It is a `KeyError` too, since a job is a mapping."""
+
+    __str__ = Exception.__str__
+
+
 class CompileError(Error):
     """A runtime is unavailable, or rejects the module."""
 

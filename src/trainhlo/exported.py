@@ -1,24 +1,25 @@
-"""Defines `ExportedStep`, which joins a step's saved parts to the runtimes, and `load`, which opens one."""
+"""Defines `ExportedStep`, which joins a step's saved parts to the runtimes."""
 
+import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from trainhlo.artifact import folder
 from trainhlo.artifact.arrays import type_text
-from trainhlo.artifact.files import PathLike
+from trainhlo.artifact.disk import mapped
+from trainhlo.artifact.disk.files import PathLike
 from trainhlo.artifact.narrowing import narrow
 from trainhlo.artifact.reference import Reference, checked_arrays
-from trainhlo.artifact.signature import Signature, TensorSpec
+from trainhlo.artifact.signature import Signature, TensorSpec, call_text, outputs_text, state_text
+from trainhlo.artifact.state_names import HYPER_PARAMETER
 from trainhlo.errors import ArgumentError, ArtifactError
 from trainhlo.hlo import ir, portable
 from trainhlo.hlo.jax_private import tensor_type
 from trainhlo.passes import apply_passes
 from trainhlo.passes.narrowing import narrow_types
-from trainhlo.run.compiled import CompiledStep
-from trainhlo.run.iree.compiler import save_vmfb
+from trainhlo.run.compiled import CompiledStep, Returned
+from trainhlo.run.iree.compiler import save_vmfbs
 from trainhlo.run.protocol import Runtime, compile_module
 from trainhlo.run.xla.parallel import DataParallel
 
@@ -62,8 +63,7 @@ class ExportedStep:
 
     def __repr__(self) -> str:
         signature = self.signature
-        inputs, outputs = (", ".join(map(str, specs)) for specs in (signature.inputs, signature.outputs))
-        return f"<ExportedStep: {len(signature.state)} state tensors, ({inputs}) -> ({outputs})>"
+        return f"<ExportedStep: {state_text(signature.state)}, {call_text(signature)} -> {outputs_text(signature)}>"
 
     @property
     def module(self) -> bytes:
@@ -93,7 +93,18 @@ class ExportedStep:
     @property
     def initial_state(self) -> dict[str, Any]:
         """A fresh copy of the state at export, as NumPy arrays."""
-        return {name: np.array(array, order="C") for name, array in self._contents.state.items()}
+        return mapped.fresh_copies(self._contents.state)
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        """The names of the state that training never changes, for `save_state(..., without=)`."""
+        return frozen_names(self.signature.state, [self])
+
+    @functools.cached_property
+    def _unwritten(self) -> set[str]:
+        with ir.opened(self.module) as module:
+            kept = ir.passed_on(ir.main_function(module))
+        return {spec.name for position, spec in enumerate(self.signature.state) if position in kept}
 
     def mlir_module(self) -> str:
         """Render the module as MLIR.
@@ -132,12 +143,13 @@ class ExportedStep:
         """Write the step to a folder. An interrupted save leaves what was there before.
 
         Args:
-            path: The folder. If it exists, it must be empty or hold another saved step, which is replaced.
+            path: The folder. If it exists, it must be empty or hold another artifact, which is replaced.
 
         Raises:
             ArtifactError: The path holds something else, or cannot be written.
         """
-        folder.write(self._contents, self.stablehlo_version, path)
+        artifact = folder.Artifact(self.signature.state, self._contents.state, [self._contents])
+        folder.write(artifact, self.stablehlo_version, path)
 
     def save_vmfb(self, path: PathLike, backend: str = "llvm-cpu", flags: Sequence[str] = ()) -> None:
         """Compile the step to a file that IREE's own tools run.
@@ -152,7 +164,7 @@ class ExportedStep:
             ArgumentError: IREE has no such back end.
             ArtifactError: The file cannot be written.
         """
-        save_vmfb(self.module, path, backend, flags)
+        save_vmfbs({path: self.module}, backend, flags)
 
     def compile(
         self,
@@ -177,12 +189,36 @@ class ExportedStep:
             ArgumentError: The runtime's name is unknown, a kernel matches no composite, or the batch does not divide
                 among the devices.
         """
-        signature = self.signature
-        if isinstance(device, DataParallel):
-            if runtime != "xla":
-                raise ArgumentError("DataParallel runs on XLA's partitioner: use runtime='xla'")
-            device, signature = device.placement(signature), device.local_signature(signature)
-        return CompiledStep(signature, compile_module(self.module, runtime, device, kernels), self._watch)
+        return compile_program(self, *placed(self.signature, runtime, device), runtime, kernels)
+
+
+def placed(signature: Signature, runtime: Runtime, device: Any) -> tuple[Signature, Any]:
+    """Return what this process passes to a program, and the device as the runtime is to get it."""
+    if not isinstance(device, DataParallel):
+        return signature, device
+    if runtime != "xla":
+        raise ArgumentError("DataParallel runs on XLA's partitioner: use runtime='xla'")
+    placement = device.placement(signature)
+    return device.local_signature(signature), placement
+
+
+def compile_program(
+    exported: ExportedStep,
+    signature: Signature,
+    device: Any,
+    runtime: Runtime,
+    kernels: Mapping[str, Callable[..., Any]] | None,
+    returned: Returned | None = None,
+) -> CompiledStep:
+    """Compile a step, given what `placed` makes of it."""
+    executable = compile_module(exported.module, runtime, device, kernels)
+    return CompiledStep(signature, executable, exported._unwritten, exported._watch, returned)
+
+
+def frozen_names(state: Iterable[TensorSpec], programs: Iterable[ExportedStep]) -> frozenset[str]:
+    """Return what no program writes. Hyper-parameters are not among it, since the loop's scheduler writes those."""
+    written = {spec.name for each in programs for spec in each.signature.state if spec.name not in each._unwritten}
+    return frozenset(spec.name for spec in state if spec.name not in written and spec.kind != HYPER_PARAMETER)
 
 
 def watching(exported: ExportedStep, watch: Callable[[], None] | None) -> ExportedStep:
@@ -191,21 +227,15 @@ def watching(exported: ExportedStep, watch: Callable[[], None] | None) -> Export
     return exported
 
 
-def load(path: PathLike) -> ExportedStep:
-    """Open a saved step. Every file is checked, and no code from the folder is run.
+def contents_of(exported: ExportedStep) -> folder.Contents:
+    """Return a step's parts, without copying its state."""
+    return exported._contents
 
-    Args:
-        path: The folder that `ExportedStep.save` wrote.
 
-    Returns:
-        The step. Using it needs no PyTorch.
-
-    Raises:
-        ArtifactError: A file is missing, damaged, inconsistent with the others, or of a newer format.
-    """
+def from_checked(contents: folder.Contents) -> ExportedStep:
+    """Return the step whose parts have been checked. The module's bytes stay as they are."""
     exported = ExportedStep.__new__(ExportedStep)
-    # The module is portable already, and its bytes stay as they were saved.
-    exported._contents = folder.read(path, _check_saved_module)
+    exported._contents = contents
     return exported
 
 
@@ -218,7 +248,7 @@ def _portable_bytecode(source: str | bytes, signature: Signature, version: str |
         return portable.serialize_step(module, len(signature.state), version)
 
 
-def _check_saved_module(bytecode: bytes, signature: Signature) -> None:
+def check_saved_module(bytecode: bytes, signature: Signature) -> None:
     version = ir.version_of(bytecode)
     if not version:
         raise ArtifactError("it is not StableHLO portable bytecode")

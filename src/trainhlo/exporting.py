@@ -1,16 +1,13 @@
-"""Defines `export`, which runs the stages in order: capture the step, lower it, and compare it with eager."""
+"""Defines `export` and `export_steps`, which run the stages in order: capture, lower, and compare with eager."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-import torch
-
-from trainhlo.artifact.arrays import to_numpy
+from trainhlo import progress
 from trainhlo.artifact.reference import Case, Reference
 from trainhlo.artifact.signature import Signature
 from trainhlo.artifact.state_names import PARAMETER
@@ -20,14 +17,17 @@ from trainhlo.capture.driver import capture
 from trainhlo.capture.refusal import UNKNOWN
 from trainhlo.capture.self_check import check_call
 from trainhlo.eager.constants import FrozenValues
+from trainhlo.eager.forms import Example, Form, forms_of
 from trainhlo.eager.observers import sized_observers
 from trainhlo.eager.reference.call import Call
 from trainhlo.eager.reference.record import check_runs_in_eager, take_calls
+from trainhlo.eager.reference.runner import Runner, copy_of_state
 from trainhlo.eager.step_function import Step
-from trainhlo.eager.tensors import plain
+from trainhlo.eager.tensors import read_only
 from trainhlo.eager.usage import Usage
 from trainhlo.errors import ArgumentError, ArtifactError, ExportError
 from trainhlo.exported import ExportedStep, watching
+from trainhlo.job import ExportedJob
 from trainhlo.lower.module import check_ops, lower
 
 
@@ -77,37 +77,115 @@ def export(
         ExportError: The program could not do what the step does, or an argument is wrong. The message names your line,
             the cause and the way out.
     """
-    if not isinstance(seed, int) or not 0 <= seed < 2**32:
-        raise ExportError(f"seed={seed!r}: give an integer from 0 to 2**32 - 1")
-    for op, lowering in (lowerings or {}).items():
-        if not (hasattr(op, "overloadpacket") or hasattr(op, "overloads")) or not callable(lowering):
-            raise ExportError(f"lowerings= has {op!r}: map ops such as torch.ops.aten.erf.default to JAX functions")
-    usage, own_lowerings = Usage(), lowerings or {}
+    options = _Options(
+        carry, composites, lowerings or {}, export_node_metadata, seed, stablehlo_version, reference, check
+    )
+    return _export(lambda: [Form.of(step_fn, args, kwargs)], state, options, as_job=False)
 
-    def attempt() -> ExportedStep:
-        step = Step.of(step_fn, args, kwargs, state, carry, usage)
+
+def export_steps(
+    steps: Mapping[str, tuple[Callable[..., Any], Sequence[tuple[Any, ...] | Example]]],
+    *,
+    state: Mapping[str, Any] | None = None,
+    carry: int = 0,
+    composites: Mapping[Any, Any] | None = None,
+    lowerings: Mapping[Any, Callable[..., Any]] | None = None,
+    export_node_metadata: bool = False,
+    seed: int = 0,
+    stablehlo_version: str | None = None,
+    reference: bool = True,
+    check: bool = True,
+) -> ExportedJob:
+    """Turn several steps over one state, such as training and evaluation, into a job with a program for each example.
+
+    The steps may be called in any order. The model, the optimizer and the rest are left as they were.
+
+    Args:
+        steps: By name, each step's function and a list of its examples, one for each shape or constant argument. An
+            example is a tuple of positional arguments or an `Example`.
+        state: As for `export`, and for all steps. So are the other arguments.
+        carry: The number of leading arguments that every step returns updated.
+        composites: What to keep whole. A key must match in some step.
+        lowerings: JAX functions for ops that trainhlo cannot lower.
+        export_node_metadata: Whether each op's location gets its layer and source line.
+        seed: The seed of the random draws.
+        stablehlo_version: The oldest StableHLO that must read the modules.
+        reference: Whether to run the steps in eager PyTorch, so that `verify` has results to compare with.
+        check: Whether to compare the traced steps with eager PyTorch, and refuse them if they differ.
+
+    Returns:
+        The job, which maps each name to its step, and can be saved and verified.
+
+    Raises:
+        ExportError: The programs could not do what the steps do, or an argument is wrong.
+    """
+    if isinstance(reference, Reference):
+        raise ExportError("a Reference is for one program, and a job records its own: pass reference=True")
+    options = _Options(
+        carry, composites, lowerings or {}, export_node_metadata, seed, stablehlo_version, reference, check
+    )
+    return _export(lambda: forms_of(steps), state, options, as_job=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    """The arguments that `export` and `export_steps` share."""
+
+    carry: int
+    composites: Mapping[Any, Any] | None
+    lowerings: Mapping[Any, Callable[..., Any]]
+    export_node_metadata: bool
+    seed: int
+    stablehlo_version: str | None
+    reference: bool | Reference
+    check: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.seed, int) or not 0 <= self.seed < 2**32:
+            raise ExportError(f"seed={self.seed!r}: give an integer from 0 to 2**32 - 1")
+        for op, lowering in self.lowerings.items():
+            if not (hasattr(op, "overloadpacket") or hasattr(op, "overloads")) or not callable(lowering):
+                raise ExportError(f"lowerings= has {op!r}: map ops such as torch.ops.aten.erf.default to JAX functions")
+
+
+def _export(forms: Callable[[], list[Form]], objects: Mapping[str, Any] | None, options: _Options, as_job: bool) -> Any:
+    usage = Usage()  # before the thread that shows progress, which is no company of the step's
+
+    def attempt() -> ExportedStep | ExportedJob:
+        step = Step.of(forms(), objects, options.carry, usage)
         with sized_observers(step.objects):
-            return export_step(step)
-
-    def export_step(step: Step) -> ExportedStep:
-        has_composites = not str(stablehlo_version).startswith("0.")  # the oldest versions lack the op
-        marked = FlashAttention() if composites is None and has_composites else composites
-        program = _capture(step, marked, seed, own_lowerings, may_run=bool(reference))
-        frozen = FrozenValues(step.walk(), program.varying)
-        signature = _signature(step, program, frozen.by_path)
-        signature.flatten_inputs(step.args, step.kwargs)  # the example must be a batch that the program takes
-        module = lower(program, own_lowerings, export_node_metadata)
-        recorded = _judge(step, program, signature, reference, check) if reference else None
-        arrays = {name: _compact(plain(tensor)) for name, tensor in program.state.items()}
-        return watching(ExportedStep(module, signature, arrays, recorded, stablehlo_version=stablehlo_version), frozen)
+            return _export_step(step, options, as_job)
 
     try:
-        return usage.run(attempt)
+        with progress.shown("export"):
+            return usage.run(attempt)
     except (ArgumentError, ArtifactError) as error:
         raise ExportError(str(error)) from error
 
 
-def _capture(step: Step, composites: Any, seed: int, lowerings: Mapping[Any, Any], may_run: bool) -> Program:
+def _export_step(step: Step, options: _Options, as_job: bool) -> ExportedStep | ExportedJob:
+    version = options.stablehlo_version
+    has_composites = not str(version).startswith("0.")  # the oldest versions lack the op
+    composites = FlashAttention() if options.composites is None and has_composites else options.composites
+    captured = _capture(step, composites, options.seed, options.lowerings, may_run=bool(options.reference))
+    frozen = FrozenValues(step.walk(), captured[0].varying)
+    # Eager PyTorch judges each program on the whole state. In a job, each is then saved without what it leaves idle.
+    whole = dict(zip(step.forms, captured, strict=True))
+    programs = {form: program.trimmed() if as_job else program for form, program in whole.items()}
+    on_whole_state = {form: _signature(form, program, frozen.by_path) for form, program in whole.items()}
+    signatures = {form: _within(on_whole_state[form], program.state) for form, program in programs.items()}
+    modules = lower(list(programs.values()), options.lowerings, options.export_node_metadata)
+
+    initial = copy_of_state(captured[0].state)
+    references = _judge(Runner(step, initial, on_whole_state), whole, signatures, options) if options.reference else {}
+    state, steps = {name: read_only(tensor) for name, tensor in initial.items()}, []
+    for form, module in zip(step.forms, progress.counted("writing StableHLO", modules), strict=True):
+        parts = module, signatures[form], {name: state[name] for name in programs[form].state}, references.get(form)
+        steps.append((form.name, watching(ExportedStep(*parts, stablehlo_version=version), frozen)))
+    return ExportedJob(on_whole_state[step.forms[0]].state, state, steps, frozen) if as_job else steps[0][1]
+
+
+def _capture(step: Step, composites: Any, seed: int, lowerings: Mapping[Any, Any], may_run: bool) -> list[Program]:
     try:
         return capture(step, composites, seed, functools.partial(check_ops, lowerings))
     except Exception as error:
@@ -121,15 +199,14 @@ def _capture(step: Step, composites: Any, seed: int, lowerings: Mapping[Any, Any
     return _capture(step, None, seed, lowerings, may_run)
 
 
-def _signature(step: Step, program: Program, constants: dict[str, Any]) -> Signature:
+def _signature(form: Form, program: Program, constants: dict[str, Any]) -> Signature:
     signature = Signature.from_example(
         program.state,
-        step.args,
-        step.kwargs,
+        *form.example,
         outputs=program.outputs,
         aliases=program.aliases,
         nonzero=program.nonzero,
-        arg_names=step.arg_names,
+        arg_names=form.arg_names,
         kinds=program.kinds,
         owners=program.owners,
     )
@@ -138,31 +215,36 @@ def _signature(step: Step, program: Program, constants: dict[str, Any]) -> Signa
         dataclasses.replace(spec, overwrites=tuple(names[other] for other in sorted(program.overwrites.get(index, ()))))
         for index, spec in enumerate(signature.inputs)
     )
-    return dataclasses.replace(signature, inputs=tuple(inputs), constants=constants, checks=tuple(program.checks))
+    signature = dataclasses.replace(signature, inputs=tuple(inputs), constants=constants, checks=tuple(program.checks))
+    signature.flatten_inputs(*form.example)  # the example must be a batch that the program takes
+    return signature
 
 
-def _judge(step: Step, program: Program, signature: Signature, given: bool | Reference, check: bool) -> Reference:
-    """Run the step in eager PyTorch, to check the program against it and to record a reference unless one is given."""
-    cases: list[Case] = []
-
-    def use(call: Call) -> None:
-        if check:
-            check_call(program, call)
-        if not isinstance(given, Reference):
-            cases.append(call.case())
-
-    if check or not isinstance(given, Reference):
-        nodes = zip(signature.state, program.function.parameters, program.function.results, strict=False)
-        changed = [spec.name for spec, before, after in nodes if spec.kind == PARAMETER and after is not before]
-        take_calls(step, program.state, signature, use, awaited=changed if program.conditions else ())
-    return _with_input_names(given, signature) if isinstance(given, Reference) else Reference(tuple(cases))
+def _within(signature: Signature, names: Collection[str]) -> Signature:
+    return dataclasses.replace(signature, state=tuple(spec for spec in signature.state if spec.name in names))
 
 
-def _compact(tensor: torch.Tensor) -> Any:
-    """Return a tensor that repeats one value, as a new slot does, in a form that takes no memory."""
-    if tensor.numel() > 1 and not any(tensor.stride()):
-        return np.broadcast_to(to_numpy(tensor[(0,) * tensor.ndim].clone()), tuple(tensor.shape))
-    return tensor
+def _judge(
+    runner: Runner, programs: dict[Form, Program], signatures: dict[Form, Signature], options: _Options
+) -> dict[Form, Reference]:
+    """Run the step in eager PyTorch, to check each program against it and to record references unless one is given."""
+    given, cases = options.reference, {form: list[Case]() for form in programs}
+
+    def use(call: Call, is_worth_recording: bool) -> None:
+        progress.note(f"comparing {call.form.name} with eager PyTorch, call {call.moment.calls + 1}")
+        if options.check:
+            check_call(programs[call.form], call)
+        if is_worth_recording and not isinstance(given, Reference):
+            cases[call.form].append(call.case(signatures[call.form]))
+
+    if options.check or not isinstance(given, Reference):
+        written = {name for program in programs.values() if program.conditions for name in program.written()}
+        weights = {spec.name for each in signatures.values() for spec in each.state if spec.kind == PARAMETER}
+        progress.note("running eager PyTorch")
+        take_calls(runner, use, awaited=written & weights)
+    if isinstance(given, Reference):
+        return {form: _with_input_names(given, signature) for form, signature in signatures.items()}
+    return {form: Reference(tuple(own)) for form, own in cases.items()}
 
 
 def _with_input_names(reference: Reference, signature: Signature) -> Reference:

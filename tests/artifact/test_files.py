@@ -15,8 +15,9 @@ import safetensors.numpy
 import toy_steps
 
 import trainhlo
-from trainhlo.artifact import files, folder, manifest
+from trainhlo.artifact import manifest
 from trainhlo.artifact.arrays import DTYPES
+from trainhlo.artifact.disk import files, folders
 
 FILES = ["module.mlirbc", "reference.safetensors", "signature.json", "state.safetensors"]
 
@@ -213,21 +214,21 @@ def test_check_destination_says_what_save_would_and_writes_nothing(saved, tmp_pa
     assert contents(tmp_path) == before and not (tmp_path / "new").exists()
 
 
-@pytest.mark.parametrize("moment", ["_member", "_check_intact"])
+@pytest.mark.parametrize("moment", ["member", "check_intact"])
 def test_a_load_during_a_save_gives_one_whole_artifact(exported, saved, monkeypatch, moment):
     other = trainhlo.ExportedStep(
         exported.module, exported.signature, exported.initial_state | {"lr": np.array(0.5, "f")}
     )
-    original, calls = getattr(folder, moment), itertools.count()
+    original, calls = getattr(folders, moment), itertools.count()
 
     def save_meanwhile(*args):
         if next(calls) == 1:
             other.save(saved)
         return original(*args)
 
-    monkeypatch.setattr(folder, moment, save_meanwhile)
+    monkeypatch.setattr(folders, moment, save_meanwhile)
     loaded = trainhlo.load(saved)
-    is_new = moment == "_member"  # once its files are open, a load keeps to them
+    is_new = moment == "member"  # once its files are open, a load keeps to them
     assert (loaded.initial_state["lr"] == 0.5, loaded.reference is None) == (is_new, is_new)
 
 

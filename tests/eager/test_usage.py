@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import trainhlo
+from trainhlo.eager.forms import Form
 from trainhlo.eager.step_function import Step
 from trainhlo.eager.usage import Usage
 
@@ -120,7 +121,10 @@ def test_two_threads_export_at_once():
 
 def test_a_data_set_is_walked_only_if_the_step_uses_it():
     rows = [{"ids": list(range(64))} for _ in range(2000)]
-    sizes = [len(Step.of(Trainer(**data).step_fn, BATCH, None, None).walk().places) for data in ({}, {"rows": rows})]
+    sizes = [
+        len(Step.of([Form.of(Trainer(**data).step_fn, BATCH, None)], None).walk().places)
+        for data in ({}, {"rows": rows})
+    ]
     assert sizes[1] == sizes[0] + 1
 
     class Reader(Trainer):

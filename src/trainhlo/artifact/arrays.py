@@ -1,6 +1,7 @@
 """Names element types, and converts the arrays of NumPy, JAX, PyTorch and users' runtimes to NumPy."""
 
 import functools
+import hashlib
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -40,6 +41,11 @@ def type_text(dtype: str, shape: Sequence[int]) -> str:
     return f"{dtype}[{','.join(map(str, shape))}]"
 
 
+def scaled(amount: int, unit: str) -> str:
+    power = min((len(str(amount)) - 1) // 3, 5)
+    return f"{amount / 1000**power:.3g} {' kMGTP'[power].strip()}{unit}"
+
+
 def describe(value: Any) -> str:
     """Return a short description of a value for an error message, such as `float32[8,3]`."""
     if is_array(value):
@@ -67,12 +73,16 @@ def to_numpy(array: Any) -> np.ndarray:
     return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
 
 
+def is_writable(array: Any) -> bool:
+    """Return whether an array is NumPy's or PyTorch's. Those of JAX and of the runtimes cannot be written."""
+    return isinstance(array, np.ndarray) or hasattr(array, "data_ptr")
+
+
 def share_memory(first: Any, second: Any) -> bool:
-    """Return whether a write to one NumPy or PyTorch array could show in another. Other arrays cannot be written."""
+    """Return whether a write to one array could show in another."""
     if all(hasattr(each, "data_ptr") and each.device.type != "cpu" for each in (first, second)):
         return first.data_ptr() == second.data_ptr()
-    is_writable = all(isinstance(each, np.ndarray) or hasattr(each, "data_ptr") for each in (first, second))
-    return is_writable and np.shares_memory(to_numpy(first), to_numpy(second))
+    return is_writable(first) and is_writable(second) and np.shares_memory(to_numpy(first), to_numpy(second))
 
 
 def frozen(array: Any) -> np.ndarray:
@@ -82,6 +92,20 @@ def frozen(array: Any) -> np.ndarray:
     values = np.array(to_numpy(array), order="C")
     values.flags.writeable = False
     return values
+
+
+def dense(array: np.ndarray) -> np.ndarray:
+    """Return an array in row-major order. Repeated zeros, as in a new slot, take no memory until they are written."""
+    if array.size > 1 and not any(array.strides) and not any(array.flat[:1].tobytes()):
+        return np.zeros(array.shape, array.dtype)
+    return np.asarray(array, order="C")
+
+
+def digest(array: np.ndarray) -> str:
+    """Return the SHA-256 of an array's type, as in `float32[8,3]`, followed by its bytes."""
+    found = hashlib.sha256(describe(array).encode())
+    found.update(dense(array).reshape(-1).view(np.uint8).data)
+    return found.hexdigest()
 
 
 def cast_if_fits(values: np.ndarray, dtype: str) -> np.ndarray | None:

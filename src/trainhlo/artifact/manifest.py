@@ -3,52 +3,80 @@
 import hashlib
 import json
 import os
-from typing import Any, BinaryIO
+import re
+from typing import Any, BinaryIO, NamedTuple
 
 from trainhlo.artifact.nesting import nesting_of, unflatten
-from trainhlo.artifact.signature import FAILED_CHECK, MAX_TENSORS, Signature, TensorSpec
+from trainhlo.artifact.signature import FAILED_CHECK, MAX_TENSORS, Signature, TensorSpec, state_signature
 from trainhlo.artifact.state_names import KINDS
 from trainhlo.errors import ArgumentError, ArtifactError
 from trainhlo.version import __version__
 
 FORMAT = "trainhlo"
 FORMAT_VERSION = 2  # the newest; a step that format 1 can express is written as that
-MODULE, REFERENCE = "module.mlirbc", "reference.safetensors"
-_FEATURES = ("checks",)  # what a reader of format 2 must know, of those that this release does
+SIGNATURE, MODULE = "signature.json", "module.mlirbc"
+STATE, REFERENCE, CASES = "state.safetensors", "reference.safetensors", "cases.safetensors"
+OTHER_FILES = re.compile(r"module(\.[0-9]+)?\.mlirbc|(state|reference|cases)\.safetensors")
+_FEATURES = ("checks", "job")  # what a reader of format 2 must know, of those that this release does
 MAX_BYTES = 256 * 2**20
+MAX_PROGRAMS = 128
 _OPTIONAL = ("aliases", "nonzero", "narrowed", "kind", "owner", "overwrites")
 
 
-def encode(signature: Signature, stablehlo_version: str, files: dict[str, Any]) -> bytes:
-    """Return the bytes of `signature.json`. `files` has each other file's size and checksum."""
+class Manifest(NamedTuple):
+    """What `signature.json` says."""
 
-    def entries(specs: tuple[TensorSpec, ...], role: str) -> list[dict[str, Any]]:
-        return [
-            {"name": spec.name, "role": role, "shape": spec.shape, "dtype": spec.dtype}
-            | {key: getattr(spec, key) for key in _OPTIONAL if getattr(spec, key)}
-            for spec in specs
-        ]
+    state: tuple[TensorSpec, ...]
+    signatures: list[Signature]  # one for each program
+    steps: list[str] | None  # in a job, the step that each program computes
+    files: dict[str, tuple[int, str]]  # each other file's size and checksum
 
+    @property
+    def modules(self) -> list[str]:
+        """The programs' files. They go by number, since a step's name may be any text."""
+        return [MODULE] if self.steps is None else [f"module.{number}.mlirbc" for number in range(len(self.steps))]
+
+
+def _entries(specs: tuple[TensorSpec, ...], role: str) -> list[dict[str, Any]]:
+    return [
+        {"name": spec.name, "role": role, "shape": spec.shape, "dtype": spec.dtype}
+        | {key: getattr(spec, key) for key in _OPTIONAL if getattr(spec, key)}
+        for spec in specs
+    ]
+
+
+def _program(signature: Signature) -> dict[str, Any]:
+    state, checks = _entries(signature.state, "state"), signature.checks
+    return {
+        "arguments": state + _entries(signature.inputs, "input"),
+        "results": state + _entries(signature.outputs, "output") + _entries((FAILED_CHECK,) * bool(checks), "check"),
+        "nesting": signature.nesting,
+        "constants": {path: nesting_of(v, path, lambda name, _: name) for path, v in signature.constants.items()},
+    } | ({"checks": checks} if checks else {})
+
+
+def encode(index: Manifest, stablehlo_version: str) -> bytes:
+    """Return the bytes of `signature.json`."""
+    files = {name: {"bytes": size, "sha256": digest} for name, (size, digest) in index.files.items()}
+    features = ["checks"] * any(each.checks for each in index.signatures) + ["job"] * bool(index.steps)
     manifest: dict[str, Any] = {
         "format": FORMAT,
-        "format_version": 1,
+        "format_version": 2 if features else 1,
         "producer": f"trainhlo {__version__}",
         "stablehlo_version": stablehlo_version,
     }
-    program: dict[str, Any] = {
-        "arguments": entries(signature.state, "state") + entries(signature.inputs, "input"),
-        "results": entries(signature.state, "state") + entries(signature.outputs, "output"),
-        "nesting": signature.nesting,
-        "constants": {path: nesting_of(v, path, lambda name, _: name) for path, v in signature.constants.items()},
-    }
-    if signature.checks:
-        program["results"] += entries((FAILED_CHECK,), "check")
-        homes = {"step": "step", "module": MODULE} | ({"reference": REFERENCE} if REFERENCE in files else {})
-        programs = [homes | program | {"checks": signature.checks}]
-        manifest |= {"format_version": 2, "features": ["checks"], "state": entries(signature.state, "state")}
-        manifest |= {"programs": programs, "files": files}
+    if features:
+        reference = {"reference": REFERENCE} if REFERENCE in files else {}
+        programs = [
+            {"step": step, "module": module} | reference | _program(signature)
+            for step, module, signature in zip(index.steps or ["step"], index.modules, index.signatures, strict=True)
+        ]
+        manifest |= {"features": features, "state": _entries(index.state, "state"), "programs": programs}
     else:
-        manifest |= program | {"files": files}
+        manifest |= _program(index.signatures[0])
+    if CASES in files:  # not among the files, since older readers refuse any there that they do not know
+        manifest["cases"] = files.pop(CASES)
+    manifest["files"] = files
     manifest["sha256"] = checksum(manifest)
     data = f"{_layout(manifest, depth=2)}\n".encode()
     if len(data) > MAX_BYTES:
@@ -92,8 +120,15 @@ def read_json(file: BinaryIO) -> dict[str, Any]:
     return manifest
 
 
-def decode(file: BinaryIO) -> tuple[Signature, dict[str, tuple[int, str]]]:
-    """Check a `signature.json`, and return the signature and each listed file's size and checksum."""
+def listed_files(manifest: dict[str, Any]) -> set[str]:
+    """Return the names of the other files that a manifest claims, however damaged it is otherwise."""
+    files = manifest.get("files")
+    names = {*(files if isinstance(files, dict) else ()), *[CASES] * ("cases" in manifest)}
+    return set(filter(OTHER_FILES.fullmatch, names))
+
+
+def decode(file: BinaryIO) -> Manifest:
+    """Read and check a `signature.json`."""
     path, manifest = file.name, read_json(file)
     version = manifest.get("format_version")
     if type(version) is int and version > FORMAT_VERSION:
@@ -104,23 +139,32 @@ def decode(file: BinaryIO) -> tuple[Signature, dict[str, tuple[int, str]]]:
     try:
         if version not in (1, 2):
             raise ValueError(f"its format_version is {version!r}")
-        program = manifest if version == 1 else _only_program(path, manifest)
-        if len(program["arguments"]) > MAX_TENSORS or len(program["results"]) > MAX_TENSORS:
+        features = manifest["features"] if version == 2 else ()
+        if unknown := [feature for feature in features if feature not in _FEATURES]:
+            raise ArtifactError(f"{path} needs {unknown[0]!r}, which trainhlo {__version__} lacks: upgrade trainhlo")
+        programs = manifest["programs"] if version == 2 else [manifest | {"module": MODULE, "checks": ()}]
+        steps = _steps(programs) if "job" in features else None
+        if steps is None and [(x.get("module"), x.get("reference", REFERENCE)) for x in programs] != [
+            (MODULE, REFERENCE)
+        ]:
+            raise ValueError(f'without the feature "job" it must have one program, in {MODULE}')
+        if any(len(each["arguments"]) > MAX_TENSORS or len(each["results"]) > MAX_TENSORS for each in programs):
             raise ValueError(f"it lists more than the limit of {MAX_TENSORS:,} tensors")
         if manifest["sha256"] != checksum(manifest):
             raise ArtifactError(
                 f"{path} was altered: its content does not match its checksum. Restore it or export again"
             )
-        checks, results = program.get("checks", ()) if version == 2 else (), list(program["results"])
-        if checks and (results[-1]["role"] != "check" or _spec(results.pop()) != FAILED_CHECK):
-            raise ValueError(f"it has checks, and its last result is not {FAILED_CHECK.name}")
-        state, inputs = _split(program["arguments"], "input")
-        returned, outputs = _split(results, "output")
-        if returned != state or (version == 2 and tuple(map(_spec, manifest["state"])) != state):
-            raise ValueError("the state differs between its arguments and its results")
-        files = {name: (int(entry["bytes"]), str(entry["sha256"])) for name, entry in manifest["files"].items()}
-        constants = {path: unflatten(nesting, iter(())) for path, nesting in program.get("constants", {}).items()}
-        return Signature(state, inputs, outputs, program["nesting"], constants, checks), files
+        signatures = list(map(_signature, programs))
+        state = state_signature(map(_spec, manifest["state"])).state if version == 2 else signatures[0].state
+        if not (
+            all(map(set(state).issuperset, (x.state for x in signatures))) if steps else signatures[0].state == state
+        ):
+            raise ValueError("the state differs between the artifact and a program")
+        files = manifest["files"] | ({CASES: manifest["cases"]} if "cases" in manifest else {})
+        index = Manifest(state, signatures, steps, {k: (int(x["bytes"]), str(x["sha256"])) for k, x in files.items()})
+        if [each["module"] for each in programs] != index.modules:
+            raise ValueError(f"its programs are not in the files {index.modules[0]} and so on")
+        return index
     except KeyError as error:
         raise ArtifactError(f"{path} is malformed: it lacks {error}") from None
     except (
@@ -136,13 +180,24 @@ def decode(file: BinaryIO) -> tuple[Signature, dict[str, tuple[int, str]]]:
         raise ArtifactError(f"{path} is malformed: {error}") from None
 
 
-def _only_program(path: str, manifest: dict[str, Any]) -> dict[str, Any]:
-    if unknown := [feature for feature in manifest["features"] if feature not in _FEATURES]:
-        raise ArtifactError(f"{path} needs {unknown[0]!r}, which trainhlo {__version__} lacks: upgrade trainhlo")
-    program, *others = manifest["programs"]
-    if others or (program["module"], program.get("reference", REFERENCE)) != (MODULE, REFERENCE):
-        raise ValueError(f'without the feature "job" it must have one program, in {MODULE}')
-    return program
+def _steps(programs: list[dict[str, Any]]) -> list[str]:
+    if not 0 < len(programs) <= MAX_PROGRAMS:
+        raise ValueError(f"it has {len(programs):,} programs, and a job has from 1 to {MAX_PROGRAMS}")
+    if not all(isinstance(each["step"], str) for each in programs):
+        raise ValueError("the name of a step is not a string")
+    return [each["step"] for each in programs]
+
+
+def _signature(program: dict[str, Any]) -> Signature:
+    checks, results = program.get("checks", ()), list(program["results"])
+    if checks and (results[-1]["role"] != "check" or _spec(results.pop()) != FAILED_CHECK):
+        raise ValueError(f"it has checks, and its last result is not {FAILED_CHECK.name}")
+    state, inputs = _split(program["arguments"], "input")
+    returned, outputs = _split(results, "output")
+    if returned != state:
+        raise ValueError("the state differs between its arguments and its results")
+    constants = {path: unflatten(nesting, iter(())) for path, nesting in program.get("constants", {}).items()}
+    return Signature(state, inputs, outputs, program["nesting"], constants, checks)
 
 
 def _split(entries: list[dict[str, Any]], other_role: str) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:

@@ -18,13 +18,13 @@ NARROWER_IN_MODULE = NARROWER | {"complex128": "complex64"}
 def narrow(contents: Contents, module: bytes) -> Contents:
     """Return the contents with 32-bit types, around a `module` that has them already."""
     old = contents.signature
-    state, inputs, outputs = (tuple(map(_narrow_spec, specs)) for specs in (old.state, old.inputs, old.outputs))
+    state, inputs, outputs = (tuple(map(narrow_spec, specs)) for specs in (old.state, old.inputs, old.outputs))
     reference = contents.reference and Reference(tuple(map(_narrow_case, contents.reference.cases)))
     signature = dataclasses.replace(old, state=state, inputs=inputs, outputs=outputs)
-    return Contents(module, signature, _narrow_arrays(contents.state), reference)
+    return Contents(module, signature, narrow_arrays(contents.state), reference)
 
 
-def _narrow_spec(spec: TensorSpec) -> TensorSpec:
+def narrow_spec(spec: TensorSpec) -> TensorSpec:
     return dataclasses.replace(spec, dtype=NARROWER[spec.dtype], narrowed=True) if spec.dtype in NARROWER else spec
 
 
@@ -39,7 +39,7 @@ def narrow_array(name: str, array: np.ndarray) -> np.ndarray:
     return cast
 
 
-def _narrow_arrays(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def narrow_arrays(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: narrow_array(name, array) for name, array in arrays.items()}
 
 
@@ -48,5 +48,5 @@ def _narrow_case(case: Case) -> Case:
     for name, array in case.expected.items():
         if array.dtype == np.float64:  # it is now computed and stored with float32's rounding
             tolerance[name] += 2**-20 * float(np.linalg.norm(array[np.isfinite(array)]))
-    inputs, state, expected = map(_narrow_arrays, (case.inputs, case.state, case.expected))
+    inputs, state, expected = map(narrow_arrays, (case.inputs, case.state, case.expected))
     return dataclasses.replace(case, inputs=inputs, state=state, expected=expected, tolerance=tolerance)

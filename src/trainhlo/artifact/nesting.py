@@ -19,6 +19,7 @@ from trainhlo.artifact.arrays import describe
 from trainhlo.errors import ArgumentError
 
 Nesting = dict[str, Any]
+_ITEMS_SHOWN = 6
 
 
 def nesting_of(value: Any, name: str, name_leaf: Callable[[str, Any], str], depth: int = 0) -> Nesting:
@@ -105,6 +106,25 @@ def tensor_names(nesting: Nesting, depth: int = 0) -> list[str]:
     names = [name for item in nesting["items"] for name in tensor_names(item, depth + 1)]
     _build(nesting, nesting["items"])
     return names
+
+
+def text_of(nesting: Nesting, of_tensor: Callable[[str], str]) -> str:
+    """Show a nesting much as Python would, with `of_tensor(name)` for each tensor."""
+    if "kind" not in nesting:
+        return of_tensor(nesting["tensor"]) if "tensor" in nesting else describe(_constant(nesting))
+    opening, closing = {"dict": ("{", "}"), "list": ("[", "]")}.get(nesting["kind"], ("(", ")"))
+    return f"{nesting.get('type', '')}{opening}{', '.join(_items_text(nesting, of_tensor))}{closing}"
+
+
+def arguments_text(nesting: dict[str, Nesting], of_tensor: Callable[[str], str]) -> str:
+    """Show the "args" and "kwargs" of a call."""
+    return f"({', '.join(_items_text(nesting['args'], of_tensor) + _items_text(nesting['kwargs'], of_tensor))})"
+
+
+def _items_text(nesting: Nesting, of_tensor: Callable[[str], str]) -> list[str]:
+    items = [text_of(item, of_tensor) for item in nesting["items"][:_ITEMS_SHOWN]]
+    items = [f"{key}={item}" for key, item in zip(nesting["keys"], items, strict=False)] if "keys" in nesting else items
+    return items + ["..."] * (len(nesting["items"]) > _ITEMS_SHOWN)
 
 
 def _constant(nesting: Nesting) -> Any:

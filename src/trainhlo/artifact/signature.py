@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,11 +17,12 @@ from trainhlo.artifact.arrays import (
     describe,
     dtype_name,
     is_array,
+    scaled,
     share_memory,
     to_numpy,
     type_text,
 )
-from trainhlo.artifact.nesting import Nesting, flatten, nesting_of, tensor_names, unflatten
+from trainhlo.artifact.nesting import Nesting, arguments_text, flatten, nesting_of, tensor_names, text_of, unflatten
 from trainhlo.errors import ArgumentError
 
 MAX_TENSORS = 200_000
@@ -145,7 +146,7 @@ class TensorSpec:
 FAILED_CHECK = TensorSpec("trainhlo.failed_check", (), "int32")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Signature:
     """What a step takes and returns: `@main(*state, *inputs) -> (*state, *outputs)`.
 
@@ -166,8 +167,8 @@ class Signature:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     nesting: dict[str, Nesting]
-    constants: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    checks: tuple[str, ...] = field(default=(), repr=False)
+    constants: dict[str, Any] = field(default_factory=dict, compare=False)
+    checks: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.checks, str) or not all(isinstance(message, str) for message in self.checks):
@@ -188,6 +189,9 @@ class Signature:
         if any(spec.kind is None for spec in self.state):
             optimizers = state_names.optimizer_keys(spec.name for spec in self.state)
             object.__setattr__(self, "state", tuple(_with_kind(spec, optimizers) for spec in self.state))
+
+    def __repr__(self) -> str:
+        return f"<Signature: {state_text(self.state)}, {call_text(self)} -> {outputs_text(self)}>"
 
     @classmethod
     def from_example(
@@ -358,6 +362,24 @@ class Signature:
             message += " (a hyper-parameter that was 0 or off at export is not in the program)"
         close = difflib.get_close_matches(name, [spec.name for spec in self.state], n=1)
         return message + (f"; the nearest name is {close[0]}" if close else "")
+
+
+def state_signature(specs: Iterable[TensorSpec]) -> Signature:
+    """Return the signature of a step that takes and returns this state and nothing else."""
+    return dataclasses.replace(Signature.from_example({}, (), outputs=None), state=tuple(specs))
+
+
+def state_text(specs: Sequence[TensorSpec]) -> str:
+    return f"{len(specs)} state tensors of {scaled(sum(spec.nbytes for spec in specs), 'B')}"
+
+
+def call_text(signature: Signature) -> str:
+    """Return the call that a program takes, as in `(float32[8,3], loss='l1')`."""
+    return arguments_text(signature.nesting, {spec.name: str(spec) for spec in signature.inputs}.__getitem__)
+
+
+def outputs_text(signature: Signature) -> str:
+    return text_of(signature.nesting["outputs"], {spec.name: str(spec) for spec in signature.outputs}.__getitem__)
 
 
 def _spec_of(name: str, value: Any, **fields: Any) -> TensorSpec:

@@ -1,21 +1,23 @@
 """Saves and loads a run's progress, which is the state alone, as one safetensors file."""
 
 import hashlib
-from collections.abc import Mapping
+import json
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from trainhlo.artifact import files, shards
+from trainhlo.artifact import left_out
 from trainhlo.artifact.arrays import DTYPES, describe, is_array, spans_processes, to_numpy
+from trainhlo.artifact.disk import files, shards
 from trainhlo.errors import ArgumentError, ArtifactError
 
-_CHECKSUM = "trainhlo.state.sha256"
+_CHECKSUM, _LEFT_OUT = "trainhlo.state.sha256", "trainhlo.state.without"
 
 
-def save_state(state: Mapping[str, Any], path: files.PathLike) -> None:
+def save_state(state: Mapping[str, Any], path: files.PathLike, *, without: Collection[str] = ()) -> None:
     """Write a state to a safetensors file. An interrupted save leaves what was there before.
 
     If the state is sharded over processes, each of them calls this with the same path on a shared file system.
@@ -23,29 +25,44 @@ def save_state(state: Mapping[str, Any], path: files.PathLike) -> None:
     Args:
         state: Arrays and numbers by name, such as a compiled step returns.
         path: The file. If it exists, it must be one that `save_state` wrote.
+        without: The names to leave out, such as a job's `frozen`. To resume, use `initial_state | load_state(path)`.
+            The file has their checksums, so a step refuses that state if they have other values.
 
     Raises:
-        ArgumentError: A value is not numeric, or was donated to a later call of the step.
+        ArgumentError: A value is not numeric or was donated to a later call of the step, or `without` has a name that
+            the state lacks.
         ArtifactError: The path holds something else, or cannot be written.
     """
     if not isinstance(state, Mapping):
         raise ArgumentError(f"the state is {describe(state)}, not a dict: call save_state(state, path)")
     for name, value in state.items():
         check_alive(name, value)
-    path = files.located(path)
+    path, omitted = files.located(path), _checked_names(without, state)
+    digests = left_out.check(state.values(), state)
     sharded = {name: value for name, value in state.items() if spans_processes(value)}
-    tensors = {name: _host_array(name, value) for name, value in state.items() if name not in sharded}
-    if sharded:
-        shards.collect(sharded, path, lambda whole: _write(tensors | whole, path))
-    else:
-        _write(tensors, path)
+    tensors = {name: _host_array(name, state[name]) for name in state if name not in sharded and name not in omitted}
+
+    def write(gathered: dict[str, np.ndarray]) -> None:
+        digests.update({name: left_out.digest_of(gathered.pop(name, state[name])) for name in state if name in omitted})
+        _write(tensors | gathered, digests, path)
+
+    shards.collect(sharded, path, write) if sharded else write({})
 
 
-def _write(tensors: Mapping[str, np.ndarray], path: Path) -> None:
+def _checked_names(without: Any, state: Mapping[str, Any]) -> set[str]:
+    if isinstance(without, str) or not isinstance(without, Iterable):
+        raise ArgumentError(f"without= is {describe(without)}: give a collection of state names, such as job.frozen")
+    if unknown := (names := set(without)) - state.keys():
+        raise ArgumentError(f"without= names {min(map(str, unknown))}, which is not in the state")
+    return names
+
+
+def _write(tensors: Mapping[str, np.ndarray], digests: dict[str, str], path: Path) -> None:
+    metadata = {_CHECKSUM: _checksum(tensors)} | ({_LEFT_OUT: json.dumps(digests)} if digests else {})
     with files.replacing(path) as staging:
         if not _is_replaceable(path):
             raise ArtifactError(f"{path} exists and is not a saved state, so it is left alone: choose another path")
-        files.write_tensors(staging, tensors, {_CHECKSUM: _checksum(tensors)})
+        files.write_tensors(staging, tensors, metadata)
 
 
 def load_state(path: files.PathLike) -> dict[str, np.ndarray]:
@@ -67,6 +84,11 @@ def load_state(path: files.PathLike) -> dict[str, np.ndarray]:
     tensors, metadata = files.read_tensors(path)
     if _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors):
         raise ArtifactError(f"{path} was altered: it does not match its checksum")
+    if _LEFT_OUT in metadata:
+        try:
+            left_out.remember(tensors.values(), left_out.LeftOut(path, dict(json.loads(metadata[_LEFT_OUT]))))
+        except (RecursionError, TypeError, ValueError):
+            raise ArtifactError(f"{path} was altered: its metadata {_LEFT_OUT} is malformed") from None
     return tensors
 
 

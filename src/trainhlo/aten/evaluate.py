@@ -88,7 +88,7 @@ def _builtin(node: g.Node, args: tuple[Any, ...], device: torch.device) -> Any:
             return args[0].tensor.to(device)
         case g.PICK:
             return args[0][args[1]]
-        case g.MARK | g.CARRIED:
+        case g.MARK | g.CARRIED | g.BARRIER:
             return args[0]
         case g.COMPOSITE:
             body = args[0].body

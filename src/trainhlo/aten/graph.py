@@ -26,6 +26,7 @@ NEXT_RNG = "next_rng"  # (rng,)
 UNIFORM = "uniform"  # (draw key,): float32 in [0, 1)
 CARRIED = "carried"  # (node,): a value that the previous call left behind
 MARK = "mark"  # (node, label): the identity, at the edge of a composite region
+BARRIER = "barrier"  # (nodes,): the same values, which a compiler may not use before it has them all
 COMPOSITE = "composite"  # (Region, operands)
 DYNAMIC_SLICE = "dynamic_slice"  # (x, axis, start)
 DYNAMIC_UPDATE_SLICE = "dynamic_update_slice"  # (x, axis, start, update)
@@ -119,6 +120,10 @@ def fingerprint(
     return values, tuple(kwargs)
 
 
+def is_rearrangement(node: Node) -> bool:
+    return node.target in _REARRANGEMENTS
+
+
 def is_select(node: Node) -> bool:
     """Return whether a node is one whole operand or the other."""
     return node.target is aten.where.self and node.args[0].meta == BOOLEAN
@@ -176,6 +181,8 @@ class Graph:
             node = Node(target, args, kwargs, meta, self.origin, len(self._nodes), operands, is_constant)
             self._nodes[key] = node
             self.used.update(operands)
+        elif self.origin.is_repeated and self.origin.phase == "backward" and node.origin.phase == "forward":
+            node.origin = node.origin._replace(recomputation=self.origin.recomputation, is_repeated=True)
         for listener in self.listeners:
             listener.add(node)
         return node

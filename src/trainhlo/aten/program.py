@@ -1,6 +1,6 @@
 """Defines what capture hands to lowering: the graph of a whole step, and the facts about its state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,6 +26,23 @@ class Program:
     varying: set[str]  # the paths of the Python values that are no constants of the program
     checks: list[str]  # if there are any, the last result is the number of the one that has failed, or 0
     conditions: set[Node]  # those of the step's branches
+
+    def written(self) -> set[str]:
+        """Return the names of the state that a call may change."""
+        nodes = zip(self.state, self.function.parameters, self.function.results, strict=False)
+        return {name for name, before, after in nodes if after is not before}
+
+    def trimmed(self) -> "Program":
+        """Return the program without the state that it neither reads nor writes."""
+        count, written = len(self.state), self.written()
+        parameters, results = self.function.parameters, self.function.results
+        rows = list(zip(self.state, parameters, results, strict=False))
+        read = set(ancestors([*(after for name, _, after in rows if name in written), *results[count:]]))
+        rows = [row for row in rows if row[0] in written or row[1] in read]
+        function = Function(
+            (*(row[1] for row in rows), *parameters[count:]), (*(row[2] for row in rows), *results[count:])
+        )
+        return replace(self, function=function, state={row[0]: self.state[row[0]] for row in rows})
 
     def __str__(self) -> str:
         """List the nodes, one to a line, and then the results. State has its own names, and other nodes numbers."""

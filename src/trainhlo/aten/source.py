@@ -48,6 +48,8 @@ class Origin(NamedTuple):
     functions: tuple[str, ...] = ()  # the torch functions that were being called, outermost first
     phase: str = "forward"
     optimizer: str | None = None  # its key in the state
+    recomputation: int = 0  # the number, within the call, of the latest one; see `recomputation.py`
+    is_repeated: bool = False  # whether that one has computed this op
 
 
 @functools.cache

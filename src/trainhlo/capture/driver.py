@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import torch
 
 from trainhlo.artifact.state_names import FLAG, HYPER_PARAMETER, KEY, RNG, SLOT
 from trainhlo.aten import graph as g
-from trainhlo.aten import threefry, torch_private
+from trainhlo.aten import recomputation, threefry, torch_private
 from trainhlo.aten.convert import to_torch
 from trainhlo.aten.graph import Function, Node
 from trainhlo.aten.program import Program
@@ -28,6 +29,7 @@ from trainhlo.capture.stages import Stage, Stages
 from trainhlo.capture.trace.inputs import StateInput
 from trainhlo.capture.trace.stand_ins import conversions_recorded
 from trainhlo.eager import naming
+from trainhlo.eager.forms import Form
 from trainhlo.eager.snapshot import Snapshot
 from trainhlo.eager.step_function import Step
 from trainhlo.errors import ExportError
@@ -35,8 +37,8 @@ from trainhlo.errors import ExportError
 CheckOps = Callable[[Function, Mapping[int, str]], None]
 
 
-def capture(step: Step, composites: Any, seed: int, check_ops: CheckOps | None = None) -> Program:
-    """Return the program of a step, or raise `ExportError`. Either way the user's objects end as they began.
+def capture(step: Step, composites: Any, seed: int, check_ops: CheckOps | None = None) -> list[Program]:
+    """Return a program for each form, or raise `ExportError`. Either way the user's objects end as they began.
 
     If the step is refused, `check_ops(function, module names)` may add to the reasons.
     """
@@ -63,8 +65,8 @@ def capture(step: Step, composites: Any, seed: int, check_ops: CheckOps | None =
 
 def _capture(
     step: Step, composites: Any, seed: int, leftovers: Leftovers, lessons: Lessons, check_ops: CheckOps | None
-) -> Program:
-    with Snapshot(step) as snapshot, RefusalScope(step.definition()) as scope:
+) -> list[Program]:
+    with Snapshot(step) as snapshot, RefusalScope(step.forms[0].definition()) as scope:
         # Find the state: each tensor and hyper-parameter of the step's objects becomes an input of the graph.
         session = Session(step, snapshot, composites, leftovers, lessons)
 
@@ -87,12 +89,12 @@ def _capture(
         # Join the traces.
         joined = join(session, state, stages)
         session.regions.check_all_matched()
-        return _program(session, joined, stages.varying, seed)
+        return _programs(session, joined, stages.varying, seed)
 
 
 def _results(stages: list[Stage], state: Collection[StateInput]) -> list[Node]:
     """List all that the traces give or branch on, with the new values of these pieces of the state."""
-    nodes: list[Node | None] = [check.fails for stage in stages for check in stage.checks]
+    nodes: list[Node | None] = [check.fails for stage in stages for own in stage.checks.values() for check in own]
     for answers, trace in (path for stage in stages for path in stage.paths):
         nodes += [*(condition for condition, _ in answers), *map(trace.state.get, state), *trace.output_nodes]
     return [node for node in nodes if node]
@@ -118,7 +120,8 @@ def _warn_of_lost_gradients(session: Session, results: list[Node]) -> None:
     if gradients and not session.has_updated and gradients.isdisjoint(g.ancestors(results)):
         warnings.warn(
             "the step computes gradients, and neither applies nor returns any of them. The program does not keep "
-            "these: call optimizer.step() in the step, after a loop over the micro-batches or under a counter.",
+            "these: call optimizer.step() in the step, after a loop over the micro-batches or under a counter, or "
+            "export it together with the step that does, with export_steps.",
             stacklevel=user_level(),
         )
 
@@ -146,7 +149,7 @@ def _needed_state(session: Session, stages: list[Stage]) -> list[StateInput]:
         if any(entry.is_variable for entry in piece.entries):
             return True
         if piece.entry.kind == FLAG:
-            return False
+            return session.step.is_job  # whose gradients share their flags while they are traced
         if piece.entry.is_attribute:
             return piece.node in session.tracer.assumptions.pinned or piece.storage in session.aliasing.ever_written
         if piece.entry.kind == HYPER_PARAMETER or session.step.is_optional(piece.name):
@@ -170,54 +173,66 @@ class _Argument:
     kind: str
     owner: str | None
     node: Node
-    result: Node
     initial: torch.Tensor
 
 
-def _program(session: Session, joined: Joined, varying: set[str], seed: int) -> Program:
+def _programs(session: Session, joined: Joined, varying: set[str], seed: int) -> list[Program]:
     """List the state: the named pieces, the first-step flags, the tensors that are only read, and the random key."""
     graph, rng, assumptions = session.graph, session.tracer.rng, session.tracer.assumptions
     # A pinned input becomes a constant. A slot stays in the state all the same, since `restore` must give it back.
     slots = {piece.node for piece in joined.initial if piece.entry.kind == SLOT}
-    pinned = [node for node in assumptions.pinned if node not in slots]
-    results = dict(zip(joined.initial, joined.results, strict=False))
-    pieces = [piece for piece in joined.initial if piece.node in slots or piece.node not in assumptions.pinned]
-    state = [_Argument(p.name, p.entry.kind, p.entry.owner, p.node, results[p], joined.initial[p]) for p in pieces]
-    state += [_Argument(x.name, FLAG, x.owner, x.node, x.result, torch.tensor(x.initial)) for x in joined.flags]
+    constants = {x: graph.constant(assumptions.pinned_value(x)) for x in assumptions.pinned if x not in slots}
+    pieces = [piece for piece in joined.initial if piece.node not in constants]
+    state = [_Argument(p.name, p.entry.kind, p.entry.owner, p.node, joined.initial[p]) for p in pieces]
+    state += [_Argument(x.name, FLAG, x.owner, x.node, torch.tensor(x.initial)) for x in joined.flags]
 
-    constants = {node: graph.constant(assumptions.pinned_value(node)) for node in pinned}
-    nodes = graph.substitute([each.result for each in state] + joined.results[len(results) :], constants)
-    for argument, node in zip(state, nodes, strict=False):
-        argument.result = node
-    conditions = graph.substitute(session.tracer.decisions.conditions, constants)
-    output_nodes, live = nodes[len(state) :], g.ancestors(nodes)
+    written = [each.node for each in state]
+    rows = {
+        form: graph.substitute([*map(results.state.__getitem__, written), *results.output_nodes], constants)
+        for form, results in joined.results.items()
+    }
+    live = g.ancestors(node for row in rows.values() for node in row)
     session.regions.check_sealed(live)
-
     state += _read_only_tensors(session, set(live), {each.name for each in state})
     if rng in live:
-        graph.origin = next(node.origin for node in live if node.target == g.DRAW_KEY)
-        advanced = graph.add(g.NEXT_RNG, (rng,), rng.meta)
-        state.append(_Argument(RNG, KEY, None, rng, advanced, to_torch(threefry.first_rng(seed))))
-    if joined.checks:
-        has_failed = graph.truth(output_nodes[-1])
-        for each in state:
-            each.result = graph.select(has_failed, each.node, each.result)
+        state.append(_Argument(RNG, KEY, None, rng, to_torch(threefry.first_rng(seed))))
+
+    weights = {each.node for each in state if each.kind != KEY}
+    conditions = set(graph.substitute(session.tracer.decisions.conditions, constants))
+
+    def function(form: Form) -> Function:
+        row, own_conditions = recomputation.separate(graph, rows[form], weights, conditions)
+        conditions.update(own_conditions)
+        results, outputs = dict(zip(written, row, strict=False)), row[len(written) :]
+        draw = next((node for node in g.ancestors(row) if node.target == g.DRAW_KEY), None)
+        form.moves_key = draw is not None
+        if draw:
+            graph.origin = draw.origin
+            results[rng] = graph.add(g.NEXT_RNG, (rng,), rng.meta)
+        if joined.results[form].checks:
+            has_failed = graph.truth(outputs[-1])
+            results = {old: graph.select(has_failed, old, new) for old, new in results.items()}
+        nodes = [each.node for each in state]
+        return Function((*nodes, *session.batches[form]), (*(results.get(node, node) for node in nodes), *outputs))
+
     described = [each for each in state if each.name not in session.step.carried_names]
-    return Program(
-        Function((*(each.node for each in state), *session.batch), (*(each.result for each in state), *output_nodes)),
-        {each.name: each.initial for each in state},
-        joined.outputs,
-        _module_names(session),
+    program = functools.partial(
+        Program,
+        state={each.name: each.initial for each in state},
+        module_names=_module_names(session),
         aliases={p.name: [entry.name for entry in p.entries[1:] if not entry.is_attribute] for p in pieces},
         nonzero={p.name for p in pieces if p.node in assumptions.nonzero and not _is_harmless_at_zero(session, p)},
         # A carried tensor has no module or optimizer to ask, so the signature goes by its name.
         kinds={each.name: each.kind for each in described},
         owners={each.name: each.owner for each in described if each.owner},
-        overwrites=session.overwrites,
-        varying=(varying - {p.name for p in session.state if p.node in pinned}) | {x.name.rstrip("'") for x in state},
-        checks=joined.checks,
-        conditions=set(conditions),
+        varying=(varying - {p.name for p in session.state if p.node in constants})
+        | {each.name.rstrip("'") for each in state},
+        conditions=conditions,
     )
+    return [
+        program(function(form), outputs=results.outputs, overwrites=session.overwrites[form], checks=results.checks)
+        for form, results in joined.results.items()
+    ]
 
 
 def _read_only_tensors(session: Session, live: set[Node], names: set[str]) -> list[_Argument]:
@@ -232,7 +247,7 @@ def _read_only_tensors(session: Session, live: set[Node], names: set[str]) -> li
                 name += "_"
             taken.add(name)
             kind = naming.kind_of_tensor(each.real)
-            found.append(_Argument(name, kind, None, each.start, each.start, each.real.detach()))
+            found.append(_Argument(name, kind, None, each.start, each.real.detach()))
     return found
 
 

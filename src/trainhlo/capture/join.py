@@ -2,15 +2,19 @@
 
 Traces are laid over each other from the results down. Where two stages differ only in constant values for the state
 that one lacks (Adam's zeros), those become the initial state. Otherwise flags in the state select between them.
+A job's forms are laid side by side for this, so that they all agree on the state.
 """
 
 from __future__ import annotations
 
+import itertools
 import operator
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from trainhlo.artifact import tree
 from trainhlo.artifact.state_names import EXISTS, HYPER_PARAMETER, SLOT, STEPPED
 from trainhlo.aten import graph as g
 from trainhlo.aten.evaluate import evaluate
@@ -20,12 +24,13 @@ from trainhlo.capture.branches.overlay import Pair, merge, overlay
 from trainhlo.capture.composites.updates import Update, outline_updates
 from trainhlo.capture.decisions.fork import folded
 from trainhlo.capture.outputs import unify_outputs
-from trainhlo.capture.session import Session, Trace
+from trainhlo.capture.session import Session
 from trainhlo.capture.stages import Stage, Stages
 from trainhlo.capture.trace.inputs import StateInput
+from trainhlo.eager.forms import Form
 
 aten = torch.ops.aten
-Row = list[Node]  # the new state, then the outputs, and then the number of the failed check if the step has checks
+Row = list[Node]  # for each form: the new state, the outputs, and the number of the failed check if it has checks
 
 
 class Flag(NamedTuple):
@@ -34,8 +39,16 @@ class Flag(NamedTuple):
     name: str
     owner: str | None
     node: Node
-    result: Node
     initial: bool
+
+
+class Results(NamedTuple):
+    """What one form computes."""
+
+    state: dict[Node, Node]  # by the inputs of the pieces and of the flags
+    output_nodes: list[Node]  # with the number of the failed check
+    outputs: Any  # with tensors on the meta device as leaves
+    checks: list[str]
 
 
 class Joined(NamedTuple):
@@ -43,9 +56,7 @@ class Joined(NamedTuple):
 
     initial: dict[StateInput, torch.Tensor]
     flags: list[Flag]
-    results: Row  # its state is in the order of `initial`
-    outputs: Any  # with tensors on the meta device as leaves
-    checks: list[str]
+    results: dict[Form, Results]
 
 
 def join(session: Session, state: list[StateInput], stages: Stages) -> Joined:
@@ -59,12 +70,16 @@ class _Join:
     def __init__(self, session: Session, state: list[StateInput], stages: Stages) -> None:
         self._session, self._graph, self._state, self._stages = session, session.graph, state, stages
         traces = [trace for stage in stages.all for _, trace in stage.paths]
-        self._outputs = unify_outputs(self._graph, traces)
+        self._forms = session.step.forms
+        self._outputs = self._unified_outputs(stages.all)
         self._vanishing = {
             p for each in stages.all for _, trace in each.paths for p in each.present - trace.state.keys()
         }
         self._lazy = [piece for piece in state if piece.initial is None or piece in self._vanishing]
-        self._checks = list(dict.fromkeys(check.message for stage in stages.all for check in stage.checks))
+        self._checks = {
+            form: list(dict.fromkeys(check.message for stage in stages.all for check in stage.checks[form]))
+            for form in self._forms
+        }
         self._initial = {p: _filled(0, p.node.meta) if p.initial is None else p.initial for p in state}
         for piece in state:
             may_vanish = piece.entry.is_variable or piece.entry.kind == SLOT
@@ -81,38 +96,50 @@ class _Join:
         kinds = self._kinds(rows)
         if (full := kinds.get(frozenset(self._lazy))) and (constants := self._constants(rows, full)) is not None:
             self._initial |= {piece: _constant(value) for piece, value in constants.items() if piece.initial is None}
-            return self._finished([], rows[full], _updates(full))
+            return self._finished([], [], rows[full], _updates(full))
         if self._session.absent_gradients.has_made_slots:  # they exist in every call, so no flag could be right
             self._session.tracer.gradients.give_up()
         first, *_, last = self._stages.all
         is_first_step = self._differ_in_first_step(list(kinds.values()), rows)
         # Flags tell stages apart, so nothing else may: a further call must be like the last.
         again = self._stages.traced_again(last)
-        unify_outputs(self._graph, [trace for stage in (*self._stages.all, again) for _, trace in stage.paths])
+        self._unified_outputs([*self._stages.all, again])
         self._kinds({last: rows[last], again: self._row(again)})
         if is_first_step and full:
             return self._by_stepped(first, full, rows)
         return self._by_exists()
 
+    def _unified_outputs(self, stages: list[Stage]) -> dict[Form, Any]:
+        return {
+            form: unify_outputs(self._graph, [trace for stage in stages for _, trace in stage.paths_of(form)])
+            for form in self._forms
+        }
+
     def _row(self, stage: Stage, with_flags: bool = False) -> Row:
+        """Return a stage's row. `with_flags`, it begins with whether each lazy piece exists after each form."""
+        parts = [self._part(stage, form, self._lazy if with_flags else []) for form in self._forms]
+        count = len(self._lazy) * with_flags
+        return [node for part in parts for node in part[:count]] + [node for part in parts for node in part[count:]]
+
+    def _part(self, stage: Stage, form: Form, flagged: list[StateInput]) -> Row:
         graph = self._graph
 
-        def of_path(trace: Trace) -> Row:
+        def of_path(state: Mapping[StateInput, Node | None], outputs: Iterable[Node]) -> Row:
             absent = {
-                p: graph.full(0, p.node.meta) if p in self._vanishing else p.node
-                for p in self._lazy
-                if p not in trace.state
+                p: graph.full(0, p.node.meta) if p in self._vanishing else p.node for p in self._lazy if p not in state
             }
-            flags = [graph.full(piece in trace.state, g.BOOLEAN) for piece in self._lazy] if with_flags else []
-            return [*flags, *(trace.state.get(p) or absent[p] for p in self._state), *trace.output_nodes]
+            flags = [graph.full(piece in state, g.BOOLEAN) for piece in flagged]
+            return [*flags, *(state.get(p) or absent[p] for p in self._state), *outputs]
 
-        row = folded([(answers, of_path(trace)) for answers, trace in stage.paths], self._either)
-        if self._checks:
+        if paths := stage.paths_of(form):
+            row = folded([(answers, of_path(x.state, x.output_nodes)) for answers, x in paths], self._either)
+        else:  # the form can only fail here
+            zeros = (graph.full(0, Meta.of(leaf)) for leaf in tree.leaves(self._outputs[form]))
+            row = of_path({piece: piece.node for piece in stage.present}, zeros)
+        if messages := self._checks[form]:
             failed = graph.full(0, Meta((), torch.int32))
-            for check in reversed(stage.checks):
-                failed = graph.select(
-                    check.fails, graph.full(self._checks.index(check.message) + 1, failed.meta), failed
-                )
+            for check in reversed(stage.checks[form]):
+                failed = graph.select(check.fails, graph.full(messages.index(check.message) + 1, failed.meta), failed)
             row.append(failed)
         return row
 
@@ -188,10 +215,8 @@ class _Join:
             for one, other in zip(_updates(first), _updates(later), strict=True)
         ]
         row = merge(graph, list(zip(rows[first], rows[later], strict=True)), stepped)
-        flags = [
-            Flag(f"{key}.{STEPPED}", key, node, graph.full(True, g.BOOLEAN), False) for key, node in inputs.items()
-        ]
-        return self._finished(flags, row, updates)
+        flags = [Flag(f"{key}.{STEPPED}", key, node, False) for key, node in inputs.items()]
+        return self._finished(flags, [graph.full(True, g.BOOLEAN)] * len(flags) * len(self._forms), row, updates)
 
     def _by_exists(self) -> Joined:
         """Select among any stages, with a flag for each piece of state that does not always exist."""
@@ -206,21 +231,31 @@ class _Join:
             row = self._either(
                 graph.all_of((inputs[piece], piece in stage.present) for piece in witnesses), rows[stage], row
             )
-        flags = [
-            Flag(f"{piece.name}.{EXISTS}", piece.entry.owner, inputs[piece], result, piece.initial is not None)
-            for piece, result in zip(lazy, row, strict=False)
-        ]
-        return self._finished(flags, row[len(lazy) :], [update for stage in kinds for update in _updates(stage)])
+        flags = [Flag(f"{p.name}.{EXISTS}", p.entry.owner, inputs[p], p.initial is not None) for p in lazy]
+        count, updates = len(flags) * len(self._forms), [update for stage in kinds for update in _updates(stage)]
+        return self._finished(flags, row[:count], row[count:], updates)
 
-    def _finished(self, flags: list[Flag], row: Row, updates: list[Update]) -> Joined:
+    def _finished(self, flags: list[Flag], flag_results: Row, row: Row, updates: list[Update]) -> Joined:
         labels = self._session.state.labels() | {flag.node: flag.name.rpartition(".")[2] for flag in flags}
-        return Joined(
-            self._initial, flags, outline_updates(self._graph, row, updates, labels), self._outputs, self._checks
-        )
+        nodes, flag_nodes = iter(outline_updates(self._graph, row, updates, labels)), iter(flag_results)
+        results = {}
+        for form in self._forms:
+            state = {piece.node: next(nodes) for piece in self._state} | {x.node: next(flag_nodes) for x in flags}
+            outputs, checks = self._outputs[form], self._checks[form]
+            output_nodes = list(itertools.islice(nodes, len(tree.leaves(outputs)) + bool(checks)))
+            results[form] = Results(state, output_nodes, outputs, checks)
+        return Joined(self._initial, flags, results)
 
     def _refuse_difference(self, one: Stage, other: Stage, pair: Pair) -> NoReturn:
         values = self._stages.lift_differences(one, other)
         located = next((node for node in reversed(pair) if node.origin.stack and node.operands), pair[1])
+        if modes := [each for each in values if each.partition(" ")[0].endswith("training")]:
+            suspects = ", or ".join([modes[0], *(each for each in values if each not in modes)][:2])
+            refuse(
+                f"what the step computes here depends on what an earlier call has left: {suspects}",
+                "Call model.train() or model.eval() at the start of each step.",
+                located.origin.stack,
+            )
         outside = f"{values[0]}, which cannot be state" if values else "something outside its state and batch"
         refuse(
             f"two calls of the step compute different things here, so it depends on {outside}",

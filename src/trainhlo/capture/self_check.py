@@ -34,8 +34,7 @@ _WAY_OUT = (
 
 def check_call(program: Program, call: Call) -> None:
     """Refuse the step if the program, from the same state and batch, differs from `call` by more than noise."""
-    assert call.runner.signature is not None
-    specs = call.runner.signature.results
+    specs = call.signature.results
     arguments = [*(call.before[name] for name in program.state), *map(plain, tree.leaves(call.batch))]
     devices = (each.device for each in (*program.state.values(), *arguments) if each.device.type != "cpu")
     try:
@@ -89,7 +88,8 @@ def _refuse(
     else:
         how = f"is off by {errors[name]:.3g}, where noise explains {call.tolerance(name):.3g}"
     others = f" (and {len(wrong) - 1} more)" if wrong[1:] else ""
-    cause = f"the traced step differs from eager PyTorch in call {call.runner.calls_taken + 1}: {name}{others} {how}"
+    which = f"call {call.moment.calls + 1}" + f", which is of {call.form.name!r}" * call.runner.step.is_job
+    cause = f"the traced step differs from eager PyTorch in {which}: {name}{others} {how}"
     if handed_over_at := call.runner.step.usage.handed_over_at:
         refuse(f"the step hands work to another thread, and {cause}", THREAD_WAY_OUT, handed_over_at)
     refuse(cause, _WAY_OUT, nodes[name].origin.stack)

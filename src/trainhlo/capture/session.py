@@ -40,15 +40,18 @@ from trainhlo.capture.trace.dispatch_mode import Tracer
 from trainhlo.capture.trace.function_mode import FunctionMode, Rewrite
 from trainhlo.capture.trace.inputs import StateInput
 from trainhlo.eager import naming
+from trainhlo.eager.forms import Form
 from trainhlo.eager.snapshot import Snapshot
 from trainhlo.eager.step_function import Step
 from trainhlo.eager.tensors import unusable
+from trainhlo.errors import Error
 
 
 @dataclass
 class Trace:
     """What one call of the step has computed."""
 
+    form: Form
     state: dict[StateInput, Node | None]  # what exists afterwards; None if it has another shape or dtype
     outputs: Any
     output_nodes: list[Node]
@@ -68,12 +71,7 @@ class Session:
         self.all_optimizers = [
             each for outer in self.optimizers.values() for each in (outer, *naming.wrapped_optimizers(outer).values())
         ]
-        batch = tree.leaves((step.args, step.kwargs))
-        self.batch = [self.graph.input(("input", i), Meta.of(leaf)) for i, leaf in enumerate(batch)]
-        for node, leaf in zip(self.batch, batch, strict=True):
-            if problem := unusable(leaf):
-                refuse(f"the example batch holds {problem[0]}", problem[1])
-            self.tracer.assumptions.declare(node, leaf)
+        self.batches = {form: self._declare_batch(form, number) for number, form in enumerate(step.forms)}
         self.tracer.assumptions.declare(self.tracer.rng, to_torch(threefry.first_rng(0)))
         for optimizer in self.all_optimizers:
             patches.prepare(optimizer)
@@ -91,23 +89,43 @@ class Session:
         ]
         self._statements = Statements(step, self.tracer)
         self.threads = ThreadGuard(snapshot)
-        self.overwrites: dict[int, set[int]] = {}  # see `arguments.overwrites`
+        self.overwrites = {form: dict[int, set[int]]() for form in step.forms}  # see `arguments.overwrites`
         self.has_updated = False
 
-    def trace(self, fork: Fork, present: Collection[StateInput]) -> Trace | None:
-        """Call the step once, on fake tensors, along the next path of `fork`. Return None if that path raises."""
+    def _declare_batch(self, form: Form, number: int) -> list[Node]:
+        nodes = []
+        for position, leaf in enumerate(tree.leaves(form.example)):
+            if problem := unusable(leaf):
+                refuse(f"the example batch holds {problem[0]}", problem[1])
+            nodes.append(self.graph.input(("input", number, position), Meta.of(leaf)))
+            self.tracer.assumptions.declare(nodes[-1], leaf)
+        return nodes
+
+    def varying(self, changed: Collection[Node]) -> set[Node]:
+        """Return the inputs that differ from call to call, given those of the state that do."""
+        return {*changed, *(node for batch in self.batches.values() for node in batch), self.tracer.rng}
+
+    def trace(
+        self, form: Form, fork: Fork, present: Collection[StateInput], may_be_early: bool = False
+    ) -> Trace | None:
+        """Call the step once, on fake tensors, along the next path of `fork`. Return None if that path raises.
+
+        With `may_be_early`, the call may fail for lack of what another step of the job leaves, such as gradients.
+        """
         tracer, usage = self.tracer, self.step.usage
-        with RefusalScope(self.step.definition()) as scope, errors_as_refusals(usage):
+        with RefusalScope(form.definition()) as scope, errors_as_refusals(usage):
             tracer.begin_call(draws.Ordinals(usage.spares_generator()), fork)
             self.state.rewind(present)
-            args, kwargs = batch = self._fake_batch()
+            args, kwargs = batch = self._fake_batch(form)
             storages, tracer.memory.accesses = list(map(tracer.storage_of, tree.leaves(batch))), []
             earlier_findings = len(scope.findings)
             try:
                 with tracer.ordinals, self._tracing():
-                    outputs = self.step.call(args, kwargs)
+                    outputs = self.step.call(form, args, kwargs)
             except (Exception, SystemExit) as error:
-                if not fork.answers or not is_raised_on_purpose(error):
+                is_early = may_be_early and len(scope.findings) == earlier_findings and not isinstance(error, Error)
+                is_early &= self.state.gradient_flags.issuperset(tracer.decisions.known())
+                if not is_early and not (fork.answers and is_raised_on_purpose(error)):
                     raise
                 # What else this path did is of no account, and a message that shows traced values is wrong.
                 text = f": {error}" if str(error) and len(scope.findings) == earlier_findings else ""
@@ -126,12 +144,12 @@ class Session:
             self.aliasing.note_rebinding(held)
             output_nodes = [self.state.node_of(leaf) for leaf in tree.leaves(outputs)]
             for written, read in arguments.overwrites(storages, tracer.memory.accesses).items():
-                self.overwrites.setdefault(written, set()).update(read)
+                self.overwrites[form].setdefault(written, set()).update(read)
         # As shapes, since a fake tensor that is kept would count as a leftover.
-        return Trace(finals, _shapes_of(outputs, output_nodes), output_nodes, self.regions.take_updates())
+        return Trace(form, finals, _shapes_of(outputs, output_nodes), output_nodes, self.regions.take_updates())
 
-    def _fake_batch(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        nodes = iter(self.batch)
+    def _fake_batch(self, form: Form) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        nodes = iter(self.batches[form])
 
         def fake(leaf: torch.Tensor) -> torch.Tensor:
             tensor = self.tracer.tensor_like(next(nodes), leaf).requires_grad_(leaf.requires_grad)
@@ -139,7 +157,7 @@ class Session:
             self._fakes[id(tensor)] = tensor
             return eager_paths.with_class(tensor, type(leaf))
 
-        return tree.map_leaves(fake, (self.step.args, self.step.kwargs))
+        return tree.map_leaves(fake, form.example)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:

@@ -2,34 +2,40 @@
 
 A stage is what exists when a call begins, apart from the values of the state. Most steps have two: before the first
 call, and after it, when the optimizer has its slots. A branch may add some: the update may be skipped at first.
+A job's steps may be called in any order, so each of its forms is traced from every stage that any of them leads to.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 from dataclasses import dataclass, field
 
 import torch
 
+from trainhlo import progress
 from trainhlo.artifact import tree
 from trainhlo.aten.functionalize.storage import Storage
 from trainhlo.aten.graph import Node
-from trainhlo.aten.source import refuse
+from trainhlo.aten.source import RefusalScope, refuse
 from trainhlo.capture.decisions.answers import Check
 from trainhlo.capture.decisions.fork import TOO_MANY, Answers, Fork
 from trainhlo.capture.decisions.lessons import Need
-from trainhlo.capture.guards.hidden_state import Held, HiddenStateGuard, held_values
+from trainhlo.capture.guards.hidden_state import Held, HiddenStateGuard, carried_gradients, held_values
+from trainhlo.capture.kept_gradients import check_companies
 from trainhlo.capture.session import Session, Trace
 from trainhlo.capture.trace import patches
 from trainhlo.capture.trace.earlier_values import is_cache
 from trainhlo.capture.trace.inputs import StateInput
 from trainhlo.capture.trace.scalars import Number
+from trainhlo.eager.forms import Form
 from trainhlo.eager.heap_links import generator_state
 from trainhlo.eager.heap_walk import HeapWalk
 from trainhlo.eager.snapshot import Snapshot
 from trainhlo.eager.variables import is_number
 
-MAX_STAGES = 16
+MAX_STAGES, MAX_STAGES_OF_A_JOB = 16, 64
 
 
 @dataclass(eq=False)
@@ -43,7 +49,10 @@ class Stage:
     gradients: dict[torch.Tensor, tuple[torch.Tensor, Storage, Node]] = field(default_factory=dict)  # by their leaves
     idle_calls: int = 0  # how many calls in a row have led here without making or removing state
     paths: list[tuple[Answers, Trace]] = field(default_factory=list)  # those that do not raise
-    checks: list[Check] = field(default_factory=list)
+    checks: dict[Form, list[Check]] = field(default_factory=dict)
+
+    def paths_of(self, form: Form) -> list[tuple[Answers, Trace]]:
+        return [path for path in self.paths if path[1].form is form]
 
 
 class Stages:
@@ -51,7 +60,8 @@ class Stages:
 
     def __init__(self, session: Session, snapshot: Snapshot) -> None:
         self._session, self._tracer = session, session.tracer
-        self._comes_back = Need.CALL_PATHS in self._tracer.lessons.needs or bool(session.step.variables)
+        step = session.step
+        self._comes_back = Need.CALL_PATHS in self._tracer.lessons.needs or bool(step.variables) or step.is_job
         self.changed: set[Node] = set()  # the inputs of the state that some call changes
         self.varying: set[str] = set()  # the paths of the Python values that some call changes
         self.all = [Stage(frozenset(session.state), session.heap, snapshot if self._comes_back else None)]
@@ -61,6 +71,11 @@ class Stages:
             self._trace(stage)
         for guard in self._guards if self._comes_back else ():
             guard.check_caches(self.changed)
+        states = [trace.state for stage in self.all for _, trace in stage.paths]
+        check_companies(session.state.gradients, states, self._tracer.lessons)
+        for stage, form in itertools.product(self.all, step.forms):
+            if not any(other.paths_of(form) for other in self.all if other.present >= stage.present):
+                self._trace_form(stage, form, may_be_early=False)  # it lacked nothing, so this refuses it
 
     def traced_again(self, stage: Stage) -> Stage:
         """Return a second set of traces of the last stage that was traced."""
@@ -92,24 +107,32 @@ class Stages:
         return [f"{new.path} ({values[new]!r}, then {new.value!r})" for new in theirs if tree.is_constant(new.value)]
 
     def _trace(self, stage: Stage) -> None:
+        for form in self._session.step.forms:
+            self._trace_form(stage, form, may_be_early=self._session.step.is_job)
+
+    def _trace_form(self, stage: Stage, form: Form, may_be_early: bool) -> None:
         session, fork, is_unfinished = self._session, Fork(), True
+        checks = stage.checks[form] = []
         while is_unfinished:
+            progress.note(f"tracing {form.name}")
             self._enter(stage)
             guard = HiddenStateGuard(session.step, self._tracer, session.lifter, stage.heap, stage.held)
             rewound = {*session.state.lasting_storages(), *self._first_gradients(stage)}
-            varies = {*self.changed, *session.batch, self._tracer.rng}
+            varies = session.varying(self.changed)
             is_first = not self._tracer.position.call_number
             with contextlib.nullcontext() if is_first else guard.watching(varies, rewound, session.heap):
-                trace = session.trace(fork, stage.present)
-            stage.checks += self._tracer.decisions.checks
+                trace = session.trace(form, fork, stage.present, may_be_early)
+            checks += self._tracer.decisions.checks
             answers, is_unfinished = fork.finish_run()
             self._guards.append(guard)
             if trace is not None:
                 stage.paths.append((answers, trace))
                 self.changed |= {piece.node for piece, node in trace.state.items() if node is not piece.node}
                 session.state.check_fixed(self.changed)
-                self._arrive(stage, frozenset(trace.state), guard)
-        if not stage.paths:
+                if session.step.is_job and carried_gradients([node for node in trace.state.values() if node]):
+                    session.lifter.lift_gradients(stage.gradients)  # now, to spare the other traces
+                self._arrive(stage, trace, guard)
+        if not may_be_early and not stage.paths_of(form):
             refuse(
                 "every path through the step raises",
                 "Make it run in eager PyTorch first.",
@@ -133,9 +156,10 @@ class Stages:
                     holder.reset(node)
         self._session.state.rewind(stage.present)
 
-    def _arrive(self, start: Stage, present: frozenset[StateInput], guard: HiddenStateGuard) -> None:
+    def _arrive(self, start: Stage, trace: Trace, guard: HiddenStateGuard) -> None:
         """Find the stage in which a call has ended, and add it if it is new."""
-        session, step = self._session, self._session.step
+        session, step, present = self._session, self._session.step, frozenset(trace.state)
+        again = functools.partial(session.trace, trace.form, Fork(), present)
         session.state.rewind(present)
         heap = step.walk()
         held = held_values(self._tracer, heap)
@@ -143,22 +167,33 @@ class Stages:
         changes = [] if start is self.all[0] else guard.changes(heap, held)
         idle_calls = start.idle_calls + 1 if present == start.present and start is not self.all[0] else 0
         if start is not self.all[0] and not self._comes_back and present == start.present:
-            guard.refuse_changes(heap, changes, lambda: session.trace(Fork(), present))
+            guard.refuse_changes(heap, changes, again)
             return
         stage = Stage(present, heap, None, held, self._gradients(), idle_calls)
         for known in self.all[1:]:
             if self._is_same(known, stage):
-                if not known.paths or known.gradients.keys() >= stage.gradients.keys():
-                    known.gradients = stage.gradients | known.gradients  # a gradient that some path leaves is there
+                # A gradient that some path leaves is there, and one that some path computes is not just zeros.
+                richer = {
+                    leaf: each
+                    for leaf, each in stage.gradients.items()
+                    if leaf not in known.gradients or known.gradients[leaf][2].is_constant > each[2].is_constant
+                }
+                if not known.checks or not richer:  # it has not been traced yet, or has been with all of these
+                    known.gradients = known.gradients | richer
                     return
-                stage.gradients = known.gradients | stage.gradients
+                stage.gradients = known.gradients | richer
         has_drawn = any(new and generator_state(new.value) for _, new in changes)
-        if has_drawn or (changes and idle_calls > 2):  # a variable may take a call or two to settle, but this goes on
-            guard.refuse_changes(heap, changes, lambda: session.trace(Fork(), present))
+        limit = MAX_STAGES_OF_A_JOB if step.is_job else MAX_STAGES
+        # A variable may take a call or two to settle, and a cache one for each form.
+        goes_on = idle_calls > 1 + len(step.forms) or (step.is_job and len(self.all) == limit)
+        if has_drawn or (changes and goes_on):
+            guard.refuse_changes(heap, changes, again)
+            if step.is_job:  # each stage that waits would come to the same end
+                RefusalScope.current().stop_if_refused()
             return
-        if len(self.all) == MAX_STAGES:
+        if len(self.all) == limit:
             refuse(
-                f"{TOO_MANY} {MAX_STAGES} combinations of the slots and variables that exist so far",
+                f"{TOO_MANY} {limit} combinations of the slots and variables that exist so far",
                 "Create them all before the export, for example with one eager step that takes every branch.",
                 self._tracer.decisions.asked_at,
             )
@@ -174,7 +209,7 @@ class Stages:
     def _is_same(self, one: Stage, other: Stage) -> bool:
         if one.present != other.present or other.heap.changes(one.heap):
             return False
-        varies = {*self.changed, *self._session.batch, self._tracer.rng}
+        varies = self._session.varying(self.changed)
         pairs = ((node, other.held[path][1]) for path, (_, node) in one.held.items() if path in other.held)
         # To read any other value would make it state, so only caches can tell stages apart.
         return all(a is b or not (is_cache(a, varies) or is_cache(b, varies)) for a, b in pairs)

@@ -46,10 +46,12 @@ class StateInputs:
                 by_identity[key] = self._declare(entry)
             by_identity[key].entries.append(entry)
         self._all = list(by_identity.values())
-        self._gradients = [KeptGradient(step, tracer, name) for name in kept]
+        shared_flags: dict[Any, Node] = {}
+        self.gradients = [KeptGradient(step, tracer, name, shared_flags) for name in kept]
+        self.gradient_flags = set(shared_flags.values())
 
     def __iter__(self) -> Iterator[StateInput]:
-        return itertools.chain(self._all, *(gradient.pieces for gradient in self._gradients))
+        return itertools.chain(self._all, *(gradient.pieces for gradient in self.gradients))
 
     def _is_state(self, entry: naming.Entry) -> bool:
         value = entry.get()
@@ -132,7 +134,7 @@ class StateInputs:
         for storage, node in self.lasting_storages().items():
             storage.reset(node)
         current = self._step.entries()
-        for gradient in self._gradients:
+        for gradient in self.gradients:
             gradient.rewind()
         for piece in (piece for piece in self._all if piece in present):
             for entry in piece.entries:
@@ -168,7 +170,7 @@ class StateInputs:
         current = self._step.entries()
         finals: dict[StateInput, Node | None] = {}
         storages: dict[StateInput, Storage] = {}
-        for gradient in self._gradients:
+        for gradient in self.gradients:
             finals |= gradient.read()
             if (entry := current.get(gradient.pieces[0].name)) is not None:
                 storages[gradient.pieces[0]] = self._tracer.storage_of(entry.get())

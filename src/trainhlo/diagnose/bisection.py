@@ -5,6 +5,7 @@ fault that needs several ops, as one of fusion does, is then found by halving th
 """
 
 import bisect as binary_search
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -15,17 +16,19 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from trainhlo.artifact import files
+from trainhlo import progress
 from trainhlo.artifact.arrays import is_exact, to_numpy
+from trainhlo.artifact.disk import files
 from trainhlo.artifact.distance import distance
 from trainhlo.artifact.reference import Case, Reference
 from trainhlo.artifact.signature import Signature, TensorSpec
 from trainhlo.diagnose.verification import Comparison, compare, compare_case, run_once
 from trainhlo.errors import CompileError, VerificationError
-from trainhlo.exported import ExportedStep
+from trainhlo.exported import ExportedStep, contents_of
 from trainhlo.hlo import ir, portable
 from trainhlo.hlo.excerpt import Excerpt, cut, values_read
 from trainhlo.hlo.location import Origin
+from trainhlo.job import Exported, Target, targets
 from trainhlo.run.protocol import Executable, Runtime, check_results, compile_module, find_factory, runtime_name
 
 _SUMS = {"convolution", "dot", "dot_general", "reduce", "reduce_window", "scatter", "select_and_scatter"}
@@ -41,18 +44,21 @@ class Fault:
         problem: The runtime's error, or how far its result is off.
         origin: The layer and source line of the last op.
         reproducer: A step made of these ops alone, with their real inputs and expected outputs as its reference.
+        program: In a job, the step's name and the call that the faulty program takes.
     """
 
     ops: tuple[str, ...]
     problem: str
     origin: Origin
     reproducer: ExportedStep
+    program: str = ""
 
     def __str__(self) -> str:
         origin, signature = self.origin, self.reproducer.signature
         what = self.ops[0] if len(self.ops) == 1 else f"{len(self.ops)} ops together, {self.ops[0]} to {self.ops[-1]}"
         inputs, outputs = (", ".join(map(str, specs)) for specs in (signature.inputs, signature.outputs))
         facts = {
+            "step": self.program,
             "problem": self.problem,
             "layer": origin.layer and f"{origin.layer} ({origin.layer_type})",
             "line": f"{origin.source} {origin.code}".strip(),
@@ -77,13 +83,11 @@ class Fault:
             staging.write_text(self.reproducer.mlir_module(), encoding="utf-8")
 
 
-def bisect(
-    exported: ExportedStep, runtime: Runtime, device: Any = None, *, against: Runtime | None = None
-) -> Fault | None:
+def bisect(exported: Exported, runtime: Runtime, device: Any = None, *, against: Runtime | None = None) -> Fault | None:
     """Find the first op of a step that a runtime rejects or gets wrong.
 
     Args:
-        exported: The step. It must have a reference.
+        exported: A step, a job, or one step of a job. It must have a reference.
         runtime: The runtime to examine, as for `ExportedStep.compile`.
         device: A device of that runtime.
         against: The runtime to trust. By default XLA on the CPU or, to examine that, StableHLO's interpreter.
@@ -97,8 +101,17 @@ def bisect(
         ArgumentError: A runtime's name is unknown.
     """
     find_factory(runtime)
+    with progress.shown("bisect"):
+        for target in targets(exported, device):
+            if fault := _first_fault(target, runtime, against):
+                return dataclasses.replace(fault, program=target.label)
+    return None
+
+
+def _first_fault(target: Target, runtime: Runtime, against: Runtime | None) -> Fault | None:
+    exported, device = target.program, target.device
     try:
-        mismatches = compare(exported, runtime, device).mismatches
+        mismatches = compare(exported, runtime, device, label=target.label).mismatches
         if not mismatches:
             return None
         index, symptom = min(found.case for found in mismatches), str(mismatches[0])
@@ -106,7 +119,7 @@ def bisect(
         index, symptom = 0, str(error)
     against = against or ("reference" if runtime == "xla" and device in (None, "cpu") else "xla")
     trusted = _Runner(against, "cpu" if against == "xla" else None)
-    if wrong := compare(exported, against, trusted.device).mismatches:
+    if wrong := compare(exported, against, trusted.device, label=target.label).mismatches:
         raise VerificationError(
             f"the trusted runtime, {runtime_name(against)}, also differs from eager PyTorch, so the module itself "
             f"is at fault: {wrong[0]}"
@@ -149,7 +162,7 @@ class _Search:
         assert exported.reference is not None
         self._functions, self._suspect, self._trusted = ir.functions(module), suspect, trusted
         self._signature, self._case = exported.signature, exported.reference.cases[index]
-        self._arguments = self._case.arguments(exported.signature, exported.initial_state)
+        self._arguments = self._case.arguments(exported.signature, contents_of(exported).state)
 
     def _open(self, name: str, arguments: Sequence[np.ndarray]) -> tuple[list[ir.Op], dict[ir.Value, np.ndarray]]:
         """Return a function's ops, ending with its return, and the values of its arguments."""
@@ -164,7 +177,7 @@ class _Search:
         """Run a function op by op. Return the first fault, or the function's results."""
         ops, values = self._open(name, arguments)
         last_use = {value: op for op in ops for value in values_read([op])}
-        for op in ops[:-1]:
+        for op in progress.counted("running ops one by one", ops[:-1]) if name == "main" else ops[:-1]:
             origin, callee = caller or Origin.of(op), ir.callee(op)
             results = self._walk(callee, [values[x] for x in op.operands], origin) if callee else None
             if isinstance(results, Fault):
@@ -219,6 +232,7 @@ class _Search:
             return excerpt
 
         def problem(start: int, stop: int) -> str:
+            progress.note(f"running ops {start} to {stop} of {len(ops) - 1} together")
             values = dict(arguments)
             advance(self._trusted, 0, start, values)
             try:

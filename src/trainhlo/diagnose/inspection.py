@@ -6,12 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from trainhlo.artifact.arrays import type_text
+from trainhlo.artifact.arrays import scaled, type_text
+from trainhlo.artifact.signature import call_text
 from trainhlo.exported import ExportedStep
 from trainhlo.hlo import ir
 from trainhlo.hlo.conv_attributes import Convolution
 from trainhlo.hlo.jax_private import stablehlo
 from trainhlo.hlo.location import Origin
+from trainhlo.job import ExportedJob, JobStep, targets
 
 _STATE_SHOWN = 12
 _CONSTANTS_SHOWN = 24
@@ -68,6 +70,40 @@ def summarize(exported: ExportedStep) -> dict[str, Any]:
     }
 
 
+def summarize_job(chosen: ExportedJob | JobStep) -> dict[str, Any]:
+    """Return the facts about a job's state, and under "programs" those of each program of the job or of its step."""
+    job = chosen.job if isinstance(chosen, JobStep) else chosen
+    names = job.frozen
+    frozen = [spec for spec in job.state_specs if spec.name in names]
+    return {
+        "stablehlo_version": job.stablehlo_version,
+        "state": list(map(dataclasses.asdict, job.state_specs)),
+        "state_bytes": sum(spec.nbytes for spec in job.state_specs),
+        "frozen": [spec.name for spec in frozen],
+        "frozen_bytes": sum(spec.nbytes for spec in frozen),
+        "programs": [
+            {"step": each.step, "number": each.number, "call": call_text(each.program.signature)}
+            | summarize(each.program)
+            for each in targets(chosen)
+        ],
+    }
+
+
+def format_job_summary(summary: dict[str, Any], in_detail: bool) -> str:
+    """Return what `trainhlo inspect` prints for the result of `summarize_job`."""
+    programs, frozen = summary["programs"], f"{len(summary['frozen'])} tensors, {scaled(summary['frozen_bytes'], 'B')}"
+    lines = [f"State: {len(summary['state'])} tensors, {scaled(summary['state_bytes'], 'B')}", f"Frozen: {frozen}"]
+    if in_detail:
+        lines += [f"\nProgram {x['number']}: {x['step']!r} {x['call']}\n{format_summary(x)}" for x in programs]
+        return "\n".join(lines)
+    rows = [
+        (x["number"], repr(x["step"]), x["call"], scaled(x["flops"], "FLOP"), f"{len(x['state'])} state tensors")
+        for x in programs
+    ]
+    heading = f"A job of {len(programs)} programs, for StableHLO {summary['stablehlo_version']}"
+    return "\n".join([heading, *lines, "Programs:", *table(rows), "--step NAME shows a step's tensors and ops."])
+
+
 def _as_json(value: Any) -> Any:
     if isinstance(value, tuple):
         return list(map(_as_json, value))
@@ -111,12 +147,12 @@ def format_summary(summary: dict[str, Any]) -> str:
     loops = " (a loop's body counts once)" if "stablehlo.while" in ops else ""
     lines = [
         f"StableHLO {summary['stablehlo_version']}, {summary['reference_cases']} reference cases",
-        f"Work: {_scaled(summary['flops'], 'FLOP')} a step in matrix products and convolutions{loops}",
+        f"Work: {scaled(summary['flops'], 'FLOP')} a step in matrix products and convolutions{loops}",
         "Inputs:",
         *tensors(summary["inputs"]),
         "Outputs:",
         *tensors(summary["outputs"]),
-        f"State: {len(state)} tensors, {_scaled(summary['state_bytes'], 'B')}",
+        f"State: {len(state)} tensors, {scaled(summary['state_bytes'], 'B')}",
         *tensors(state[:_STATE_SHOWN]),
     ]
     if len(state) > _STATE_SHOWN:
@@ -156,8 +192,3 @@ def table(rows: list[tuple[Any, ...]]) -> list[str]:
     return [
         "  " + "  ".join(f"{cell:{width}}" for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
     ]
-
-
-def _scaled(amount: int, unit: str) -> str:
-    power = min((len(str(amount)) - 1) // 3, 5)
-    return f"{amount / 1000**power:.3g} {' kMGTP'[power].strip()}{unit}"

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from trainhlo.artifact import files
+from trainhlo.artifact.disk import files
 from trainhlo.errors import ArgumentError
 
 MAX_BYTES = 2**20

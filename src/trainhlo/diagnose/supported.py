@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from trainhlo.errors import ArgumentError
 from trainhlo.exported import ExportedStep
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import stablehlo
+from trainhlo.passes.kernels import composite_names
 
 _LAYERS_SHOWN = 4
 
@@ -21,26 +23,29 @@ def _key(name: str) -> str:
     return re.sub(r"[-_]", "", name).removesuffix("op")
 
 
-def find_missing(exported: ExportedStep, path: Path) -> dict[str, Any]:
-    """Find the ops that the step needs and the list lacks. A listed composite needs no decomposition."""
+def find_missing(programs: Sequence[ExportedStep], path: Path) -> dict[str, Any]:
+    """Find the ops that the programs need and the list lacks. A listed composite needs no decomposition."""
     known = {_key(cls.OPERATION_NAME) for cls in vars(stablehlo).values() if hasattr(cls, "OPERATION_NAME")}
     known |= set(map(_key, (*ir.STRUCTURE, "func.call", "func", "call")))
     counts: Counter[str] = Counter()
     composites: Counter[str] = Counter()
     layers: dict[str, dict[str, None]] = defaultdict(dict)
-    with ir.opened(exported.module) as module:
-        known |= {_key(op.attributes["name"].value) for op in ir.walk(module) if op.name == "stablehlo.composite"}
-        names = read_op_list(path, lambda name: _key(name) in known)
-        listed = set(map(_key, names))
-        if not listed & known:
-            raise ArgumentError(f"{path} names no StableHLO op: list them as in 'add, dot_general, stablehlo.reduce'")
-        for op, origin in executed_ops(module, has_kernel=lambda name: _key(name) in listed):
-            if op.name == "stablehlo.composite":
-                composites[op.attributes["name"].value] += 1
-            if _key(op.name) not in listed:
-                counts[op.name] += 1
-                if place := origin.layer or origin.source or origin.phase:
-                    layers[op.name][place] = None
+    for program in programs:
+        with ir.opened(program.module) as module:
+            known |= set(map(_key, composite_names(module)))
+    names = read_op_list(path, lambda name: _key(name) in known)
+    listed = set(map(_key, names))
+    if not listed & known:
+        raise ArgumentError(f"{path} names no StableHLO op: list them as in 'add, dot_general, stablehlo.reduce'")
+    for program in programs:
+        with ir.opened(program.module) as module:
+            for op, origin in executed_ops(module, has_kernel=lambda name: _key(name) in listed):
+                if op.name == "stablehlo.composite":
+                    composites[op.attributes["name"].value] += 1
+                if _key(op.name) not in listed:
+                    counts[op.name] += 1
+                    if place := origin.layer or origin.source or origin.phase:
+                        layers[op.name][place] = None
     return {
         "missing": {name: {"count": count, "layers": list(layers[name])} for name, count in sorted(counts.items())},
         "composites": dict(sorted(composites.items())),

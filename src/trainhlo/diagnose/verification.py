@@ -3,20 +3,23 @@
 Whole runs cannot be compared: training amplifies rounding errors, so two correct runs drift apart.
 """
 
+import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from trainhlo import progress
 from trainhlo.artifact.arrays import is_exact, to_numpy
 from trainhlo.artifact.distance import distance
 from trainhlo.artifact.reference import Case
 from trainhlo.artifact.signature import Signature, TensorSpec
 from trainhlo.artifact.state_names import PARAMETER, RNG, SLOT
-from trainhlo.errors import ArgumentError, CompileError, VerificationError
-from trainhlo.exported import ExportedStep
+from trainhlo.errors import CompileError, VerificationError
+from trainhlo.exported import ExportedStep, contents_of
+from trainhlo.job import Exported, Kernels, targets
 from trainhlo.run.protocol import Executable, Runtime, check_results, runtime_name
 
 _SHOWN = 10
@@ -31,6 +34,7 @@ class Comparison:
     error: float  # the L2 norm of the difference or, if `is_count`, the number of elements that differ
     tolerance: float
     is_count: bool = False
+    program: str = ""  # in a job: the step's name, and the call that the program takes
 
     @property
     def share(self) -> float:
@@ -49,7 +53,7 @@ class Comparison:
         return f"{self.name} is off by {self.error:.3g}, {self.share:.3g} times its tolerance of {self.tolerance:.3g}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
     """What `verify` found. Print it for a summary."""
 
@@ -63,13 +67,13 @@ class Report:
         return sorted((found for found in self.comparisons if found.share > 1), key=lambda found: -found.share)
 
     def __str__(self) -> str:
-        mismatches = self.mismatches
-        lines = [f"{self.runtime} {'differs from' if mismatches else 'matches'} eager PyTorch"]
-        for case in sorted({found.case for found in self.comparisons}):
-            compared = [found for found in self.comparisons if found.case == case]
-            wrong = [found for found in mismatches if found.case == case]
+        mismatches, lines = self.mismatches, [self._verdict]
+        for program, number in self._cases:
+            compared = [found for found in self.comparisons if (found.program, found.case) == (program, number)]
+            wrong = [found for found in mismatches if (found.program, found.case) == (program, number)]
+            case = f"{program}, case {number}" if program else f"case {number}"
             if wrong:
-                lines.append(f"  case {case}: {len(wrong)} of {len(compared)} tensors differ")
+                lines.append(f"  {case}: {len(wrong)} of {len(compared)} tensors differ")
                 lines += [f"    {found}" for found in wrong[:_SHOWN]]
                 lines += [f"    and {len(wrong) - _SHOWN} more"] if wrong[_SHOWN:] else []
             else:
@@ -77,12 +81,23 @@ class Report:
                 closest = (
                     f"; {worst.name} uses the most of its tolerance, {worst.share:.1%}" if worst.share else " exactly"
                 )
-                lines.append(f"  case {case}: {len(compared)} tensors agree{closest}")
+                lines.append(f"  {case}: {len(compared)} tensors agree{closest}")
         if self.unjudged:
             lines.append(f"  not judged, being NaN or within PyTorch's own noise: {_some(self.unjudged)}")
         return "\n".join(lines)
 
-    __repr__ = __str__
+    def __repr__(self) -> str:
+        worst = max((found.share for found in self.comparisons), default=0.0)
+        unjudged = f", {len(self.unjudged)} not judged" if self.unjudged else ""
+        return f"<Report: {self._verdict} in {len(self._cases)} cases, at most {worst:.1%} of a tolerance{unjudged}>"
+
+    @property
+    def _verdict(self) -> str:
+        return f"{self.runtime} {'differs from' if self.mismatches else 'matches'} eager PyTorch"
+
+    @property
+    def _cases(self) -> list[tuple[str, int]]:
+        return list(dict.fromkeys((found.program, found.case) for found in self.comparisons))
 
 
 def _some(names: Sequence[str]) -> str:
@@ -90,15 +105,15 @@ def _some(names: Sequence[str]) -> str:
 
 
 def verify(
-    exported: ExportedStep,
+    exported: Exported,
     runtime: Runtime = "xla",
     device: Any = None,
-    kernels: Mapping[str, Callable[..., Any]] | None = None,
+    kernels: Kernels = None,
 ) -> Report:
     """Check that a runtime computes what eager PyTorch computed at export.
 
     Args:
-        exported: The step. It must have a reference.
+        exported: A step, a job, or one step of a job. It must have a reference.
         runtime: The runtime to check, as for `ExportedStep.compile`.
         device: A device of that runtime, or a `DataParallel`.
         kernels: JAX functions to run in place of composites, by the composites' names.
@@ -113,25 +128,32 @@ def verify(
         CompileError: The runtime is missing, or cannot compile or run the module.
         ArgumentError: An argument is wrong.
     """
-    return require_match(exported, compare(exported, runtime, device, kernels))
+    with progress.shown("verify"):
+        programs = targets(exported, device, kernels)
+        reports = [compare(x.program, runtime, x.device, x.kernels, x.label) for x in programs]
+    comparisons = tuple(found for report in reports for found in report.comparisons)
+    unjudged = tuple(dict.fromkeys(name for report in reports for name in report.unjudged))
+    if (whole := Report(runtime_name(runtime), comparisons, unjudged)).mismatches:
+        raise VerificationError(str(whole))
+    for target, report in zip(programs, reports, strict=True):
+        require_judgement(target.program, report, target.label)
+    return whole
 
 
-def require_match(exported: ExportedStep, report: Report) -> Report:
-    """Return the report, unless a tensor differs or the reference can judge nothing."""
-    if report.mismatches:
-        raise VerificationError(str(report))
+def require_judgement(exported: ExportedStep, report: Report, label: str = "") -> None:
+    """Raise `VerificationError` if a program's reference can judge nothing."""
     if report.unjudged and _proves_nothing(exported, report.unjudged):
         raise VerificationError(
-            f"the reference can judge nothing: in eager PyTorch, {_some(report.unjudged)} came out as NaN or within "
-            "its own noise. Export with a batch on which the step trains"
+            f"{label}{label and ': '}the reference can judge nothing: in eager PyTorch, "
+            f"{_some(report.unjudged)} came out as NaN or within its own noise. Export with a batch on which the step "
+            "trains"
         )
-    return report
 
 
 def _judged(exported: ExportedStep) -> set[str]:
     """Return the results that some case computes, and holds to a tolerance that means something."""
     assert exported.reference is not None
-    initial, judged = exported.initial_state, set[str]()
+    initial, judged = contents_of(exported).state, set[str]()
     for case in exported.reference.cases:
         before = initial | case.state
         for name in case.expected.keys() - judged - set(case.unjudged):
@@ -153,23 +175,18 @@ def _proves_nothing(exported: ExportedStep, unjudged: Sequence[str]) -> bool:
 
 
 def compare(
-    exported: ExportedStep,
-    runtime: Runtime,
-    device: Any = None,
-    kernels: Mapping[str, Callable[..., Any]] | None = None,
+    exported: ExportedStep, runtime: Runtime, device: Any = None, kernels: Kernels = None, label: str = ""
 ) -> Report:
-    """Do what `verify` does, but return the report also if tensors differ."""
-    if not isinstance(exported, ExportedStep):
-        raise ArgumentError(
-            f"expected an ExportedStep, not a {type(exported).__name__}: open a path with trainhlo.load"
-        )
+    """Do what `verify` does for one program, but return the report also if tensors differ."""
     if exported.reference is None:
         raise VerificationError("the step has no reference to compare with: export it without reference=False")
+    progress.note(f"compiling {label}".strip())
     executable = exported.compile(runtime, device, kernels).executable
     comparisons = []
-    for index, case in enumerate(exported.reference.cases):
-        results = run_once(executable, case.arguments(exported.signature, exported.initial_state), runtime)
-        comparisons += compare_case(exported.signature, case, index, results)
+    for index, case in enumerate(progress.counted(f"running {label}".strip(), exported.reference.cases)):
+        results = run_once(executable, case.arguments(exported.signature, contents_of(exported).state), runtime)
+        compared = compare_case(exported.signature, case, index, results)
+        comparisons += [dataclasses.replace(found, program=label) for found in compared]
     doubtful = {name for case in exported.reference.cases for name in case.unjudged}
     doubtful -= _judged(exported) if doubtful else set()
     unjudged = tuple(spec.name for spec in exported.signature.results if spec.name in doubtful)

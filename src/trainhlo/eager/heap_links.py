@@ -27,7 +27,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -154,15 +154,11 @@ def _shows_value(key: Any) -> bool:
 
 
 class Links:
-    """Lists the links of any object. It keeps out of libraries' internals, except those of the package `home`."""
+    """Lists the links of any object. It keeps out of libraries' internals, except those of the steps' packages."""
 
-    def __init__(self, home: str) -> None:
-        self._home = home
+    def __init__(self, steps: Iterable[Callable[..., Any]]) -> None:
+        self._homes = {(getattr(inspect.unwrap(each), "__module__", None) or "").partition(".")[0] for each in steps}
         self.namespaces: dict[int, dict[str, Any]] = {}  # the globals of the user's functions
-
-    @classmethod
-    def for_step(cls, step_fn: Callable[..., Any]) -> Links:
-        return cls((getattr(inspect.unwrap(step_fn), "__module__", None) or "").partition(".")[0])
 
     def is_users(self, value: Any) -> bool:
         """Return whether a function, class or module is the user's code, or of the step's own package."""
@@ -171,7 +167,7 @@ class Links:
         file = value.__code__.co_filename if is_function else getattr(sys.modules.get(name), "__file__", None)
         if file is None:
             return name == "__main__"
-        return written_by(file) == "user" or (written_by(file) == "package" and name.partition(".")[0] == self._home)
+        return written_by(file) == "user" or (written_by(file) == "package" and name.partition(".")[0] in self._homes)
 
     def is_open(self, value: Any) -> bool:
         """Return whether an object's attributes are links."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import os
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,9 +49,13 @@ class HeapWalk:
     """
 
     def __init__(
-        self, step_fn: Callable[..., Any], declared: Mapping[str, Any], usage: Usage, only_declared: bool = False
+        self,
+        steps: Sequence[Callable[..., Any]],
+        declared: Mapping[str, Any],
+        usage: Usage,
+        only_declared: bool = False,
     ) -> None:
-        self.links = Links.for_step(step_fn)
+        self.links = Links(steps)
         self.usage = usage
         self.found: list[Found] = []  # each object once
         self.places: dict[str, tuple[Any, Found]] = {}  # path -> (summary, what is there)
@@ -59,8 +63,8 @@ class HeapWalk:
         self._paths: dict[int, str] = {}
         self._items: collections.Counter[str] = collections.Counter()
         self._hidden: list[Found] = []
-        own = {"": getattr(step_fn, "__self__", step_fn), "step_fn": step_fn}
-        self.roots = [_root(name, value) for name, value in (*declared.items(), *own.items())]
+        own = [*(("", getattr(each, "__self__", each)) for each in steps), *(("step_fn", each) for each in steps)]
+        self.roots = [_root(name, value) for name, value in (*declared.items(), *own)]
         self._generators = [_root("random", random), _root("numpy.random", np.random)]
         self._environment = _root("os.environ", os.environ)
         self._walk(self.roots[: len(declared)])

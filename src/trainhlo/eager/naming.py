@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -244,25 +244,25 @@ def named_state(objects: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return named
 
 
-def discover(step_fn: Callable[..., Any], usage: Usage) -> tuple[dict[str, Any], set[str]]:
+def discover(steps: Sequence[Callable[..., Any]], usage: Usage) -> tuple[dict[str, Any], set[str]]:
     """Find a step's state when `state=` is left out.
 
     Returns the modules, optimizers and loose tensors that the step can reach, by key, and the keys of those tensors.
     """
-    root = getattr(step_fn, "__self__", step_fn)
+    roots = {id(getattr(each, "__self__", each)) for each in steps}
 
     def is_within(found: Found | None) -> bool:
         while found is not None and (found := found.parent) is not None:
-            if isinstance(found.value, (Module, Optimizer, torch.Tensor)) and found.value is not root:
+            if isinstance(found.value, (Module, Optimizer, torch.Tensor)) and id(found.value) not in roots:
                 return True
         return False
 
-    heap = HeapWalk(step_fn, {}, usage)
+    heap = HeapWalk(steps, {}, usage)
     in_the_open = [found for found in heap.found if not found.is_hidden]
     objects: dict[str, Any] = {}
     paths: dict[str, str] = {}
     candidates = [
-        each for each in in_the_open if isinstance(each.value, (Module, Optimizer)) and each.value is not root
+        each for each in in_the_open if isinstance(each.value, (Module, Optimizer)) and id(each.value) not in roots
     ]
     outermost = [each for each in candidates if isinstance(each.value, Optimizer) or not is_within(each)]
     for found in outermost:
@@ -283,7 +283,7 @@ def discover(step_fn: Callable[..., Any], usage: Usage) -> tuple[dict[str, Any],
         found.path: found.value
         for found in in_the_open
         if isinstance(found.value, torch.Tensor) and id(found.value) not in covered
-        if found.path not in objects and found.path != RNG and _is_named(found, root)
+        if found.path not in objects and found.path != RNG and _is_named(found, roots)
     }
     return objects | loose, set(loose)
 
@@ -296,9 +296,9 @@ def _contains(outer: Any, inner: Any) -> bool:
     return isinstance(outer, Module) and any(module is inner for module in outer.modules())
 
 
-def _is_named(found: Found, root: Any) -> bool:
+def _is_named(found: Found, roots: set[int]) -> bool:
     """Return whether a tensor is the step's own variable or attribute, or an item of one, and not a model's."""
     parent = found.parent
     while parent is not None and isinstance(parent.value, (dict, list, tuple)):
         parent = parent.parent
-    return parent is not None and (parent.value is root or not isinstance(parent.value, (Module, Optimizer)))
+    return parent is not None and (id(parent.value) in roots or not isinstance(parent.value, (Module, Optimizer)))

@@ -23,7 +23,7 @@ import torch
 from trainhlo.artifact import tree
 from trainhlo.aten import torch_private
 from trainhlo.aten.graph import SymbolicNumber
-from trainhlo.eager import heap_links
+from trainhlo.eager import heap_links, tensors
 from trainhlo.eager.heap_links import UNSET, Link, Via
 from trainhlo.eager.heap_walk import Found
 from trainhlo.eager.step_function import Step
@@ -49,10 +49,8 @@ class Snapshot:
         self._values: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}  # the tensor, its data, a copy
         self._own: set[int] | None = None  # the objects that the step may have changed, if another thread is alive
         if with_values:
-            for name, entry in step.entries().items():
-                self.keep_value(entry.get(), (copies or {}).get(name))
-            for found in self.heap.tensors():
-                self.keep_value(found.value.grad if found.value.is_leaf else None)
+            state = [(entry.get(), (copies or {}).get(name)) for name, entry in step.entries().items()]
+            self.keep_values(state + [(found.value.grad, None) for found in self.heap.tensors() if found.value.is_leaf])
 
     def __enter__(self) -> Snapshot:
         return self
@@ -65,15 +63,22 @@ class Snapshot:
         gradient = None if isinstance(tensor.grad, torch_private.FakeTensor) else tensor.grad
         self._settings.append(functools.partial(setattr, tensor, "grad", gradient))
 
-    def keep_value(self, tensor: Any, copy: torch.Tensor | None = None) -> None:
-        """Also keep the values of a real tensor. Anything else is ignored."""
-        is_real = isinstance(tensor, torch.Tensor) and not isinstance(tensor, torch_private.FakeTensor)
-        if is_real and tensor.is_sparse:  # such as SGD's momentum for a sparse gradient
-            self._settings.append(functools.partial(_refill_sparse, tensor, tensor.detach().clone()))
-        elif is_real and id(tensor) not in self._values and not unusable(tensor):
-            memory = plain(tensor).data
-            fits = copy is not None and (copy.dtype, copy.device) == (memory.dtype, memory.device)
-            self._values[id(tensor)] = (tensor, memory, copy if copy is not None and fits else memory.clone())
+    def keep_values(self, pairs: Iterable[tuple[Any, torch.Tensor | None]]) -> None:
+        """Also keep the values of real tensors, each given with a copy if there is one. Anything else is ignored."""
+        uncopied = {}
+        for tensor, copy in pairs:
+            is_real = isinstance(tensor, torch.Tensor) and not isinstance(tensor, torch_private.FakeTensor)
+            if is_real and tensor.is_sparse:  # such as SGD's momentum for a sparse gradient
+                self._settings.append(functools.partial(_refill_sparse, tensor, tensor.detach().clone()))
+            elif is_real and id(tensor) not in self._values and not unusable(tensor):
+                memory = plain(tensor).data
+                if copy is not None and (copy.dtype, copy.device) == (memory.dtype, memory.device):
+                    self._values[id(tensor)] = (tensor, memory, copy)
+                else:
+                    uncopied[id(tensor)] = (tensor, memory)
+        lacking = [pair for key, pair in uncopied.items() if key not in self._values]
+        for (tensor, memory), copy in zip(lacking, tensors.copies([pair[1] for pair in lacking]), strict=True):
+            self._values[id(tensor)] = (tensor, memory, copy)
 
     def overwritten(self) -> list[Found]:
         """List the tensors that no longer have the values that were kept."""

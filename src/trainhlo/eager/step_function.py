@@ -1,22 +1,20 @@
-"""Bundles a step function with its example batch and the objects that it may change."""
+"""Bundles the step functions of an export with their example batches and the objects that they may change."""
 
 from __future__ import annotations
 
-import contextlib
-import inspect
-import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from trainhlo.artifact import tree
+from trainhlo.artifact.arrays import describe
 from trainhlo.artifact.nesting import flatten, nesting_of
 from trainhlo.artifact.signature import MAX_TENSORS
 from trainhlo.artifact.state_names import BUFFER, VARIABLE, owner_of
-from trainhlo.aten.source import Line
 from trainhlo.eager import naming
+from trainhlo.eager.forms import Form
 from trainhlo.eager.heap_walk import HeapWalk
 from trainhlo.eager.usage import Usage
 from trainhlo.eager.variables import Variable
@@ -25,16 +23,13 @@ from trainhlo.errors import ExportError
 
 @dataclass
 class Step:
-    """What `export` was asked to export.
+    """What `export` or `export_steps` was asked to export. A job is a step that each call may take in another form.
 
     With `carry=`, the carried arguments are kept in `objects` like any other tensor, and `call` passes them in and
     stores the updated ones. The rest of the library thus sees one kind of step.
     """
 
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    arg_names: tuple[str, ...]
+    forms: list[Form]
     objects: dict[str, Any]
     usage: Usage
     optional: set[str] = field(default_factory=set)  # keys of `objects` that are state only if the step uses them
@@ -46,40 +41,41 @@ class Step:
 
     @classmethod
     def of(
-        cls,
-        function: Any,
-        args: Any,
-        kwargs: Any,
-        objects: Mapping[str, Any] | None,
-        carry: int = 0,
-        usage: Usage | None = None,
+        cls, forms: Sequence[Form], objects: Mapping[str, Any] | None, carry: int = 0, usage: Usage | None = None
     ) -> Step:
-        """Check the arguments of `export`, and find the step's objects if `objects` is None."""
-        if not callable(function):
-            raise ExportError(f"step_fn is a {type(function).__name__}: pass the function that takes one step")
-        if not isinstance(args, (tuple, list)):
-            raise ExportError(f"args is a {type(args).__name__}: pass a tuple of the step's arguments, as in (batch,)")
+        """Check the arguments of the export, and find the step's objects if `objects` is None."""
         if objects is not None and not isinstance(objects, Mapping):
             raise ExportError('state= takes a dict, as in state={"model": model, "optimizer": optimizer}')
-        if not isinstance(carry, int) or not 0 <= carry <= len(args):
-            raise ExportError(f"carry={carry!r}, but the step is given {len(args)} positional arguments")
-        for leaf in tree.leaves((args, kwargs or {})):
-            if not isinstance(leaf, torch.Tensor):
-                raise ExportError(f"the example batch holds a {type(leaf).__name__}: pass torch tensors to export")
-        names, usage = _argument_names(function, len(args)), usage or Usage()
-        found, optional = naming.discover(function, usage) if objects is None else (dict(objects), set())
-        found = naming.with_wrapped_optimizers(found)
-        step = cls(function, tuple(args[carry:]), dict(kwargs or {}), names[carry:], found, usage, optional)
+        given, first = min(len(form.args) for form in forms), forms[0]
+        if not isinstance(carry, int) or not 0 <= carry <= given:
+            raise ExportError(f"carry={carry!r}, but the step is given {given} positional arguments")
+        if len({repr(nesting_of(x.args[:carry], "carried", lambda _, leaf: describe(leaf))) for x in forms}) > 1:
+            raise ExportError(f"carry={carry}, so every example must begin with the same {carry} arguments")
+        own = [replace(form, args=form.args[carry:], arg_names=form.arg_names[carry:]) for form in forms]
+        step = cls(own, {}, usage or Usage())
+        step.usage.watches_every_call |= step.is_job
+        if objects is None:
+            objects_found, step.optional = naming.discover(step.functions, step.usage)
+        step.objects = naming.with_wrapped_optimizers(objects_found if objects is None else objects)
         if carry:
-            step._carry(tuple(args[:carry]), names[:carry], only_what_is_used=objects is None)
+            step._carry(first.args[:carry], first.arg_names[:carry], only_what_is_used=objects is None)
         step._check_size()
         return step
+
+    @property
+    def is_job(self) -> bool:
+        return len(self.forms) > 1
+
+    @property
+    def functions(self) -> list[Callable[..., Any]]:
+        return list({id(form.function): form.function for form in self.forms}.values())
 
     def _check_size(self) -> None:
         """Refuse at once what the signature would refuse after minutes of tracing."""
         declared = {key: value for key, value in self.objects.items() if key not in self.optional}
         held = (entry.get() for entry in naming.entries(declared).values() if not entry.is_attribute)
-        count = len({id(each) for each in held if isinstance(each, torch.Tensor)}) + len(self.named_arguments())
+        count = len({id(each) for each in held if isinstance(each, torch.Tensor)})
+        count += max(len(form.named_arguments()) for form in self.forms)
         if count > MAX_TENSORS:
             raise ExportError(
                 f"a step may take and return at most {MAX_TENSORS:,} tensors, and this one takes {count:,}"
@@ -107,17 +103,10 @@ class Step:
         self.optional = {key if key in self.objects and key not in paths else f"{key}_" for key in self.optional}
         self.carried, self.carried_names = arguments, tuple(paths)
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, form: Form, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Take one step on a batch, and return its outputs."""
         with self.usage.watching():
-            return self._call_with_carried(args, kwargs) if self.carried else self.function(*args, **kwargs)
-
-    def named_arguments(self) -> dict[str, torch.Tensor]:
-        """Return the example's tensors by their paths, such as `batch.x`."""
-        named: dict[str, torch.Tensor] = {}
-        given = dict(zip(self.arg_names, self.args, strict=True)) | self.kwargs
-        tree.walk(given, lambda path, leaf: named.update({".".join(map(str, path)): leaf}))
-        return named
+            return self._call_with_carried(form, args, kwargs) if self.carried else form.function(*args, **kwargs)
 
     def entries(self) -> dict[str, naming.Entry]:
         """Return the places in `objects` that can be state, and the variables that exist, by their state names."""
@@ -129,11 +118,11 @@ class Step:
         return found
 
     def walk(self) -> HeapWalk:
-        return HeapWalk(self.function, self.objects, self.usage)
+        return HeapWalk(self.functions, self.objects, self.usage)
 
-    def _call_with_carried(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_with_carried(self, form: Form, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         names, count = iter(self.carried_names), len(self.carried)
-        results = self.function(*tree.map_leaves(lambda _: self.objects[next(names)], self.carried), *args, **kwargs)
+        results = form.function(*tree.map_leaves(lambda _: self.objects[next(names)], self.carried), *args, **kwargs)
         if count == 1 and (not isinstance(results, (tuple, list)) or _same_nesting(results, self.carried[0])):
             results = (results,)
         if not isinstance(results, (tuple, list)) or len(results) < count:
@@ -150,26 +139,9 @@ class Step:
     def is_optional(self, name: str) -> bool:
         return owner_of(name, self.optional) is not None
 
-    def definition(self) -> list[Line]:
-        """Return the line that defines the step, for refusals that no single line causes."""
-        function = getattr(self.function, "func", self.function)
-        function = inspect.unwrap(function.forward if isinstance(function, torch.nn.Module) else function)
-        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-        return [Line(code.co_filename, code.co_firstlineno, code.co_name)] if code else []
-
 
 def _same_nesting(first: Any, second: Any) -> bool:
     def nesting(value: Any) -> Any:
         return nesting_of(value, "", lambda *_: "")
 
     return isinstance(second, (tuple, list)) and nesting(tuple(first)) == nesting(tuple(second))
-
-
-def _argument_names(function: Any, count: int) -> tuple[str, ...]:
-    names: list[str] = []
-    with contextlib.suppress(TypeError, ValueError):
-        signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
-        names = [each.name for each in signature.parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    if isinstance(function, torch.fx.GraphModule):  # make_fx appends _1 to each name
-        names = [re.sub(r"_1$", "", name) for name in names]
-    return tuple(names[i] if i < len(names) else f"args.{i}" for i in range(count))

@@ -2,10 +2,14 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from trainhlo.artifact.arrays import to_numpy
+from trainhlo.artifact.disk import mapped
 from trainhlo.aten import torch_private
 from trainhlo.aten.functionalize.views import Geometry
 
@@ -61,11 +65,43 @@ def reached_leaves(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Return whether two tensors of one shape and dtype have the same values, NaNs included."""
-    return first.equal(second) or (
-        first.is_floating_point()
-        and bool(first.sum().isnan())
-        and bool(((first == second) | (first.isnan() & second.isnan())).all())
+    return (
+        first is second
+        or first.equal(second)
+        or (
+            first.is_floating_point()
+            and bool(first.sum().isnan())
+            and bool(((first == second) | (first.isnan() & second.isnan())).all())
+        )
     )
+
+
+def copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Copy plain tensors, for reading only. Large ones of the CPU go to a file, and one repeated value stays one."""
+
+    def is_one_value(tensor: torch.Tensor) -> bool:
+        return tensor.numel() > 1 and not any(tensor.stride())
+
+    def as_bytes(tensor: torch.Tensor) -> Any:
+        return tensor.resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8).numpy()
+
+    large = {i: x for i, x in enumerate(tensors) if x.is_cpu and x.nbytes >= mapped.LARGE and not is_one_value(x)}
+    is_worth_it = sum(each.nbytes for each in large.values()) >= mapped.WORTH_A_FILE
+    spilled = dict(zip(large, mapped.spilled(map(as_bytes, large.values())), strict=True)) if is_worth_it else {}
+
+    def copy(position: int, tensor: torch.Tensor) -> torch.Tensor:
+        if position in spilled:
+            return torch.from_numpy(spilled[position]).view(tensor.dtype).view(tensor.shape)
+        return tensor[(0,) * tensor.ndim].clone().expand(tensor.shape) if is_one_value(tensor) else tensor.clone()
+
+    return [copy(*each) for each in enumerate(tensors)]
+
+
+def read_only(copy: torch.Tensor) -> np.ndarray:
+    """Return one of our own copies as a read-only array, which a step keeps without copying it again."""
+    array = to_numpy(copy)
+    array.flags.writeable = False
+    return array
 
 
 def is_inexact(tensor: torch.Tensor) -> bool:

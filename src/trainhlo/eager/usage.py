@@ -22,6 +22,7 @@ import torch
 
 from trainhlo.aten.source import Line, is_ours, written_by
 from trainhlo.eager.heap_links import Link, Via
+from trainhlo.interrupts import safely_interruptible
 
 T = TypeVar("T")
 
@@ -113,7 +114,7 @@ class Usage:
                 self._begin()
                 with contextlib.suppress(_StartAgain):
                     # In a copy, since a context variable that the step has set cannot be unset.
-                    return contextvars.copy_context().run(work)
+                    return contextvars.copy_context().run(safely_interruptible, work)
 
     def set_aside(self, holder: Any, link: Link) -> bool:
         """Return whether a walk may leave out a link, which it may until the step is about to use it."""

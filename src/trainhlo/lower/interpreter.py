@@ -126,6 +126,8 @@ class Interpreter:
                 if args[0][args[1]] is None:
                     raise Unsupported(f"its result {args[1]} is used, and has no lowering")
                 return args[0][args[1]]
+            case g.BARRIER:
+                return lax.optimization_barrier(args[0])
             case g.DRAW_KEY:
                 return threefry.draw_key(jnp, *args)
             case g.NEXT_RNG:

@@ -6,12 +6,13 @@ import contextlib
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
 import torch
 
+from trainhlo import progress
 from trainhlo.aten import graph as g
 from trainhlo.aten.program import Program
 from trainhlo.aten.source import own_line, refuse, user_level
@@ -25,22 +26,27 @@ from trainhlo.lower.interpreter import REGION, SCOPE, Interpreter, spec_of
 from trainhlo.lower.subnormals import widen_subnormals
 
 
-def lower(program: Program, lowerings: Mapping[Any, Callable[..., Any]], with_metadata: bool) -> bytes:
-    """Return a program as MLIR bytecode. Raises one `ExportError` that lists every op without a lowering."""
-    interpreter = Interpreter(lowerings, program.conditions)
-
+def lower(programs: Sequence[Program], lowerings: Mapping[Any, Callable[..., Any]], with_metadata: bool) -> list[bytes]:
+    """Return each program as MLIR bytecode. Raises one `ExportError` that lists every op without a lowering."""
+    interpreters = [Interpreter(lowerings, program.conditions) for program in programs]
     with _jax_settings():
-        traced = _traced(interpreter, program.function)
-        if interpreter.failures:
-            _refuse_unsupported(interpreter.failures, program.module_names)
-        modules = [module_of(each.lower(lowering_platforms=("cpu",))) for each in traced]
-    if unused := [f"torch.ops.{op}" for op in lowerings if op not in interpreter.ops_met]:
+        pairs = list(zip(interpreters, programs, strict=True))
+        traced = [_traced(each, program.function) for each, program in progress.counted("lowering ops", pairs)]
+    if failures := [failure for each in interpreters for failure in each.failures]:
+        _refuse_unsupported(failures, programs[0].module_names)
+    if unused := [f"torch.ops.{op}" for op in lowerings if all(op not in each.ops_met for each in interpreters)]:
         warnings.warn(
             f"lowerings= has {', '.join(unused)}, which matches no op in the step. Check the overload. An op that "
             "PyTorch runs as other ops (aten.linear as aten.addmm) or that works in place needs the key of those ops "
             "or of its out-of-place form.",
             stacklevel=user_level(),
         )
+    return [_module(*pair, traced.pop(0), with_metadata) for pair in progress.counted("building modules", pairs)]
+
+
+def _module(interpreter: Interpreter, program: Program, traced: list[Any], with_metadata: bool) -> bytes:
+    with _jax_settings():
+        modules = [module_of(each.lower(lowering_platforms=("cpu",))) for each in traced]
     nodes = interpreter.nodes if with_metadata else {}
     names = {index: metadata.location_name(node, program.module_names) for index, node in nodes.items()}
     for module in modules:

@@ -1,7 +1,7 @@
 """Replaces a module's composites by the user's own JAX functions."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -14,16 +14,24 @@ from trainhlo.hlo.jax_private import mlir
 from trainhlo.hlo.splice import Splicer, specs_of
 
 
-def use_kernels(module: ir.Module, kernels: Mapping[str, Callable[..., Any]]) -> ir.Module:
-    """Replace each composite whose name is in `kernels` by the JAX function `kernel(*operands, **attributes)`."""
-    composites = [(op.attributes["name"].value, op) for op in ir.walk(module) if op.name == "stablehlo.composite"]
-    names = sorted({name for name, _ in composites})
+def composite_names(module: ir.Module) -> set[str]:
+    return {op.attributes["name"].value for op in ir.walk(module) if op.name == "stablehlo.composite"}
+
+
+def check_kernels(kernels: Mapping[str, Callable[..., Any]], names: Collection[str]) -> None:
+    """Raise `ArgumentError` unless each kernel is a function for one of these composites."""
     for name, kernel in kernels.items():
         if name not in names:
-            has = ", ".join(names) or "none: name them with export(composites=...)"
+            has = ", ".join(sorted(names)) or "none: name them with export(composites=...)"
             raise ArgumentError(f"the step has no composite named {name!r}; it has {has}")
         if not callable(kernel):
             raise ArgumentError(f"the kernel for {name} is {describe(kernel)}, not a function")
+
+
+def use_kernels(module: ir.Module, kernels: Mapping[str, Callable[..., Any]]) -> ir.Module:
+    """Replace each composite whose name is in `kernels` by the JAX function `kernel(*operands, **attributes)`."""
+    composites = [(op.attributes["name"].value, op) for op in ir.walk(module) if op.name == "stablehlo.composite"]
+    check_kernels(kernels, {name for name, _ in composites})
     splicer = Splicer(module)
     for name, op in composites:
         if name in kernels:

@@ -53,6 +53,7 @@ class FirstStep:
 
 
 def take_first_step(step: Step) -> FirstStep:
+    (form,) = step.forms
     before = {name: tensor.clone() for name, tensor in naming.named_state(step.objects).items()}
     gradients, generator, shapes = _Gradients(), torch.Generator().manual_seed(0), []
 
@@ -62,7 +63,7 @@ def take_first_step(step: Step) -> FirstStep:
 
     with in_eager(step, before), draws.Ordinals(step.usage.spares_generator()):
         with gradients.watching(step), draws.Fed(draw):
-            outputs = step.call(*batches.copied((step.args, step.kwargs)))
+            outputs = step.call(form, *batches.copied(form.example))
         entries, after = naming.entries(step.objects), naming.named_state(step.objects)
         # The rate is state, for schedules. Tracers take the other hyper-parameters as Python numbers.
         fixed = {name for name in after if entries[name].kind == HYPER_PARAMETER and entries[name].key != "lr"}
@@ -76,11 +77,10 @@ def take_first_step(step: Step) -> FirstStep:
             state[RNG], kinds[RNG] = to_torch(threefry.first_rng(0)), KEY
         signature = Signature.from_example(
             state,
-            step.args,
-            step.kwargs,
+            *form.example,
             outputs=outputs,
             aliases=_aliases(entries, state),
-            arg_names=step.arg_names,
+            arg_names=form.arg_names,
             kinds=kinds,
             owners={name: entries[name].owner or "" for name in state if name != RNG},
         )

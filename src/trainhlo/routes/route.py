@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from types import TracebackType
 from typing import Any, NoReturn
 
@@ -13,8 +12,9 @@ import torch
 from trainhlo.artifact.reference import Reference
 from trainhlo.artifact.state_names import RNG
 from trainhlo.aten import torch_private
-from trainhlo.diagnose.verification import compare, require_match
+from trainhlo.diagnose.verification import compare, require_judgement
 from trainhlo.eager import naming
+from trainhlo.eager.forms import Form
 from trainhlo.eager.reference.record import reference_of
 from trainhlo.eager.step_function import Step
 from trainhlo.eager.usage import Usage
@@ -63,8 +63,9 @@ class Route:
         self._refused: ExportError | None = None
 
         def in_eager() -> tuple[FirstStep, Reference]:
-            step = Step.of(step_fn, args, None, state, usage=usage)
-            step = replace(step, arg_names=(*arg_names, *step.arg_names[len(arg_names) :]))
+            form = Form.of(step_fn, args, None)
+            form.arg_names = (*arg_names, *form.arg_names[len(arg_names) :])
+            step = Step.of([form], state, usage=usage)
             self._refuse_hooks(step)
             first = take_first_step(step)
             step.may_draw = RNG in first.state
@@ -133,7 +134,7 @@ class Route:
             if only_at_first and slots:
                 self.refuse(f"an optimizer whose slots do not start at zero, as with SGD's dampening ({slots[0]})")
             self.refuse(f"this step as PyTorch computes it ({mismatches[0]})")
-        require_match(exported, report)
+        require_judgement(exported, report)
         return exported
 
     def _refusal(self, what: str) -> ExportError:

@@ -7,7 +7,9 @@ its results. The built-in runtimes follow the same protocol as a user's.
 import functools
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
 
 from trainhlo.artifact.arrays import describe
 from trainhlo.artifact.signature import TensorSpec
@@ -20,6 +22,14 @@ Executable = Callable[..., Sequence[Any]]
 # A factory takes portable bytecode, and `device=` if the caller names one.
 Factory = Callable[..., Executable]
 Runtime = str | Factory
+
+
+@runtime_checkable
+class Uploading(Protocol):
+    """An executable that can take its arguments to the device one by one, before the call."""
+
+    def upload_argument(self, position: int, array: np.ndarray) -> Any: ...
+
 
 BUILT_IN = {
     "xla": "trainhlo.run.xla.executable:compile_for_xla",

@@ -44,7 +44,7 @@ class Effects:
         self._copies: dict[str, torch.Tensor] = {}
         self._overwritten: set[Storage] = set()
         with torch_private.without_modes():
-            self._heap = HeapWalk(step.function, dict(self._roots(step)), step.usage, only_declared=True)
+            self._heap = HeapWalk(step.functions, dict(self._roots(step)), step.usage, only_declared=True)
             self._summaries = [_summary(found.value) for found in self._heap.found]
         joiner.is_old = lambda value: id(value) in self._heap.held
         self._journal, self._assigned = Journal(), dict[int, Any]()
@@ -53,7 +53,7 @@ class Effects:
         self.begin_path(variables)
 
     def _roots(self, step: Step) -> Iterator[tuple[str, Any]]:
-        is_users = Links.for_step(step.function).is_users
+        is_users = Links(step.functions).is_users
         for name in self._statement.names:
             for place, values in enumerate((self._variables, self._globals, sys.modules)):
                 value = values.get(name)

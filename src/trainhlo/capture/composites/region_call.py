@@ -134,7 +134,9 @@ class RegionCall:
         if free_nodes(nodes, edge, lambda _: True):
             refuse(*escape(self.spec.name))
         positions = [i for i, each in zip(self._differentiable, gradients, strict=True) if each is not None]
-        tracer.graph.origin = self._origin._replace(phase="backward")
+        tracer.graph.origin = self._origin._replace(
+            phase="backward", recomputation=tracer.position.recomputations, is_repeated=False
+        )
         attributes = self.attributes | {"grad_operands": positions}
         marks = self._marks + self._cotangents
         picks = outline(tracer.graph, self.backward_name, attributes, self.spec.version, edge, nodes, marks)

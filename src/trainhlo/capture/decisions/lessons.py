@@ -35,6 +35,7 @@ class Lessons:
     statements: set[Statement] = field(default_factory=set)  # those that branch on data
     with_copies: set[Statement] = field(default_factory=set)  # those that write in place to what autograd tracks
     unjoinable: set[Statement] = field(default_factory=set)  # those whose sides leave Python too unlike
+    gradient_companies: dict[str, str] = field(default_factory=dict)  # the first gradient that exists whenever it does
     needs: set[Need] = field(default_factory=set)
     kernels: FakeKernels = field(default_factory=FakeKernels)  # with the shapes that they have found
     is_due: bool = False  # a `TraceAgain` is on its way, or the step has caught it

@@ -24,7 +24,7 @@ def check_apart_from_state(step: Step, state: Iterable[StateInput], changed: Col
     # Without an optimizer, a step that changes anything may update by hand whatever has a gradient.
     trained |= {identity(tensor) for piece, tensor in tensors if piece.node in changed or (changed and not groups)}
     written = [(piece, addresses(tensor)) for piece, tensor in tensors if piece.node in changed]
-    for name, argument in step.named_arguments().items():
+    for name, argument in (each for form in step.forms for each in form.named_arguments().items()):
         own = addresses(plain(argument))
         tied = [piece for piece, other in written if max(own.start, other.start) < min(own.stop, other.stop)]
         if argument.requires_grad:

@@ -49,8 +49,7 @@ class ThreadGuard:
         if self._usage.handed_over_at is None:
             self._usage.handed_over_at = call_stack()[0]
             with torch_private.without_modes():
-                for found in self._snapshot.heap.tensors():
-                    self._snapshot.keep_value(found.value)
+                self._snapshot.keep_values((found.value, None) for found in self._snapshot.heap.tensors())
 
     def _take(self, source: Any) -> None:
         if id(source) in self._lasting:

@@ -6,9 +6,13 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+import torch
+
 from trainhlo.aten import torch_private
 from trainhlo.aten.graph import Graph
 from trainhlo.aten.source import Origin, call_stack
+
+_BACKWARD = ("backward", "grad")
 
 
 class Position:
@@ -21,10 +25,13 @@ class Position:
         self._thread = threading.get_ident()
         self._functions: list[str] = []
         self._optimizers: list[str | None] = []  # by their keys in the state
+        self.recomputations = 0  # how often this call's backward has run a part of the forward again
+        self._recomputing_for: int | None = None  # the autograd node that asked for the latest
         self._forward_origins: dict[int, Origin] = {}  # by the number of the autograd node
 
     def begin_call(self) -> None:
         self.call_number += 1
+        self.recomputations, self._recomputing_for = 0, None
         self._optimizers.clear()  # an exception may have ended the last call inside one
 
     @contextlib.contextmanager
@@ -62,13 +69,22 @@ class Position:
         """Return the graph, set to give new nodes the present place. A backward op gets that of its forward op."""
         stack, modules = call_stack()
         running = torch_private.running_autograd_node()
-        functions = tuple(name for name in self._functions if name not in ("backward", "grad"))
+        functions = tuple(name for name in self._functions if name not in _BACKWARD)
         if self._optimizers and not modules:
             origin = Origin(stack, (), functions, "optimizer", self._optimizers[-1])
         else:
             origin = Origin(stack, modules, functions)
             if running is not None:
-                origin = self._forward_origins.get(running, origin)._replace(phase="backward")
+                is_repeated = self._is_recomputing(running)
+                origin = origin if is_repeated else self._forward_origins.get(running, origin)
+                origin = origin._replace(phase="backward", recomputation=self.recomputations, is_repeated=is_repeated)
             self._forward_origins.setdefault(torch_private.newest_autograd_node(), origin)
         self._graph.origin = origin
         return self._graph
+
+    def _is_recomputing(self, running: int) -> bool:
+        """Return whether an autograd node runs Python code with gradients on, as each kind of checkpointing does."""
+        is_from_python = any(name not in _BACKWARD for name in self._functions[-1:])
+        if is_from_python and torch.is_grad_enabled() and running != self._recomputing_for:
+            self.recomputations, self._recomputing_for = self.recomputations + 1, running
+        return running == self._recomputing_for and (is_from_python or torch.is_grad_enabled())

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from trainhlo.artifact import state_names
+from trainhlo.artifact import left_out, state_names
 from trainhlo.aten.convert import to_torch
 from trainhlo.eager import naming
 from trainhlo.eager.naming import Entry
@@ -31,7 +31,8 @@ def restore(state: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
             Python value that is state is written back if it lives on one of them, as `scheduler.last_epoch` does.
 
     Raises:
-        ArgumentError: A key, a name or a shape does not fit. All is checked first, so nothing has changed then.
+        ArgumentError: A key, a name or a shape does not fit, or the state was saved beside other frozen weights.
+            All is checked first, so nothing has changed then.
     """
     if not isinstance(state, Mapping) or not isinstance(objects, Mapping):
         raise ArgumentError('restore takes two dicts: restore(state, {"model": model, "optimizer": optimizer})')
@@ -49,6 +50,7 @@ def _checked_writes(state: Mapping[str, Any], objects: Mapping[str, Any]) -> lis
         entries = naming.entries(objects)
     except ExportError as error:
         raise ArgumentError(str(error)) from None
+    left_out.check(state.values(), {name: entry.get() for name, entry in entries.items()} | dict(state))
     state, exists = _without_flags(_spelled_as(entries, state))
     owned: dict[str, dict[str, Any]] = {key: {} for key in objects}
     for name, value in state.items():

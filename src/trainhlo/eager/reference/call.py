@@ -15,11 +15,14 @@ import torch
 from trainhlo.artifact import tree
 from trainhlo.artifact.arrays import to_numpy
 from trainhlo.artifact.reference import Case
+from trainhlo.artifact.signature import Signature
 from trainhlo.artifact.state_names import BUFFER
+from trainhlo.eager.forms import Form
 from trainhlo.eager.reference import batches, nudges
-from trainhlo.eager.reference.runner import Runner, Tensors
+from trainhlo.eager.reference.runner import Moment, Runner, Tensors
+from trainhlo.eager.reference.sketch import sketch_of_gap
 from trainhlo.eager.snapshot import Snapshot
-from trainhlo.eager.tensors import is_inexact, is_same, norm, plain, widened
+from trainhlo.eager.tensors import copies, is_inexact, is_same, norm, plain, read_only, widened
 
 
 @dataclass(frozen=True)
@@ -47,16 +50,17 @@ class Call:
     `earlier` has copies of the state that may still be right.
     """
 
-    def __init__(self, runner: Runner, batch: Any, earlier: Tensors) -> None:
-        self.runner, self.batch, self._number = runner, batch, runner.calls_taken
-        self.before = _copies(runner.state(self._number), earlier)
+    def __init__(self, runner: Runner, form: Form, batch: Any, moment: Moment, earlier: Tensors) -> None:
+        self.runner, self.form, self.batch, self.moment = runner, form, batch, moment
+        self.before = _copies(runner.state(moment), earlier)
         self.start = Snapshot(runner.step, with_values=True, copies=self.before)
         try:
-            self.expected = _copies(runner.run(batches.copied(batch)), self.before)
+            self.expected = _copies(runner.run(form, batches.copied(batch), moment), self.before)
         except BaseException:
             self.start.put_back()
             raise
         self._end = Snapshot(runner.step, with_values=True, copies=self.expected)
+        self.signature = runner.signatures[form]
         self._pairs, self._saw_ties, self._nudges_batch = 0, False, True
         # By name: the L2 distance or, for integers and booleans, the number of elements that differ.
         self._from_expected: dict[str, float] = defaultdict(float)
@@ -70,7 +74,6 @@ class Call:
     def finish(self) -> None:
         """Make the step's objects as this call left them, ready for the next."""
         self._end.put_back()
-        self.runner.calls_taken = self._number + 1
 
     @functools.cached_property
     def not_finite(self) -> set[str]:
@@ -101,21 +104,21 @@ class Call:
             noise = max(noise, update)  # four runs say too little about a few numbers that hang on a tie
         return self._allowance.of_update * update + _NOISE_FACTOR * max(noise, jump / 2) + _OF_VALUE * size + 1e-12
 
-    def case(self) -> Case:
-        """Measure the noise, and return the call as a case of a reference."""
+    def case(self, signature: Signature) -> Case:
+        """Measure the noise, and return the call as a case for a signature, which may leave out idle state."""
         self.measure_noise()
-        signature, initial = self.runner.signature, self.runner.initial
-        assert signature is not None
+        initial, names = self.runner.initial, [spec.name for spec in signature.results]
         inputs = zip(signature.inputs, tree.leaves(self.batch), strict=True)
-        tolerance = {name: self.tolerance(name) for name in self.expected}
-        exact = [name for name, value in self.expected.items() if not is_inexact(value)]
+        before = {spec.name: self.before[spec.name] for spec in signature.state}
+        tolerance = {name: self.tolerance(name) for name in names}
+        exact = [name for name in names if not is_inexact(self.expected[name])]
         return Case(
             {spec.name: to_numpy(plain(leaf)).copy() for spec, leaf in inputs},  # the caller may refill its batch
-            {name: _frozen(value) for name, value in self.before.items() if not is_same(value, initial[name])},
-            {name: _frozen(value) for name, value in self.expected.items()},
+            {name: read_only(value) for name, value in before.items() if not is_same(value, initial[name])},
+            {name: read_only(self.expected[name]) for name in names},
             tolerance | dict.fromkeys(exact, 0.0),
             leeway={name: int(tolerance[name]) for name in exact if tolerance[name]},
-            unjudged=tuple(name for name in self.expected if self._says_nothing(name, tolerance[name])),
+            unjudged=tuple(name for name in names if self._says_nothing(name, tolerance[name])),
         )
 
     def _says_nothing(self, name: str, tolerance: float) -> bool:
@@ -153,8 +156,7 @@ class Call:
 
     def _may_jump(self) -> list[str]:
         """List the outputs and buffers that small nudges did not move, or that are integers. Counters aside."""
-        assert self.runner.signature is not None
-        specs = (spec for spec in self.runner.signature.results if spec.kind in (None, BUFFER))
+        specs = (spec for spec in self.signature.results if spec.kind in (None, BUFFER))
         names = (spec.name for spec in specs if self.expected[spec.name] is not self.before.get(spec.name))
         return [
             name
@@ -167,7 +169,7 @@ class Call:
         return norm(gap) if is_inexact(self.expected[name]) else int(gap.count_nonzero())
 
     def _trial(self, seed: int, size: float, expected: Tensors) -> Tensors:
-        """Run the call with nudged weights. Return how far the results are from `expected`, beyond their nudges."""
+        """Run the call with nudged weights. Return sketches of the gaps to `expected`, beyond the nudges."""
         runner = self.runner
         for _ in range(1 + self._nudges_batch):
             self.start.put_back()
@@ -177,7 +179,7 @@ class Call:
                 nudges.nudge_batch(batch, seed, size)
             mode = nudges.OtherRounding(seed, size)
             with contextlib.suppress(Exception, SystemExit):  # a step may check that its targets add up to 1
-                results = runner.run(batch, mode)
+                results = runner.run(self.form, batch, self.moment, mode)
                 runner.is_half |= mode.saw_half_precision
                 self._saw_ties |= mode.saw_ties
                 return {name: _gap(results[name], value, shifts.get(name)) for name, value in expected.items()}
@@ -189,20 +191,12 @@ _ZERO = torch.zeros(())
 
 
 def _gap(value: torch.Tensor, expected: torch.Tensor, shift: torch.Tensor | None) -> torch.Tensor:
-    gap = widened(value) - widened(expected)
+    gap = sketch_of_gap(value, expected)
     return gap if shift is None else gap.sub_(shift)
 
 
 def _copies(tensors: Tensors, earlier: Tensors) -> Tensors:
     """Copy the tensors, except those that equal their `earlier` value, which stands in for them."""
-    return {
-        name: earlier[name] if name in earlier and is_same(value, earlier[name]) else value.clone()
-        for name, value in tensors.items()
-    }
-
-
-def _frozen(tensor: torch.Tensor) -> Any:
-    """Return one of our own copies as a read-only array, which a reference keeps without copying it again."""
-    array = to_numpy(tensor.contiguous())
-    array.flags.writeable = False
-    return array
+    new = {name: value for name, value in tensors.items() if name not in earlier or not is_same(value, earlier[name])}
+    new = dict(zip(new, copies(list(new.values())), strict=True))
+    return {name: new[name] if name in new else earlier[name] for name in tensors}

@@ -11,6 +11,7 @@ import torch
 from trainhlo.artifact import tree
 from trainhlo.aten import schemas, torch_private
 from trainhlo.eager import naming
+from trainhlo.eager.reference.sketch import sketch_of_gap
 from trainhlo.eager.step_function import Step
 from trainhlo.eager.tensors import identity, is_inexact, may_repeat, plain, widened
 
@@ -34,7 +35,7 @@ def _factors(like: torch.Tensor, size: float, generator: torch.Generator) -> tor
 
 
 def nudge_weights(step: Step, names: Collection[str], seed: int, size: float) -> dict[str, torch.Tensor]:
-    """Move each weight at random by about `size` of itself, in place. Return the moves by state name."""
+    """Move each weight at random by about `size` of itself, in place. Return the moves' sketches by state name."""
     generator, seen, shifts = torch.Generator().manual_seed(seed), set(), {}
     for name, entry in naming.entries(step.objects).items():
         value = entry.get()
@@ -45,7 +46,7 @@ def nudge_weights(step: Step, names: Collection[str], seed: int, size: float) ->
             if not may_repeat(weight):
                 old = widened(weight).clone()
                 weight.addcmul_(old, _factors(weight, size, generator))
-                shifts[name] = old.neg_().add_(weight).cpu()
+                shifts[name] = sketch_of_gap(weight, old)
     return shifts
 
 

@@ -1,4 +1,4 @@
-"""Chooses the three eager calls that judge an export, and records them as a `Reference`."""
+"""Chooses the three rounds of eager calls that judge an export, and records them as a `Reference`."""
 
 from __future__ import annotations
 
@@ -12,15 +12,17 @@ from trainhlo.artifact.signature import Signature
 from trainhlo.aten import draws, torch_private
 from trainhlo.aten.source import RefusalScope, lines_of, refuse
 from trainhlo.eager.backends import compiled_cond
+from trainhlo.eager.forms import Form
 from trainhlo.eager.reference import batches, probe
 from trainhlo.eager.reference.call import Call
-from trainhlo.eager.reference.runner import Runner, Tensors
+from trainhlo.eager.reference.rounds import Round, Rounds
+from trainhlo.eager.reference.runner import Runner, Tensors, copy_of_state
 from trainhlo.eager.snapshot import Snapshot
 from trainhlo.eager.step_function import Step
 from trainhlo.eager.usage import Usage
 from trainhlo.errors import Error
 
-_MAX_FURTHER_CALLS = 16
+_MAX_FURTHER_ROUNDS = 16
 
 
 def record_reference(
@@ -48,63 +50,73 @@ def record_reference(
     Raises:
         ExportError: The step fails in eager PyTorch, or `initial_state` does not fit the objects.
     """
-    usage = Usage()
-    return usage.run(lambda: reference_of(Step.of(step_fn, args, kwargs, state, usage=usage), initial_state, signature))
+    usage, form = Usage(), Form.of(step_fn, args, kwargs)
+    return usage.run(lambda: reference_of(Step.of([form], state, usage=usage), initial_state, signature))
 
 
 def reference_of(step: Step, initial_state: Mapping[str, Any], signature: Signature | None) -> Reference:
     cases: list[Case] = []
-    take_calls(step, initial_state, signature, lambda call: cases.append(call.case()))
+    runner = Runner(step, copy_of_state(initial_state), dict.fromkeys(step.forms, signature) if signature else {})
+    take_calls(runner, lambda call, _: cases.append(call.case(call.signature)))
     return Reference(tuple(cases))
 
 
-def take_calls(
-    step: Step,
-    initial_state: Mapping[str, Any],
-    signature: Signature | None,
-    use: Callable[[Call], None],
-    awaited: Collection[str] = (),
-) -> None:
-    """Take the first call, a later one and the probe, and `use` each. The step's objects end as they were.
+def take_calls(runner: Runner, use: Callable[[Call, bool], None], awaited: Collection[str] = ()) -> None:
+    """Take the first round, a later one and the probe, and `use` each call. The step's objects end as they were.
 
-    `awaited` names weights that only some calls change. If none of the three does, further calls look for one.
+    `use` is also told whether the call is worth recording. A case holds all that its call changes, so a step's further
+    shapes have only the probe's.
+
+    `awaited` names weights that only some calls change. If none of the three does, further rounds look for one.
     """
-    runner, example, unmoved = Runner(step, initial_state, signature), (step.args, step.kwargs), set(awaited)
+    step, rounds, unmoved, unrecorded = runner.step, Rounds(runner), set(awaited), set(runner.step.forms)
 
-    def take(call: Call) -> None:
-        unmoved.difference_update([name for name in unmoved if call.update(name)])
-        use(call)
+    def accept(taken: Round, records_all: bool = False) -> Round:
+        for call in taken.calls:
+            unmoved.difference_update([name for name in unmoved if call.update(name)])
+            use(call, is_recorded := records_all or call in taken.chain)
+            unrecorded.difference_update([call.form] * is_recorded)
+        rounds.go_on_from(taken)
+        return taken
 
     with in_eager(step, runner.initial):
-        take(call := Call(runner, example, runner.initial))
-        call.finish()
+        accept(rounds.take(seed=None))
         # Other rates and other data, so that a program with either baked in does not pass.
         probe.halve_rates(step, runner.initial)
-        take(call := _next_call(call, seed=1))
-        take(call := _probe_call(call))
-        for seed in range(3, 3 + _MAX_FURTHER_CALLS):
-            if not unmoved:
+        accept(_probe(rounds, accept(rounds.take(seed=1, repeats=True))), records_all=True)
+        for seed in range(3, 3 + _MAX_FURTHER_ROUNDS):
+            if not unmoved and not unrecorded:
                 break
-            call.finish()
             try:
-                call = _next_call(call, seed)
+                taken = rounds.take(seed)
             except (Exception, SystemExit):  # as a schedule does that has come to its end
                 break
-            if any(map(call.update, unmoved)):
-                take(call)
-                break
+            if any(call.form in unrecorded or any(map(call.update, unmoved)) for call in taken.calls):
+                accept(taken, records_all=bool(unrecorded))
+                unmoved.clear()
+        for form in unrecorded.intersection(rounds.failures):
+            raise rounds.failures[form]
 
 
 def check_runs_in_eager(step: Step) -> None:
-    """Refuse the step if it raises on the example in eager PyTorch. Its objects end as they were."""
+    """Refuse the step if it raises on an example in eager PyTorch. Its objects end as they were."""
     with in_eager(step, {}), draws.Ordinals(step.usage.spares_generator()):
-        step.call(*batches.copied((step.args, step.kwargs)))
+        failed = []
+        for form in step.forms:
+            try:
+                step.call(form, *batches.copied(form.example))
+            except (Exception, SystemExit):
+                if not step.is_job:
+                    raise
+                failed.append(form)  # it may need what a later step leaves
+        for form in failed:
+            step.call(form, *batches.copied(form.example))
 
 
 @contextlib.contextmanager
 def in_eager(step: Step, copies: Tensors) -> Iterator[None]:
     """Undo what the block does to the step's objects, and make its failure a refusal."""
-    with Snapshot(step, with_values=True, copies=copies) as snapshot, RefusalScope(step.definition()) as scope:
+    with Snapshot(step, with_values=True, copies=copies) as snapshot, RefusalScope(step.forms[0].definition()) as scope:
         scope.frame = sys._getframe(2)  # the function whose `with` block this is
         try:
             with torch_private.without_torch_compile(), contextlib.ExitStack() as stack:
@@ -118,32 +130,19 @@ def in_eager(step: Step, copies: Tensors) -> Iterator[None]:
             refuse(cause.rstrip(". \n"), "Make it run there first, on a real batch.", lines_of(error), error)
 
 
-def _next_call(previous: Call, seed: int) -> Call:
-    """Take a call from where the objects are, on the most unlike batch that eager accepts and that spoils nothing."""
-    runner = previous.runner
-    example = runner.step.args, runner.step.kwargs
-    for batch in batches.made_up(example, seed):
-        with contextlib.suppress(Exception, SystemExit):  # we made the batch up, so the fault is ours
-            if (call := Call(runner, batch, previous.expected)).not_finite <= previous.not_finite:
-                return call
-            call.start.put_back()
-    return Call(runner, example, previous.expected)
-
-
-def _probe_call(previous: Call) -> Call:
-    """Take a call in which each update and each weight decay stands clear of rounding, if eager bears that."""
-    runner, call = previous.runner, previous
+def _probe(rounds: Rounds, previous: Round) -> Round:
+    """Take a round in which each update and each weight decay stands clear of rounding, if eager bears that."""
+    runner, taken = rounds.runner, previous
     with contextlib.suppress(Exception, SystemExit):
         for attempt in range(1, probe.MAX_ATTEMPTS + 1):
-            call.finish()
-            is_last = probe.raise_rates(runner.step, call.before, call.expected) or attempt == probe.MAX_ATTEMPTS
+            is_last = probe.raise_rates(runner.step, *taken.before_and_after) or attempt == probe.MAX_ATTEMPTS
             if is_last:
-                probe.raise_weight_decay(runner.step, call.before, call.expected)
+                probe.raise_weight_decay(runner.step, *taken.before_and_after)
                 probe.break_ties(runner.step, runner.initial)
-            call = _next_call(call, seed=2)
+            taken = rounds.take(seed=2, with_branches=is_last)
             if is_last:
                 break
-        if call.not_finite <= previous.not_finite:
-            return call
-    previous.finish()
-    return _next_call(previous, seed=2)
+        if all(map(rounds.spoils_nothing, taken.calls)):
+            return taken
+    rounds.go_on_from(previous)
+    return rounds.take(seed=2)

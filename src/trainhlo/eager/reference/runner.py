@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,8 +18,9 @@ from trainhlo.aten import draws, threefry
 from trainhlo.aten.convert import to_torch
 from trainhlo.eager import naming
 from trainhlo.eager.backends import plain_kernels
+from trainhlo.eager.forms import Form
 from trainhlo.eager.step_function import Step
-from trainhlo.eager.tensors import plain
+from trainhlo.eager.tensors import copies, plain
 from trainhlo.errors import ExportError
 
 Tensors = dict[str, torch.Tensor]
@@ -31,18 +32,33 @@ def _program_draw(rng: np.ndarray, ordinals: draws.Ordinals, shape: tuple[int, .
     return torch.from_numpy(threefry.uniform(np, key, shape)).to(device)
 
 
-class Runner:
-    """Runs one step again and again. A step that draws nothing runs under no mode and with no setting changed."""
+class Moment(NamedTuple):
+    """How many calls have been taken, and how many of them have advanced the random key."""
 
-    def __init__(self, step: Step, initial_state: Mapping[str, Any], signature: Signature | None) -> None:
-        self.step, self.signature = step, signature
-        # Copies: these may be the model's own tensors, which the calls change.
-        self.initial = {name: plain(to_torch(value)).to("cpu", copy=True) for name, value in initial_state.items()}
+    calls: int = 0
+    keys: int = 0
+
+    def after(self, form: Form) -> Moment:
+        return Moment(self.calls + 1, self.keys + form.moves_key)
+
+
+def copy_of_state(state: Mapping[str, Any]) -> Tensors:
+    """Copy an initial state to the CPU. It may hold the model's own tensors, which the calls change."""
+    return dict(zip(state, copies([plain(to_torch(value)).cpu() for value in state.values()]), strict=True))
+
+
+class Runner:
+    """Runs one step again and again. A step that draws nothing runs under no mode and with no setting changed.
+
+    `initial` comes from `copy_of_state`. A form without a signature gets one from its first call.
+    """
+
+    def __init__(self, step: Step, initial: Tensors, signatures: Mapping[Form, Signature]) -> None:
+        self.step, self.initial, self.signatures = step, initial, dict(signatures)
         self._may_vanish = {*step.entries(), *(name for name in self.initial if f"{name}.{EXISTS}" in self.initial)}
-        self.calls_taken = 0
         self.is_half = False  # whether a call was seen to compute in half precision
 
-    def run(self, batch: Any, mode: Any = None) -> Tensors:
+    def run(self, form: Form, batch: Any, moment: Moment, mode: Any = None) -> Tensors:
         """Call the step, under `mode` if one is given. The results may share the memory of the step's objects."""
         with contextlib.ExitStack() as stack:
             ordinals = stack.enter_context(draws.Ordinals(self.step.usage.spares_generator()))
@@ -50,33 +66,34 @@ class Runner:
                 # Fused kernels draw their masks where we cannot feed them. Attention on a CPU does not.
                 stack.enter_context(plain_kernels(of_attention=torch.cuda.is_initialized()))
             if self.step.may_draw:
-                stack.enter_context(draws.Fed(functools.partial(_program_draw, self._rng(self.calls_taken), ordinals)))
+                stack.enter_context(draws.Fed(functools.partial(_program_draw, self._rng(moment.keys), ordinals)))
             stack.enter_context(mode or contextlib.nullcontext())
-            outputs = self.step.call(*batch)
-        if self.signature is None:
-            self.signature = Signature.from_example(self.initial, *batch, outputs=outputs)
-        found = self.state(self.calls_taken + 1)
-        values = flatten(self.signature.nesting["outputs"], outputs, "outputs")
-        for spec, value in zip(self.signature.outputs, values, strict=True):
+            outputs = self.step.call(form, *batch)
+        if form not in self.signatures:
+            self.signatures[form] = Signature.from_example(self.initial, *batch, outputs=outputs)
+        found, signature = self.state(moment.after(form)), self.signatures[form]
+        values = flatten(signature.nesting["outputs"], outputs, "outputs")
+        for spec, value in zip(signature.outputs, values, strict=True):
             found[spec.name] = plain(to_torch(value)).to("cpu", getattr(torch, spec.dtype))
-        if self.signature.checks:
+        if signature.checks:
             found[FAILED_CHECK.name] = torch.tensor(0, dtype=torch.int32)
         return found
 
-    def state(self, calls: int) -> Tensors:
-        """Return the state that the program would have after this many calls, as the step's objects hold it."""
+    def state(self, moment: Moment) -> Tensors:
+        """Return the state that the program would have at this moment, as the step's objects hold it."""
         entries, found = self.step.entries(), {}
         flags = {f"{key}.{STEPPED}" for key in naming.optimizers(self.step.objects)}
         for name, initial in self.initial.items():
             if name in entries:
                 value = naming.as_tensor(entries[name], wide=True)
             elif name == RNG:
-                value = to_torch(self._rng(calls))
+                value = to_torch(self._rng(moment.keys))
             elif name.removesuffix(f".{EXISTS}") in self._may_vanish:
                 subject = name.removesuffix(f".{EXISTS}")
-                value = torch.zeros_like(initial) if subject == name else torch.tensor(subject in entries)
+                zeros = initial.new_zeros(()).expand(initial.shape)
+                value = zeros if subject == name else torch.tensor(subject in entries)
             else:  # a flag, a slot that does not exist yet, or a tensor that the step only reads
-                value = torch.tensor(calls > 0) if name in flags else initial
+                value = torch.tensor(moment.calls > 0) if name in flags else initial
             if value.shape != initial.shape:
                 raise ExportError(
                     f"{name} has shape {tuple(initial.shape)} in the state, and {tuple(value.shape)} in PyTorch"
@@ -84,8 +101,8 @@ class Runner:
             found[name] = plain(value).to("cpu", initial.dtype)
         return found
 
-    def _rng(self, calls: int) -> np.ndarray:
+    def _rng(self, keys: int) -> np.ndarray:
         rng = to_numpy(self.initial[RNG]) if RNG in self.initial else threefry.first_rng(0)
-        for _ in range(calls):
+        for _ in range(keys):
             rng = threefry.next_rng(rng)
         return rng

@@ -1,11 +1,12 @@
 """Compiles a module with IREE, after the passes that get round what IREE rejects, gets wrong or runs slowly."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainhlo.artifact import files
+from trainhlo.artifact.disk import files
 from trainhlo.errors import ArgumentError, ArtifactError, CompileError
 from trainhlo.hlo import portable
 from trainhlo.hlo.conv_attributes import Convolution
@@ -104,9 +105,12 @@ def compile_vmfb(module: bytes, backend: str, flags: Sequence[str] = ()) -> byte
         raise CompileError(f"IREE cannot compile the module: {diagnostics[:1500]}") from None
 
 
-def save_vmfb(module: bytes, path: files.PathLike, backend: str, flags: Sequence[str]) -> None:
-    if files.located(path).is_dir():
-        raise ArtifactError(f"{path} is a folder: name the .vmfb file to write")
-    vmfb = compile_vmfb(module, backend, flags)
-    with files.replacing(path) as staging:
-        staging.write_bytes(vmfb)
+def save_vmfbs(modules: Mapping[files.PathLike, bytes], backend: str, flags: Sequence[str]) -> None:
+    """Compile modules to their files. If one fails, none is written."""
+    for path in modules:
+        if files.located(path).is_dir():
+            raise ArtifactError(f"{path} is a folder: name the .vmfb file to write")
+    compiled = {path: compile_vmfb(module, backend, flags) for path, module in modules.items()}
+    with contextlib.ExitStack() as stack:
+        for path, vmfb in compiled.items():
+            stack.enter_context(files.replacing(path)).write_bytes(vmfb)

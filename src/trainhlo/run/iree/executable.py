@@ -80,6 +80,9 @@ class IreeExecutable:
         self._context = runtime.VmContext(instance, [runtime.create_hal_module(instance, self._device), program])
         self._main = program.lookup_function("main")
 
+    def upload_argument(self, position: int, array: np.ndarray) -> IreeArray:
+        return IreeArray(self._device, self._place(array), array.shape, array.dtype.name)
+
     def __call__(self, *arrays: Any) -> list[IreeArray]:
         runtime = self._runtime
         arguments, results = runtime.VmVariantList(len(arrays)), runtime.VmVariantList(len(self._results))

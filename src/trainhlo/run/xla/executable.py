@@ -77,6 +77,12 @@ class XlaExecutable:
             lowered = jitted.lower(*(jax.ShapeDtypeStruct(*argument) for argument in arguments))
             self.compiled = cpu.compile_for_cpu(lowered) if platforms == {"cpu"} else lowered.compile()
 
+    def upload_argument(self, position: int, array: Any) -> jax.Array:
+        with jax.enable_x64(True):
+            sharding = self._shardings[position]
+            placed = _place(array, sharding, self._shapes[position])
+            return jax.device_put(placed, sharding).block_until_ready() if isinstance(placed, np.ndarray) else placed
+
     def __call__(self, *arrays: Any) -> list[jax.Array]:
         # Without x64, JAX narrows NumPy's int64 and float64 on the way in.
         with jax.enable_x64(True):
@@ -85,8 +91,7 @@ class XlaExecutable:
             given, results = list(arrays), None
             for i in self._passed_on:
                 if getattr(given[i], "sharding", None) is not self._shardings[i]:
-                    placed = _place(given[i], self._shardings[i], self._shapes[i])
-                    given[i] = jax.device_put(placed, self._shardings[i]) if isinstance(placed, np.ndarray) else placed
+                    given[i] = self.upload_argument(i, given[i])
             if self._is_local:
                 # JAX checks where the arrays are before it runs, and far faster than Python can.
                 with contextlib.suppress(ValueError):
@@ -107,7 +112,7 @@ def compile_for_xla(module: bytes, device: Any = None) -> XlaExecutable:
 
 
 # Verifying a step and then training it compiles the same bytes twice. An executable holds no state.
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=16)  # for the programs of a job
 def _compile_once(module: bytes, device: Any) -> XlaExecutable:
     # The partitioner cannot split a spliced kernel, so each of several devices would attend over the whole batch.
     if isinstance(device, jax.Device) and gpu.has_cudnn(device):

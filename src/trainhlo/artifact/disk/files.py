@@ -17,6 +17,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
+from trainhlo.artifact.arrays import dense
 from trainhlo.errors import ArtifactError
 
 PathLike = str | os.PathLike[str]
@@ -45,9 +46,9 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[
     path.touch()
     mode = path.stat().st_mode
     # safetensors writes an array's memory as it lies, whatever its strides.
-    dense = {name: np.asarray(array, order="C") for name, array in tensors.items()}
+    arrays = {name: dense(array) for name, array in tensors.items()}
     try:
-        safetensors.numpy.save_file(dense, path, metadata)
+        safetensors.numpy.save_file(arrays, path, metadata)
     except SafetensorError as error:
         if "header too large" not in str(error):
             raise
@@ -60,19 +61,14 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[
 
 
 def open_tensors(path: Path) -> Any:
-    """Open a safetensors file for `tensors_in`, as a context manager. It stays readable when the file is replaced."""
+    """Open a safetensors file, as a context manager. It stays readable when the file is replaced."""
     with reporting("read", path):
         return safe_open(path, framework="numpy")
 
 
-def tensors_in(file: Any) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """Return an open safetensors file's tensors and metadata."""
-    return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
-
-
 def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     with reporting("read", path), open_tensors(path) as file:
-        return tensors_in(file)
+        return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
 
 
 @contextlib.contextmanager

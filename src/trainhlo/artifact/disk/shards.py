@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from trainhlo.artifact import files
+from trainhlo.artifact.disk import files
 from trainhlo.errors import ArtifactError
 
 
