@@ -1,5 +1,7 @@
 """Several steps over one state do what eager PyTorch does, in whatever order they are called."""
 
+import enum
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,7 @@ import trainhlo
 EPOCHS = "evaluate:6 train:8 train:5 evaluate:6 train:8 evaluate:4 train:5"
 UPDATES = "accumulate:8 accumulate:5 accumulate:8 apply evaluate:6 accumulate:5 apply apply accumulate:8 evaluate:6"
 APPLY_FIRST = "apply accumulate:8 accumulate:8 apply accumulate:8 apply accumulate:8"
+Phase = enum.Flag("Phase", ["TRAINING", "EVALUATING"])
 
 
 class Dampened(Job):
@@ -143,6 +146,19 @@ class CachesByShape(Job):
         return super().accumulate(x + self.ramps[len(x)], y)
 
 
+class KnowsItsPhase(Job):
+    phase = None
+
+    def accumulate(self, x, y):
+        assert self.phase is None or self.phase in Phase.TRAINING | Phase.EVALUATING
+        self.phase = Phase.TRAINING
+        return super().accumulate(x, y)
+
+    def evaluate(self, x, y):
+        self.phase = Phase.EVALUATING
+        return super().evaluate(x, y)
+
+
 class SkipsLargeLosses(Job):
     def train(self, x, y):
         self.optimizer.zero_grad()
@@ -170,6 +186,7 @@ CASES = {
     "two heads": (TwoHeads, "first:8 apply second:8 apply first:8 second:8 apply second:8"),
     "meters": (Meters, "latest evaluate:6 evaluate:4 latest train:8 mean evaluate:4 mean"),
     "a cache for each shape": (CachesByShape, EPOCHS),
+    "an enum that each step sets": (KnowsItsPhase, EPOCHS),
     "a branch": (SkipsLargeLosses, f"{EPOCHS} {EPOCHS}"),
     "one step": (Job, "train:8 train:8"),
 }

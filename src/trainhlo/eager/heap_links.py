@@ -174,7 +174,8 @@ class Links:
         if isinstance(value, (*_OPEN_STANDARD_TYPES, torch.nn.Module, types.FunctionType)):
             return True
         module = type(value).__module__ or ""
-        if isinstance(value, (type, types.ModuleType)) or module.startswith(_CLOSED_PACKAGES):
+        # An enum's member is a constant that the whole process shares, so the numbers in it must not become state.
+        if isinstance(value, (type, types.ModuleType, enum.Enum)) or module.startswith(_CLOSED_PACKAGES):
             return False
         return module == "__main__" or module.partition(".")[0] not in sys.stdlib_module_names
 

@@ -117,8 +117,8 @@ class CompiledStep:
         value = spec.accept(value)
         if isinstance(value, self._returned.device_types):
             return value
+        array = to_numpy(value)
+        if array.nbytes >= _LARGE and spec.kind and isinstance(self.executable, Uploading):
+            return self.executable.upload_argument(position, np.asarray(array, order="C"))
         # A copy, because a runtime may still be reading when the caller refills the array, or may write into it.
-        copy = np.array(to_numpy(value), order="C")
-        if copy.nbytes >= _LARGE and spec.kind and isinstance(self.executable, Uploading):
-            return self.executable.upload_argument(position, copy)  # now, so that the copies do not add up
-        return copy
+        return np.array(array, order="C")

@@ -26,7 +26,7 @@ Runtime = str | Factory
 
 @runtime_checkable
 class Uploading(Protocol):
-    """An executable that can take its arguments to the device one by one, before the call."""
+    """An executable that can copy an argument to its device before the call, so that the host needs no copy of its own."""
 
     def upload_argument(self, position: int, array: np.ndarray) -> Any: ...
 

@@ -14,7 +14,8 @@ import toy_steps
 from toy_steps import portable
 
 from trainhlo.hlo import ir
-from trainhlo.run.xla import cpu, malloc
+from trainhlo.run import malloc
+from trainhlo.run.xla import cpu
 from trainhlo.run.xla.executable import XlaExecutable
 
 

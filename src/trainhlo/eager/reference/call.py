@@ -21,7 +21,7 @@ from trainhlo.eager.forms import Form
 from trainhlo.eager.reference import batches, nudges
 from trainhlo.eager.reference.runner import Moment, Runner, Tensors
 from trainhlo.eager.reference.sketch import sketch_of_gap
-from trainhlo.eager.snapshot import Snapshot
+from trainhlo.eager.reference.waypoint import Waypoint
 from trainhlo.eager.tensors import copies, is_inexact, is_same, norm, plain, read_only, widened
 
 
@@ -53,13 +53,13 @@ class Call:
     def __init__(self, runner: Runner, form: Form, batch: Any, moment: Moment, earlier: Tensors) -> None:
         self.runner, self.form, self.batch, self.moment = runner, form, batch, moment
         self.before = _copies(runner.state(moment), earlier)
-        self.start = Snapshot(runner.step, with_values=True, copies=self.before)
+        self.start = Waypoint(runner.step, self.before)
         try:
             self.expected = _copies(runner.run(form, batches.copied(batch), moment), self.before)
         except BaseException:
             self.start.put_back()
             raise
-        self._end = Snapshot(runner.step, with_values=True, copies=self.expected)
+        self._end = Waypoint(runner.step, self.expected)
         self.signature = runner.signatures[form]
         self._pairs, self._saw_ties, self._nudges_batch = 0, False, True
         # By name: the L2 distance or, for integers and booleans, the number of elements that differ.

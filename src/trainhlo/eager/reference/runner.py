@@ -22,8 +22,10 @@ from trainhlo.eager.forms import Form
 from trainhlo.eager.step_function import Step
 from trainhlo.eager.tensors import copies, plain
 from trainhlo.errors import ExportError
+from trainhlo.run import malloc
 
 Tensors = dict[str, torch.Tensor]
+_LARGE_STATE = 2**24  # bytes
 
 
 def _program_draw(rng: np.ndarray, ordinals: draws.Ordinals, shape: tuple[int, ...], device: Any) -> torch.Tensor:
@@ -56,10 +58,13 @@ class Runner:
     def __init__(self, step: Step, initial: Tensors, signatures: Mapping[Form, Signature]) -> None:
         self.step, self.initial, self.signatures = step, initial, dict(signatures)
         self._may_vanish = {*step.entries(), *(name for name in self.initial if f"{name}.{EXISTS}" in self.initial)}
+        self._is_large = sum(each.nbytes for each in initial.values()) > _LARGE_STATE
         self.is_half = False  # whether a call was seen to compute in half precision
 
     def run(self, form: Form, batch: Any, moment: Moment, mode: Any = None) -> Tensors:
         """Call the step, under `mode` if one is given. The results may share the memory of the step's objects."""
+        if self._is_large:
+            malloc.give_back()
         with contextlib.ExitStack() as stack:
             ordinals = stack.enter_context(draws.Ordinals(self.step.usage.spares_generator()))
             if RNG in self.initial:

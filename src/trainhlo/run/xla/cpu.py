@@ -20,7 +20,7 @@ from trainhlo.passes.fusion import compute_once
 from trainhlo.passes.one_hot import look_up_one_hot_sums
 from trainhlo.passes.simplify import erase_unused_ops, inline_composites, merge_equal_ops
 from trainhlo.passes.views import shorten_views
-from trainhlo.run.xla import malloc
+from trainhlo.run import malloc
 
 # Without it, each weight is copied before its update, in case the backward pass still reads it.
 COMPILER_OPTIONS: dict[str, Any] = {"xla_cpu_copy_insertion_use_region_analysis": True}

@@ -77,11 +77,18 @@ class XlaExecutable:
             lowered = jitted.lower(*(jax.ShapeDtypeStruct(*argument) for argument in arguments))
             self.compiled = cpu.compile_for_cpu(lowered) if platforms == {"cpu"} else lowered.compile()
 
-    def upload_argument(self, position: int, array: Any) -> jax.Array:
+    def upload_argument(self, position: int, array: np.ndarray) -> jax.Array:
+        placed = self._on_device(position, array).block_until_ready()
+        # A CPU device adopts memory that happens to be aligned.
+        own = range(*np.lib.array_utils.byte_bounds(array))
+        shards = (shard.data for shard in placed.addressable_shards if shard.device.platform == "cpu")
+        is_adopted = any(shard.unsafe_buffer_pointer() in own for shard in shards)
+        return self._on_device(position, array.copy()) if is_adopted else placed
+
+    def _on_device(self, position: int, array: Any) -> jax.Array:
         with jax.enable_x64(True):
-            sharding = self._shardings[position]
-            placed = _place(array, sharding, self._shapes[position])
-            return jax.device_put(placed, sharding).block_until_ready() if isinstance(placed, np.ndarray) else placed
+            placed = _place(array, self._shardings[position], self._shapes[position])
+            return jax.device_put(placed, self._shardings[position]) if isinstance(placed, np.ndarray) else placed
 
     def __call__(self, *arrays: Any) -> list[jax.Array]:
         # Without x64, JAX narrows NumPy's int64 and float64 on the way in.
@@ -91,7 +98,7 @@ class XlaExecutable:
             given, results = list(arrays), None
             for i in self._passed_on:
                 if getattr(given[i], "sharding", None) is not self._shardings[i]:
-                    given[i] = self.upload_argument(i, given[i])
+                    given[i] = self._on_device(i, given[i])
             if self._is_local:
                 # JAX checks where the arrays are before it runs, and far faster than Python can.
                 with contextlib.suppress(ValueError):

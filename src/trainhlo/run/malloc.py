@@ -1,4 +1,4 @@
-"""Makes glibc's malloc keep a step's scratch memory from one call to the next.
+"""Makes glibc's malloc keep a step's scratch memory from one call to the next, and give back what an export frees.
 
 XLA's CPU runtime allocates and frees that memory at every call. glibc hands it back to the kernel each time, and the
 next call takes a page fault for every 4 KiB. XLA has no setting for it, so this changes malloc's, for the process.
@@ -14,6 +14,7 @@ _THREAD_HEAP_BYTES = 64 << 20  # a thread's heap is unmapped when it is empty, u
 _WORTH_KEEPING_BYTES = 8 << 20
 _DEFAULT_PAD_BYTES = 128 << 10
 _USERS_SETTINGS = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_")
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 _is_keeping = False
 
@@ -38,9 +39,18 @@ def keep_scratch(scratch_bytes: int) -> None:
         _is_keeping = True
 
 
+def give_back() -> None:
+    """Return the free pages of the heap to the system.
+
+    PyTorch's aligned blocks leave holes that are just too small for the next tensor of the same size.
+    """
+    if _IS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _may_tune() -> bool:
     is_set = any(name in os.environ for name in _USERS_SETTINGS) or "malloc" in os.environ.get("GLIBC_TUNABLES", "")
-    return not is_set and os.environ.get("TRAINHLO_TUNE_MALLOC") != "0" and platform.libc_ver()[0] == "glibc"
+    return not is_set and os.environ.get("TRAINHLO_TUNE_MALLOC") != "0" and _IS_GLIBC
 
 
 def _memory_limit() -> int:
