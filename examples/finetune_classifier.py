@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, get_constant_schedule_with_warmup
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import trainhlo
 
@@ -177,7 +177,7 @@ def main(args: argparse.Namespace) -> None:
     print(f"{len(training)} texts to train on and {len(held_out)} held out, labelled {', '.join(labels[:10])}")
 
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=args.lr)
-    scheduler = get_constant_schedule_with_warmup(optimizer, args.warmup)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: min((done + 1) / (args.warmup + 1), 1))
     steps = make_steps(model, optimizer)
 
     def report(epoch: int, loss: float, right: int) -> None:

@@ -34,6 +34,14 @@ def test_the_readmes_step_trains(tmp_path, monkeypatch):
     assert (names["model"].weight - 1).abs().max() < 0.1
 
 
+def test_the_jobs_page_trains(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    torch.manual_seed(0)
+    exec(compile(python_blocks(DOCS / "jobs.md")[0], "jobs.md", "exec"), names)
+    assert names["error"] < names["y"].abs().mean() / 3
+
+
 def test_the_architecture_page_shows_real_output(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     options = {"module_relative": False, "globs": {"__name__": "__main__"}, "optionflags": doctest.ELLIPSIS}

@@ -1,6 +1,7 @@
 """The examples run as scripts, from another directory."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -60,3 +61,70 @@ def test_finetuning_a_tiny_model_with_dropout(tmp_path):
     ids = torch.arange(5)[None]
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "finetuned")(ids, labels=ids).loss < first / 2
     assert (tmp_path / "finetuned" / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.fixture(scope="module")
+def classifier():
+    return runpy.run_path(str(EXAMPLES / "finetune_classifier.py"))
+
+
+def test_finetuning_a_tiny_classifier_with_lora_and_resuming(classifier, tmp_path):
+    import tokenizers
+    import transformers
+
+    reviews = classifier["made_up_reviews"]()[:60]
+    (tmp_path / "data.csv").write_text("text;label\n" + "".join(f"{text};{label}\n" for text, label in reviews))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.train_from_iterator(dict(reviews), tokenizers.trainers.WordLevelTrainer(special_tokens=["_", "?"]))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="_").save_pretrained(tmp_path / "tiny")
+    sizes = {"vocab_size": tokenizer.get_vocab_size(), "dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 2}
+    dropout = {"dropout": 0, "attention_dropout": 0, "seq_classif_dropout": 0, "initializer_range": 0.3}
+    torch.manual_seed(0)
+    transformers.DistilBertModel(transformers.DistilBertConfig(**sizes, **dropout)).save_pretrained(tmp_path / "tiny")
+
+    command = ["finetune_classifier.py", "data.csv", "--model=tiny", "--lora", "--buckets", "16", "48", "--lr=0.01"]
+    first, resumed, eager = (run(*command, *more, cwd=tmp_path) for more in (["--epochs=1"], [], ["--eager"]))
+    assert "resuming after epoch 1" in resumed and losses(eager)[2] < losses(eager)[0]
+    assert losses(first + resumed) == pytest.approx(losses(eager), abs=2e-3)
+    assert re.findall("accuracy .*", first + resumed) == re.findall("accuracy .*", eager)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "classifier" / "model")
+    assert model.config.id2label == {0: "negative", 1: "positive"}
+    with pytest.raises(AssertionError, match="has a run with another seed"):
+        run(*command, "--seed=1", cwd=tmp_path)
+
+
+ROWS = [("good, really", "yes"), ("bad", "no"), ('a "fine" one', "yes"), ("poor;\nsad", "no"), ("naïve", "no")]
+BODY = '"good, really"{0}yes\nbad{0}no\n"a ""fine"" one"{0}YES\n"poor;\nsad"{0}no\nnaïve{0} no \n'
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "text,label\n" + BODY.format(","),
+        "\ufeffText;Label\n" + BODY.format(";"),
+        'Reviews, 2026\n\n"text"\t"label"\n\t\n' + BODY.format("\t") + "\n",
+    ],
+)
+def test_the_classifiers_csv_as_people_save_it(classifier, text, tmp_path):
+    (tmp_path / "data.csv").write_text(text, encoding="utf-8")
+    assert classifier["read_csv"](tmp_path / "data.csv", "text", "label") == ROWS
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"\n", "is empty"),
+        (b"text,label\n", "has 0 rows"),
+        (b"text,stars\nfine,5\n", "no column 'label'; line 1 is 'text,stars'. Name one with --label-column"),
+        (b"text,label,Label\n", "2 columns named 'label'"),
+        (b"text,label\nfine,yes\nwell, fine,yes\n", "line 3: it has more cells than the header"),
+        (b"text,label\nfine,\n", "line 2: it has no label"),
+        (b'text,label\n"fine,yes\nbad,no\n', "unexpected end of data"),
+        (b"text,label\nna\xefve,no\n", "as UTF-8"),
+    ],
+)
+def test_the_classifiers_bad_csv_is_named(classifier, data, message, tmp_path):
+    (tmp_path / "data.csv").write_bytes(data)
+    with pytest.raises(SystemExit, match=message):
+        classifier["read_csv"](tmp_path / "data.csv", "text", "label")

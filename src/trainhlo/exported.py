@@ -210,9 +210,11 @@ def compile_program(
     kernels: Mapping[str, Callable[..., Any]] | None,
     returned: Returned | None = None,
 ) -> CompiledStep:
-    """Compile a step, given what `placed` makes of it."""
+    """Compile a step, given what `placed` makes of it. The programs of a job share `returned`."""
     executable = compile_module(exported.module, runtime, device, kernels)
-    return CompiledStep(signature, executable, exported._unwritten, exported._watch, returned)
+    # A lone step's runtime may use up every argument that it returns a result for.
+    unwritten = exported._unwritten if returned else ()
+    return CompiledStep(signature, executable, unwritten, exported._watch, returned)
 
 
 def frozen_names(state: Iterable[TensorSpec], programs: Iterable[ExportedStep]) -> frozenset[str]:

@@ -1,58 +1,50 @@
-"""Lets Ctrl-C wait until it can do no harm.
+"""Lets Ctrl-C wait for a place at which it does no harm.
 
 An export changes the user's objects and PyTorch's settings, and puts them back as it leaves its `with` blocks. An
-exception in the midst of that would leave half of it undone.
+exception in the midst of that would leave half of it undone. One in a callback from C++ is lost, or ends the process.
 """
 
-from __future__ import annotations
-
-import _thread
 import signal
+import sys
 import threading
 from collections.abc import Callable
-from time import sleep
 from types import FrameType
 from typing import TypeVar
 
 T = TypeVar("T")
 
-_TIDYING = {"__enter__", "__exit__", "__del__", "enter_context", "put_back"}
-_RETRY_SECONDS = 0.002
-_start_thread = _thread.start_new_thread  # before tracing guards it
+_TIDYING = {"__enter__", "__exit__", "enter_context", "put_back"}
+_waiting: list[Callable[[], object]] = []  # the handler's call, for a Ctrl-C that has not been acted on
 
 
-def safely_interruptible(work: Callable[[], T]) -> T:
-    """Return `work()`. Ctrl-C stops it anywhere, except while it enters or leaves a `with` block."""
+def safely_interruptible(work: Callable[[], T], is_safe_in: Callable[[str], bool]) -> T:
+    """Return `work()`. Ctrl-C stops it at its next `check`, or at once in a safe file or when pressed again."""
     usual = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(usual):
         return work()
-    waiting = False
-
-    def again() -> None:
-        sleep(_RETRY_SECONDS)
-        _thread.interrupt_main()
 
     def on_interrupt(number: int, frame: FrameType | None) -> None:
-        nonlocal waiting
-        if waiting := _is_tidying(frame):
-            _start_thread(again, ())
-        else:
-            usual(number, frame)
+        is_urgent = bool(_waiting) or (frame is not None and is_safe_in(frame.f_code.co_filename))
+        _waiting[:] = [lambda: usual(number, None)]
+        if is_urgent:
+            check()
 
     signal.signal(signal.SIGINT, on_interrupt)
     try:
         return work()
     finally:
-        try:
-            while waiting:
-                sleep(_RETRY_SECONDS)
-        finally:
-            signal.signal(signal.SIGINT, usual)
+        signal.signal(signal.SIGINT, usual)
+        if _waiting:
+            _waiting.pop()()
 
 
-def _is_tidying(frame: FrameType | None) -> bool:
+def check() -> None:
+    """Act on a Ctrl-C that waits, unless a `with` block is being entered or left."""
+    if not _waiting or threading.current_thread() is not threading.main_thread():
+        return
+    frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not safely_interruptible.__code__:
         if frame.f_code.co_name in _TIDYING:
-            return True
+            return
         frame = frame.f_back
-    return False
+    _waiting.pop()()

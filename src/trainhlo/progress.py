@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from trainhlo import interrupts
+
 T = TypeVar("T")
 
 DELAY = 2.0  # seconds before anything is shown
@@ -56,7 +58,8 @@ def shown(task: str) -> Iterator[None]:
 
 
 def note(stage: str, done: int = 0, total: int | None = None) -> None:
-    """Say what the present task is doing now."""
+    """Say what the present task is doing now. It may be interrupted here."""
+    interrupts.check()
     if (line := _line.get()) is not None:
         with line.get_lock():
             line.desc = f"{line.task}: {repr(stage)[1:-1]}"  # a step's name may hold any character

@@ -1,6 +1,7 @@
-"""Artifacts that release 0.1.0 wrote, one by each route. Every later release must open them: never write them again.
+"""Artifacts of format 1. Every later release must open them: never write them again.
 
-Each came from its export recipe, with `--model tiny --data fake --image-size 8 --batch-size 2`.
+Release 0.1.0 wrote one by each route, from its export recipe with
+`--model tiny --data fake --image-size 8 --batch-size 2`.
 """
 
 from pathlib import Path
@@ -29,3 +30,10 @@ def test_format_1_opens_verifies_and_trains(route):
         losses.append(float(loss))
     assert losses[-1] < losses[0] / 2
     assert np.asarray(state["model.1.num_batches_tracked"]) == 10
+
+
+def test_format_1_with_a_packed_reference_opens_and_verifies():
+    """Its step trains the second of two linear layers. It was written with the limit for packing at 0."""
+    exported = trainhlo.load(Path(__file__).parent / "fixtures" / "format1" / "packed")
+    assert len(trainhlo.verify(exported).comparisons) == 3 * len(exported.signature.results)
+    assert exported.frozen == {"model.0.weight", "model.0.bias"}

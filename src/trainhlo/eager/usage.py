@@ -20,9 +20,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from trainhlo import interrupts
 from trainhlo.aten.source import Line, is_ours, written_by
 from trainhlo.eager.heap_links import Link, Via
-from trainhlo.interrupts import safely_interruptible
 
 T = TypeVar("T")
 
@@ -114,7 +114,7 @@ class Usage:
                 self._begin()
                 with contextlib.suppress(_StartAgain):
                     # In a copy, since a context variable that the step has set cannot be unset.
-                    return contextvars.copy_context().run(safely_interruptible, work)
+                    return contextvars.copy_context().run(interrupts.safely_interruptible, work, _is_users)
 
     def set_aside(self, holder: Any, link: Link) -> bool:
         """Return whether a walk may leave out a link, which it may until the step is about to use it."""
@@ -159,6 +159,7 @@ class Usage:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Take note of each function that this thread runs inside the block, which is one call of the step."""
+        interrupts.check()
         self._calls += 1
         is_needed = self._calls <= _WATCHED_CALLS or self.watches_every_call or self.has_company or self._set_aside
         try:
@@ -184,6 +185,10 @@ class Usage:
         if not self._must_start_again and any(self.touches(*each) for each in self._set_aside.values()):
             self._must_start_again = True
             raise _StartAgain
+
+
+def _is_users(file: str) -> bool:
+    return written_by(file) == "user"
 
 
 def _subclasses(cls: type) -> Iterator[type]:

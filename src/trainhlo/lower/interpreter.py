@@ -14,6 +14,7 @@ import torch
 from jax import lax
 
 import trainhlo.lower.ops  # noqa: F401  (fills the table)
+from trainhlo import interrupts
 from trainhlo.artifact import tree
 from trainhlo.artifact.arrays import to_numpy
 from trainhlo.aten import graph as g
@@ -74,6 +75,7 @@ class Interpreter:
         args, kwargs = tree.map_leaves(values.__getitem__, (node.args, node.kwargs), of=g.Node)
         if depth:
             return self._lower(node, args, kwargs, depth)
+        interrupts.check()
         self.nodes[node.index] = node
         try:
             with jax.named_scope(f"{SCOPE}{node.index}"):

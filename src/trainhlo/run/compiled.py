@@ -104,7 +104,7 @@ class CompiledStep:
             if position not in fresh:
                 own[position] = values[position]
         returned.arrays.update(zip(self._names, own, strict=True))
-        new_state = dict(state)
+        new_state = dict(state) if len(state) > len(own) else {}
         new_state.update(zip(self._names, own, strict=True))
         if signature.checks and (failed := int(to_numpy(outputs[-1]))):
             raise StepError(

@@ -26,7 +26,7 @@ Runtime = str | Factory
 
 @runtime_checkable
 class Uploading(Protocol):
-    """An executable that can copy an argument to its device before the call, so that the host needs no copy of its own."""
+    """An executable that copies an argument to its device when asked, so that the host needs no copy of its own."""
 
     def upload_argument(self, position: int, array: np.ndarray) -> Any: ...
 

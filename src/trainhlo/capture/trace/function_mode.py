@@ -10,6 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from trainhlo import interrupts
 from trainhlo.artifact import tree
 from trainhlo.aten import torch_private
 from trainhlo.aten.functionalize.recorder import unroll_foreach
@@ -66,6 +67,7 @@ class FunctionMode(TorchFunctionMode):
         self._wrappers, self._rewrites = wrappers, rewrites
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        interrupts.check()
         if types and (handlers := [cls for cls in types if hasattr(cls, "stands_for")]):
             with self:  # a subclass goes first, as in eager, and its own calls come back here
                 for cls in handlers:

@@ -13,9 +13,9 @@ import torch
 
 from trainhlo.eager.tensors import is_inexact, widened
 
-_SUMS = 2**12
+_SUMS = 4099  # a prime, so that one column of a matrix does not end in one sum
 _WHOLE = 2**14  # elements, up to which a difference is its own sketch
-_CHUNK = 2**18
+_CHUNK = 64 * _SUMS
 
 
 @functools.cache
@@ -32,7 +32,7 @@ def sketch_of_gap(value: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     sums = widened(torch.zeros(_SUMS, dtype=value.dtype, device="cpu"))
     for index, (one, another) in enumerate(parts):
         gap = (widened(one) - widened(another)).cpu().nan_to_num_(0.0, 0.0, 0.0)
-        gap.mul_(_signs()[index * 4099 % _CHUNK :][: len(gap)])  # each chunk has its own signs
+        gap.mul_(_signs()[index * 1031 % _CHUNK :][: len(gap)])  # each chunk has its own signs
         rows, rest = divmod(len(gap), _SUMS)
         sums += gap[: rows * _SUMS].view(rows, _SUMS).sum(0)
         sums[:rest] += gap[rows * _SUMS :]
