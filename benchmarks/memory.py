@@ -1,6 +1,6 @@
 """The memory of an export beside that of eager training, and what loading and activation checkpointing need.
 
-Run: python benchmarks/memory.py [--width 2048]
+Run: python benchmarks/memory.py [STEP...] [--width 2048]
 
 Each figure is the peak of a new process's anonymous memory, above what it had after a tiny warm-up of the same kind.
 Pages of mapped files do not count, since the system can drop them. This needs Linux.
@@ -24,7 +24,7 @@ import trainhlo
 KINDS = {
     "AdamW": (torch.optim.AdamW, 1),
     "SGD": (torch.optim.SGD, 1),
-    "AdamW, all but the last layer frozen": (torch.optim.AdamW, 0),
+    "frozen": (torch.optim.AdamW, 0),
 }
 
 
@@ -88,10 +88,10 @@ def scratch_bytes(call: Callable[[nn.Module, torch.Tensor], torch.Tensor]) -> in
     return step.executable.compiled.memory_analysis().temp_size_in_bytes  # type: ignore[attr-defined]
 
 
-def main(width: int) -> None:
+def main(kinds: list[str], width: int) -> None:
     weights = 4 * 6 * width**2
     print("| Step | Eager, MB | Export / eager | Load and train / state | Artifact / weights |\n|---|---|---|---|---|")
-    for kind in KINDS:
+    for kind in kinds:
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, __file__, f"--width={width}", "--child"]
             tasks = ("eager", "export", "load")
@@ -105,6 +105,7 @@ def main(width: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("kinds", nargs="*", metavar="STEP", default=list(KINDS), help=", ".join(KINDS))
     parser.add_argument("--width", type=int, default=2048, help="of the model's six large layers")
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -114,4 +115,4 @@ if __name__ == "__main__":
             run(warm_up, kind, 8, Path(folder, "tiny"))
         print(peak_of(lambda: run(task, kind, args.width, Path(folder, "step"))))
     else:
-        main(args.width)
+        main(args.kinds, args.width)

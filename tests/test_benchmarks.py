@@ -27,6 +27,11 @@ def test_breakdown_finds_the_kernels_in_the_profile(tmp_path):
     assert products != "0%" and convolutions == "0%"
 
 
+def test_memory_gives_a_row_for_each_step():
+    output = subprocess.check_output([sys.executable, BENCHMARKS / "memory.py", "--width=64", "SGD"], text=True)
+    assert re.search(r"\| SGD( \| [\d.]+){4} \|\n\n.* \d+%", output)
+
+
 def test_check_cost_gives_three_times_and_a_share(tmp_path):
     ((_, *times, share),) = rows("check_cost.py", "mlp", folder=tmp_path)
     assert len([float(each) for each in times]) == 3 and share.endswith("%")

@@ -242,7 +242,7 @@ def rewritten(exported: Exported, change: Callable[[ExportedStep], ExportedStep]
     return ExportedJob(job.state_specs, job._state, programs, job._watch)
 
 
-def load(path: PathLike) -> Any:
+def load(path: PathLike) -> Any:  # not a union, which would make every caller narrow it
     """Open a saved step or job. Every file is checked, and no code from the folder is run.
 
     Large tensors are mapped, not read: do not overwrite the files in place while they are in use. `save` never does.

@@ -167,6 +167,60 @@ class SkipsLargeLosses(Job):
         return loss
 
 
+class Infers(Job):
+    @torch.inference_mode()
+    def evaluate(self, x, y):
+        return super().evaluate(x, y)
+
+    def rest(self):
+        self.model.eval()
+
+
+class Averaged(Job):
+    def __init__(self):
+        super().__init__()
+        self.average = torch.optim.swa_utils.AveragedModel(self.model)
+
+    @property
+    def objects(self):
+        return super().objects | {"average": self.average}
+
+    def update(self):
+        self.average.update_parameters(self.model)
+
+    def evaluate(self, x, y):
+        return F.mse_loss(self.average.eval()(x), y).detach()
+
+
+class Adversarial(Job):
+    def __init__(self):
+        super().__init__()
+        self.critic = nn.Linear(2, 1)
+        self.critics = torch.optim.RMSprop(self.critic.parameters(), lr=0.01)
+
+    @property
+    def objects(self):
+        return super().objects | {"critic": self.critic, "critics": self.critics}
+
+    def judge(self, x, y):
+        self.critic.requires_grad_(True).zero_grad()
+        (self.critic(self.model(x).detach()) - self.critic(y)).tanh().mean().backward()
+        self.critics.step()
+
+    def fool(self, x, y):
+        self.optimizer.zero_grad()
+        (-self.critic.requires_grad_(False)(self.model(x)).tanh().mean()).backward()
+        self.optimizer.step()
+
+
+class KeepsTheBest(Job):
+    def keep(self):
+        self.best = {name: each.clone() for name, each in self.model.state_dict().items()}
+
+    def go_back(self):
+        self.model.load_state_dict(self.best)
+
+
 CASES = {
     "epochs": (Job, EPOCHS),
     "updates": (Job, UPDATES),
@@ -187,6 +241,10 @@ CASES = {
     "meters": (Meters, "latest evaluate:6 evaluate:4 latest train:8 mean evaluate:4 mean"),
     "a cache for each shape": (CachesByShape, EPOCHS),
     "an enum that each step sets": (KnowsItsPhase, EPOCHS),
+    "inference mode, and a step that computes nothing": (Infers, f"rest {EPOCHS} rest train:8"),
+    "an averaged model": (Averaged, "train:8 update evaluate:6 train:8 update train:8 evaluate:6 update evaluate:6"),
+    "two optimizers in turn": (Adversarial, "judge:8 judge:8 fool:8 judge:8 fool:8 fool:8"),
+    "the best weights so far": (KeepsTheBest, "go_back train:8 keep train:8 go_back evaluate:6 train:8"),
     "a branch": (SkipsLargeLosses, f"{EPOCHS} {EPOCHS}"),
     "one step": (Job, "train:8 train:8"),
 }
@@ -203,6 +261,14 @@ def test_tracing_alone_finds_the_gradients_behind_zeros():
 
 def test_a_step_may_be_listed_before_the_one_that_it_needs():
     assert trainhlo.verify(export_for(Meters(), "mean latest evaluate:6"))
+
+
+def test_composites_and_metadata_are_in_each_program():
+    options = {"composites": {torch.optim.AdamW: "my.adamw", nn.Linear: "my.linear"}, "export_node_metadata": True}
+    job = assert_runs_like_eager(Job, UPDATES, **options)
+    texts = {name: step.programs[0].mlir_module() for name, step in job.items()}
+    assert "my.adamw" in texts["apply"] and "my.linear_backward" in texts["accumulate"]
+    assert "toy_jobs.py" in texts["evaluate"] and "my.adamw" not in texts["evaluate"]
 
 
 def test_the_state_is_found_from_all_steps():
@@ -279,6 +345,23 @@ class FailsLater(Job):
         return x.missing if self.optimizer.state else x
 
 
+class KeepsAView(Job):
+    def evaluate(self, x, y):
+        earlier, self.best = getattr(self, "best", x[:2].T), self.model[3].weight.detach()
+        return earlier.sum()
+
+
+class SplitsTheBackward(Job):
+    loss = None
+
+    def evaluate(self, x, y):
+        self.loss = F.mse_loss(self.model.train()(x), y)
+
+    def train(self, x, y):
+        self.loss.backward()
+        self.apply()
+
+
 class SwitchesByText(Job):
     phase = "plain"
 
@@ -297,6 +380,8 @@ class SwitchesByText(Job):
         (AlwaysFails, r"test_jobs.py:\d+: the step fails in eager PyTorch.*shapes cannot be multiplied"),
         (FailsLater, r"test_jobs.py:\d+: .*no attribute 'missing'"),
         (SwitchesByText, "phase"),
+        (KeepsAView, r"test_jobs.py:\d+: two calls of the step compute different things"),
+        (SplitsTheBackward, r"test_jobs.py:\d+: the step reads a tensor, which the previous call computed"),
     ],
 )
 def test_what_depends_on_the_order_outside_the_state_is_refused(make, message):
