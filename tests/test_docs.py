@@ -39,7 +39,7 @@ def test_the_jobs_page_trains(tmp_path, monkeypatch):
     names = {"__name__": "__main__"}
     torch.manual_seed(0)
     exec(compile(python_blocks(DOCS / "jobs.md")[0], "jobs.md", "exec"), names)
-    assert names["error"] < names["y"].abs().mean() / 3
+    assert float(names["error"]) < names["y"].abs().mean() / 3
 
 
 def test_the_architecture_page_shows_real_output(tmp_path, monkeypatch):
