@@ -36,7 +36,7 @@ def made_up_reviews() -> list[tuple[str, str]]:
         "negative": ["awful", "dull", "dreadful", "clumsy", "a mess", "second rate", "a waste of money"],
     }
     asides = ["", "to be honest, ", "we went on a rainy evening with two old friends from school, and ", "all in all, "]
-    draw, reviews = random.Random(0), {}
+    draw, reviews = random.Random(0), dict[str, str]()
     while len(reviews) < 400:
         first, last = draw.choices(list(words), k=2)
         doubt = f"i had heard that {draw.choice(things)} was {draw.choice(words[first])}. " * draw.randint(0, 1)
@@ -84,12 +84,12 @@ def make_batches(rows: list[tuple[list[int], int]], tokenizer: Any, args: argpar
     buckets: dict[int, list[tuple[list[int], int]]] = {}
     for ids, label in rows:
         buckets.setdefault(min(length for length in args.buckets if length >= len(ids)), []).append((ids, label))
-    batches = []
+    batches: list[Batch] = []
     for length, members in sorted(buckets.items()):
         members += [(members[0][0], NO_LABEL)] * (-len(members) % args.batch_size)
-        ids = [each + [tokenizer.pad_token_id] * (length - len(each)) for each, _ in members]
+        padded = [each + [tokenizer.pad_token_id] * (length - len(each)) for each, _ in members]
         mask = [[1] * len(each) + [0] * (length - len(each)) for each, _ in members]
-        columns = (torch.tensor(column).split(args.batch_size) for column in (ids, mask, [x for _, x in members]))
+        columns = (torch.tensor(column).split(args.batch_size) for column in (padded, mask, [x for _, x in members]))
         batches += zip(*columns, strict=True)
     return batches
 
@@ -104,7 +104,10 @@ def updates_of(epoch: int, rows: list[Any], tokenizer: Any, args: argparse.Names
 
 
 def make_model(labels: list[str], tokenizer: Any, args: argparse.Namespace) -> Any:
-    names = {"id2label": dict(enumerate(labels)), "label2id": {label: i for i, label in enumerate(labels)}}
+    names: dict[str, Any] = {
+        "id2label": dict(enumerate(labels)),
+        "label2id": {label: i for i, label in enumerate(labels)},
+    }
     model = AutoModelForSequenceClassification.from_pretrained(
         args.model, dtype=torch.float32, ignore_mismatched_sizes=True, pad_token_id=tokenizer.pad_token_id, **names
     )
