@@ -35,3 +35,9 @@ def test_memory_gives_a_row_for_each_step():
 def test_check_cost_gives_three_times_and_a_share(tmp_path):
     ((_, *times, share),) = rows("check_cost.py", "mlp", folder=tmp_path)
     assert len([float(each) for each in times]) == 3 and share.endswith("%")
+
+
+def test_llamas_step_has_about_as_many_ops_as_in_jax():
+    output = subprocess.check_output([sys.executable, BENCHMARKS / "op_counts.py"], text=True)
+    _, _, ratio, _, with_metadata = output.splitlines()[-1].strip("|").split("|")
+    assert float(ratio) < 1.1 and float(with_metadata.split()[0]) < 4

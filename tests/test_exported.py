@@ -7,6 +7,7 @@ import pytest
 import toy_steps
 
 import trainhlo
+from trainhlo.hlo import ir
 
 X = np.float32([0.5, -1, 2])
 
@@ -90,3 +91,13 @@ def test_the_version_is_the_oldest_that_has_the_ops_unless_one_is_named():
     for version in ("1.0", "99.0.0", "0.1.0", 1):
         with pytest.raises(trainhlo.ArgumentError, match="this jaxlib handles"):
             one_op(precise, stablehlo_version=version)
+
+
+def test_main_names_its_arguments_and_results():
+    odd = 'a "b"\\ é}, {x = 1'
+    exported = toy_steps.from_jax(lambda state, x: (state, x + state[odd]), {odd: np.ones(2)}, np.ones(2)).narrowed()
+    with ir.opened(exported.module) as module:
+        attributes = ir.main_function(module).attributes
+        names = [[each[ir.NAME].value for each in attributes[key]] for key in ("arg_attrs", "res_attrs")]
+    assert names == [[odd, "args.0"], [odd, "outputs"]]
+    assert trainhlo.verify(exported, "reference")

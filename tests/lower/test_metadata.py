@@ -7,7 +7,7 @@ from harness import supervised
 from torch import nn
 
 import trainhlo
-from trainhlo.hlo import ir
+from trainhlo.hlo import ir, location
 
 ODD_NAME = 'a "b"/c\\é}'
 
@@ -22,9 +22,18 @@ class Net(nn.Module):
         return self.layers["drop"](torch.tanh(x))
 
 
+class Block(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x.tanh())
+
+
 def locations(exported):
     with ir.opened(exported.module) as module:
-        found = [ir.location_name(op.location) for op in ir.walk(module) if op.name not in ir.STRUCTURE]
+        found = [location.full_name(op.location) for op in ir.walk(module) if op.name not in ir.STRUCTURE]
     decoded = [json.JSONDecoder().raw_decode(name) for name in found]
     return [(name[end:], fields) for name, (fields, end) in zip(found, decoded, strict=True)]
 
@@ -50,6 +59,32 @@ def test_every_op_says_where_it_comes_from(tmp_path, composites):
     )
     assert "aten__addmm" in exported.mlir_module()
     trainhlo.verify(exported)
+
+
+def test_what_repeats_is_stored_once_and_printed_in_full():
+    def deep(depth):
+        return nn.Sequential(nn.Linear(3, 3), Block(deep(depth - 1))) if depth else nn.Linear(3, 2)
+
+    plain, located = (supervised(deep(12)).export(export_node_metadata=x, reference=False) for x in (False, True))
+    assert len(located.module) < 4 * len(plain.module)
+    with ir.opened(located.mlir_module()) as module:
+        printed = [ir.location_name(op.location) for op in ir.walk(module) if op.name not in ir.STRUCTURE]
+    assert printed == [json.dumps(fields) + aten for aten, fields in locations(located)]
+    assert max(len(fields["nn_module_stack"]) for _, fields in locations(located)) == 25
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        '{"stack_trace": "", "nn_module_stack": {}}',
+        '{"stack_trace": "  File \\"a\\", line 1\\n  x\\n  File \\"\\u00e9", "nn_module_stack": {"": "A"}, "x": 1}op',
+        '{"stack_trace": null}op',
+        "{not JSON",
+    ],
+)
+def test_any_name_comes_back_as_it_was(name):
+    with ir.opened("module {}"):
+        assert location.full_name(location.shared(name)) == name
 
 
 def test_no_paths_without_the_option(tmp_path):

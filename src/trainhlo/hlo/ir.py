@@ -16,7 +16,7 @@ Module = Any
 Op = Any
 Value = Any
 
-ALIAS = "tf.aliasing_output"
+ALIAS, NAME = "tf.aliasing_output", "trainhlo.name"  # attributes of the arguments of `@main`
 STRUCTURE = ("builtin.module", "func.func", "func.return", "stablehlo.return")
 ELEMENTWISE = frozenset(
     f"stablehlo.{name}"
@@ -32,6 +32,7 @@ MOVES_VALUES = frozenset(
     f"stablehlo.{name}"
     for name in ("reshape", "transpose", "broadcast_in_dim", "slice", "reverse", "concatenate", "pad")
 )
+PRODUCTS = ("stablehlo.dot_general", "stablehlo.dot", "stablehlo.convolution")
 _BYTECODE = b"ML\xefR"
 # NumPy's name for each of MLIR's element types.
 _DTYPES = {
@@ -197,6 +198,15 @@ def is_float(value: Value) -> bool:
     return "float" in shape_and_dtype(value.type)[1]
 
 
+def is_zero(value: Value) -> bool:
+    while producer(value) == "stablehlo.broadcast_in_dim":
+        value = value.owner.operands[0]
+    if producer(value) != "stablehlo.constant":
+        return False
+    constant = value.owner.attributes["value"]
+    return getattr(constant, "is_splat", False) and getattr(constant.get_splat_value(), "value", None) == 0
+
+
 def constant_values(ops: Iterable[Op]) -> set[Value]:
     """Return the results, among ops in the order of `walk`, that follow from constants alone."""
     found: set[Value] = set()
@@ -236,6 +246,16 @@ def clone_ops(ops: Iterable[Op], copies: dict[Value, Value]) -> list[Op]:
     return cloned
 
 
+def inlined(block: Any, arguments: Sequence[Value], location: Any = None) -> list[Value]:
+    """Copy a block's ops to the current insertion point, perhaps with another location, and return what it returns."""
+    copies = dict(zip(block.arguments, arguments, strict=True))
+    *ops, returned = (op.operation for op in block.operations)
+    for copy in clone_ops(ops, copies):
+        for nested in walk(copy) if location is not None else ():
+            nested.location = location
+    return [copies.get(result, result) for result in returned.operands]
+
+
 def replace(op: Op, values: Sequence[Value]) -> None:
     """Make the users of an op's results read `values`, and erase the op."""
     for result, value in zip(op.results, values, strict=True):
@@ -243,11 +263,16 @@ def replace(op: Op, values: Sequence[Value]) -> None:
     op.erase()
 
 
-def location_name(location: Any) -> str:
-    """Return the name of a `NameLoc`, also behind the call sites that inlining adds, or else ""."""
+def innermost(location: Any) -> Any:
+    """Return the location behind the call sites that inlining adds."""
     while hasattr(location, "callee"):
         location = location.callee
-    return getattr(location, "name_str", "")
+    return location
+
+
+def location_name(location: Any) -> str:
+    """Return the name of a `NameLoc`, also behind call sites, or else ""."""
+    return getattr(innermost(location), "name_str", "")
 
 
 def donated_arguments(main: Op) -> list[int]:

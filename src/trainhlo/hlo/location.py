@@ -1,11 +1,20 @@
-"""Reads where an op came from in the PyTorch program. `lower/metadata.py` wrote that into its location."""
+"""Writes and reads where an op came from in the PyTorch program, which is kept in its location.
+
+In full that is one name, a JSON object and the ATen op, as `lower/metadata.py` and torch_xla write it. Most of it is
+two stacks, which differ from op to op only at their ends. So a saved location has each stack as a chain of names,
+innermost first, and MLIR stores each link once.
+"""
 
 import functools
 import json
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from trainhlo.hlo import ir
+from trainhlo.hlo.jax_private import mlir
+
+_FRAMES, _LAYERS = "stack_trace", "nn_module_stack"
 
 
 @dataclass(frozen=True)
@@ -21,22 +30,73 @@ class Origin:
 
     @staticmethod
     def of(op: ir.Op) -> "Origin":
-        return _parse(ir.location_name(op.location))
+        return _parse(full_name(op.location))
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
 
-@functools.lru_cache(maxsize=4096)
-def _parse(name: str) -> Origin:
+def _fields(name: str) -> tuple[dict[str, Any], str]:
+    """Split a name into its JSON object, which is empty if there is none, and the rest."""
     try:
         metadata, end = json.JSONDecoder().raw_decode(name)
-    except ValueError:
+    except (ValueError, RecursionError):
+        return {}, name
+    return (metadata, name[end:]) if isinstance(metadata, dict) else ({}, name)
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(name: str) -> Origin:
+    metadata, aten = _fields(name)
+    if not metadata:
         return Origin()
-    if not isinstance(metadata, dict):
-        return Origin()
-    modules = metadata.get("nn_module_stack")
+    modules = metadata.get(_LAYERS)
     layer, layer_type = list(modules.items())[-1] if modules and isinstance(modules, dict) else ("", "")
-    frames = re.findall(r'File "(.*)", line (\d+).*(?:\n +(?!File ")(\S.*))?', str(metadata.get("stack_trace") or ""))
+    frames = re.findall(r'File "(.*)", line (\d+).*(?:\n +(?!File ")(\S.*))?', str(metadata.get(_FRAMES) or ""))
     file, line, code = frames[-1] if frames else ("", "", "")
-    return Origin(layer, str(layer_type), file and f"{file}:{line}", code, str(metadata.get("phase") or ""), name[end:])
+    return Origin(layer, str(layer_type), file and f"{file}:{line}", code, str(metadata.get("phase") or ""), aten)
+
+
+def shared(name: str) -> Any:
+    """Return the location for a full name, with its stacks as chains."""
+    metadata, aten = _fields(name)
+    frames, layers = metadata.get(_FRAMES), metadata.get(_LAYERS)
+    if not (isinstance(frames, str) and isinstance(layers, dict)):
+        return mlir.Location.name(name)
+    stacks = {_FRAMES: re.split(r'(?m)^(?= *File ")', frames), _LAYERS: layers.items()}
+    chains = []
+    for key, items in stacks.items():
+        chain: Any = mlir.Location.unknown()
+        for item in filter(None, items):
+            chain = mlir.Location.name(json.dumps(item), chain)
+        chains.append(mlir.Location.name(key, chain))
+    return mlir.Location.name(json.dumps(metadata | {_FRAMES: "", _LAYERS: {}}) + aten, mlir.Location.fused(chains))
+
+
+def full_name(location: Any) -> str:
+    """Return a location as one name, whether or not it is `shared`."""
+    location = ir.innermost(location)
+    name = ir.location_name(location)
+    chains = getattr(location.child_loc, "locations", ()) if name.startswith("{") else ()
+    if list(map(ir.location_name, chains)) != [_FRAMES, _LAYERS]:
+        return name
+    metadata, aten = _fields(name)
+    try:
+        frames, layers = (json.loads(f"[{', '.join(reversed(_links(chain)))}]") for chain in chains)
+        return json.dumps(metadata | {_FRAMES: "".join(frames), _LAYERS: dict(layers)}) + aten
+    except (ValueError, TypeError):  # another tool has written something else there
+        return name
+
+
+def _links(chain: Any) -> list[str]:
+    names = []
+    while name := ir.location_name(chain := chain.child_loc):
+        names.append(name)
+    return names
+
+
+def full_names(ops: list[ir.Op]) -> list[str]:
+    """Return the `full_name` of each op's location."""
+    locations = {op.location.attr: op.location for op in ops}
+    names = {key: full_name(location) for key, location in locations.items()}
+    return [names[op.location.attr] for op in ops]

@@ -1,10 +1,11 @@
 """Turns what a tracer emits into the artifact's module: plain StableHLO that any consumer can read."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from trainhlo.errors import ArgumentError, ArtifactError
-from trainhlo.hlo import ir
+from trainhlo.hlo import ir, location
 from trainhlo.hlo.jax_private import chlo, mlir, stablehlo
 
 _FRAMEWORK_PREFIXES = ("jax.", "mhlo.", "sdy.", "tf.", "xla_", "arg_attrs", "res_attrs")
@@ -16,19 +17,21 @@ def make_portable(module: ir.Module) -> None:
     _strip(module)
 
 
-def serialize_step(module: ir.Module, state_count: int, version: str | None) -> bytes:
+def serialize_step(
+    module: ir.Module, state_count: int, arguments: Sequence[str], results: Sequence[str], version: str | None
+) -> bytes:
     """Return portable bytecode for a StableHLO version, or for the oldest one that has the module's ops.
 
-    The first `state_count` arguments of `@main` are marked as reusable for the results at the same positions, except
-    those that it only passes on.
+    The arguments and results of `@main` get these names. The first `state_count` arguments are marked as reusable for
+    the results at the same positions, except those that it only passes on.
     """
     main, i32 = ir.main_function(module), mlir.IntegerType.get_signless(32)
-    kept = ir.passed_on(main)
-    aliases: list[dict[str, Any]] = [
-        {} if i in kept else {ir.ALIAS: mlir.IntegerAttr.get(i32, i)} for i in range(state_count)
-    ]
-    attributes = aliases + [{}] * (len(ir.function_type(main).inputs) - state_count)
-    main.attributes["arg_attrs"] = mlir.ArrayAttr.get([mlir.DictAttr.get(entries) for entries in attributes])
+    donated = set(range(state_count)) - ir.passed_on(main)
+    for key, names in (("arg_attrs", arguments), ("res_attrs", results)):
+        entries: list[dict[str, Any]] = [{ir.NAME: mlir.StringAttr.get(x.encode(errors="replace"))} for x in names]
+        for i in donated if key == "arg_attrs" else ():
+            entries[i][ir.ALIAS] = mlir.IntegerAttr.get(i32, i)
+        main.attributes[key] = mlir.ArrayAttr.get(list(map(mlir.DictAttr.get, entries)))
     newest = ir.serialize(module)
     return oldest_form(newest) if version is None else _downgrade(newest, version)
 
@@ -92,11 +95,12 @@ def _takes_largest(top_k: ir.Op) -> bool:
 def _strip(module: ir.Module) -> None:
     """Drop the tracer's own attributes, and all of a location but its name: the rest holds the user's paths."""
     ops = ir.walk(module)
-    names = [ir.location_name(op.location) for op in ops]
+    names = location.full_names(ops)
+    locations = {name: location.shared(name) for name in set(names) if name}
     ir.run_passes(module, "strip-debuginfo")
-    for op, location in zip(ops, names, strict=True):
-        if location:
-            op.location = mlir.Location.name(location)
+    for op, full_name in zip(ops, names, strict=True):
+        if full_name:
+            op.location = locations[full_name]
         for name in ir.attribute_names(op):
             # A kernel's custom call needs its configuration.
             if name.startswith(_FRAMEWORK_PREFIXES) and name != "mhlo.backend_config":

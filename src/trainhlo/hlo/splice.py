@@ -12,8 +12,12 @@ from trainhlo.hlo.jax_private import func, merge_module, mlir
 
 
 def specs_of(values: Sequence[ir.Value]) -> list[jax.ShapeDtypeStruct]:
-    described = (ir.shape_and_dtype(value.type) for value in values)
-    return [jax.ShapeDtypeStruct(shape, np.dtype(dtype)) for shape, dtype in described]
+    return [_spec(value.type) for value in values]
+
+
+def _spec(tensor_type: Any) -> jax.ShapeDtypeStruct:
+    shape, dtype = ir.shape_and_dtype(tensor_type)
+    return jax.ShapeDtypeStruct(shape, np.dtype(dtype))
 
 
 class Splicer:
@@ -29,12 +33,17 @@ class Splicer:
     ) -> None:
         """Replace `op` by `fn(*operands)`; by default its own operands. Equal keys must mean the same function."""
         operands = list(op.operands if operands is None else operands)
-        result_types = [result.type for result in op.results]
+        with mlir.InsertionPoint(op), op.location:
+            ir.replace(op, self.call(fn, key, operands, [result.type for result in op.results]))
+
+    def call(
+        self, fn: Callable[..., Any], key: Hashable, operands: Sequence[ir.Value], result_types: Sequence[Any]
+    ) -> list[ir.Value]:
+        """Call `fn(*operands)` at the current insertion point."""
         key = (key, *(value.type for value in operands), *result_types)
         if key not in self._traced:
-            self._traced[key] = self._trace(fn, specs_of(operands), specs_of(op.results))
-        with mlir.InsertionPoint(op), op.location:
-            ir.replace(op, func.CallOp(result_types, mlir.FlatSymbolRefAttr.get(self._traced[key]), operands).results)
+            self._traced[key] = self._trace(fn, specs_of(operands), list(map(_spec, result_types)))
+        return list(func.CallOp(result_types, mlir.FlatSymbolRefAttr.get(self._traced[key]), operands).results)
 
     def _trace(self, fn: Callable[..., Any], operands: list[Any], results: list[Any]) -> str:
         name, traced = f"spliced_{len(self._traced)}", as_module(fn, operands, results)

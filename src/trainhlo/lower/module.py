@@ -19,6 +19,7 @@ from trainhlo.aten.source import own_line, refuse, user_level
 from trainhlo.hlo import ir
 from trainhlo.hlo.inline import inline_calls
 from trainhlo.hlo.jax_private import constants_embedded, mlir, module_of
+from trainhlo.hlo.tidy import tidy
 from trainhlo.lower import metadata
 from trainhlo.lower.conditionals import cases_as_ifs
 from trainhlo.lower.divisions import keep_divisions
@@ -53,7 +54,7 @@ def _module(interpreter: Interpreter, program: Program, traced: list[Any], with_
         with module.context:
             inline_calls(module)
             _locate(module, names)
-            keep_divisions(widen_subnormals(cases_as_ifs(module)))
+            tidy(keep_divisions(widen_subnormals(cases_as_ifs(module))))
     with modules[0].context, mlir.Location.unknown():
         _link_composites(modules[0], interpreter.regions, [ir.bytecode(body) for body in modules[1:]])
         return ir.bytecode(modules[0])

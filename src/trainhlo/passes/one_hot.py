@@ -34,8 +34,8 @@ def _match(reduce: ir.Op) -> tuple[int, ir.Value, ir.Value] | None:
     if ir.producer(masked) != "stablehlo.select" or len(axes) != 1 or np.prod(masked.type.shape) < _LARGE:
         return None
     mask, values, otherwise = masked.owner.operands
-    is_sum = ir.is_just(reduce.regions[0], "stablehlo.add") and _is_zero(reduce.operands[1])
-    if not (is_sum and _is_zero(otherwise) and ir.producer(mask) == "stablehlo.compare"):
+    is_sum = ir.is_just(reduce.regions[0], "stablehlo.add") and ir.is_zero(reduce.operands[1])
+    if not (is_sum and ir.is_zero(otherwise) and ir.producer(mask) == "stablehlo.compare"):
         return None
     positions, labels = mask.owner.operands
     matches = (
@@ -47,15 +47,6 @@ def _match(reduce: ir.Op) -> tuple[int, ir.Value, ir.Value] | None:
         and reduce.result.type.element_type == values.type.element_type
     )
     return (axes[0], values, labels) if matches else None
-
-
-def _is_zero(value: ir.Value) -> bool:
-    while ir.producer(value) == "stablehlo.broadcast_in_dim":
-        value = value.owner.operands[0]
-    if ir.producer(value) != "stablehlo.constant":
-        return False
-    constant = value.owner.attributes["value"]
-    return getattr(constant, "is_splat", False) and getattr(constant.get_splat_value(), "value", None) == 0
 
 
 def _is_constant_along(value: ir.Value, axis: int) -> bool:

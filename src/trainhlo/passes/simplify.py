@@ -12,10 +12,10 @@ def inline_composites(module: ir.Module) -> ir.Module:
 
 
 def drop_aliasing(module: ir.Module) -> ir.Module:
-    """Remove the attributes that let `@main` reuse an argument's memory for a result."""
+    """Remove the attributes that let `@main` reuse an argument's memory for a result, and the names with them."""
     main = ir.main_function(module)
-    if "arg_attrs" in main.attributes:
-        del main.attributes["arg_attrs"]
+    for key in {"arg_attrs", "res_attrs"}.intersection(ir.attribute_names(main)):
+        del main.attributes[key]
     return module
 
 
