@@ -32,6 +32,9 @@ _NEEDS_DENSE = {
     aten.view.dtype,
     aten.view_as_complex.default,
 }
+# `torch.distributed`'s name for each of StableHLO's combiners.
+REDUCTIONS = {"add": "SUM", "multiply": "PRODUCT", "minimum": "MIN", "maximum": "MAX"}
+REDUCTIONS |= {"and": "BAND", "or": "BOR", "xor": "BXOR"}
 
 
 def settled(node: g.Node) -> bool | None:
@@ -99,12 +102,27 @@ def _builtin(node: g.Node, args: tuple[Any, ...], device: torch.device) -> Any:
             return to_torch(threefry.next_rng(to_numpy(args[0])))
         case g.UNIFORM:
             return torch.from_numpy(threefry.uniform(np, to_numpy(args[0]), node.meta.shape)).to(device)
+        case g.ALL_REDUCE | g.ALL_GATHER | g.REDUCE_SCATTER | g.BROADCAST:
+            return _communicated(node.target, args[0].clone(memory_format=torch.contiguous_format), *args[1:])
         case g.DYNAMIC_SLICE:
             return args[0].narrow(args[1], int(args[2]), node.meta.shape[args[1]])
         case g.DYNAMIC_UPDATE_SLICE:
             x, axis, start, update = args
             return x.slice_scatter(update, axis, int(start), int(start) + update.shape[axis])
     raise KeyError(f"the value of {node} is unknown")
+
+
+def _communicated(kind: str, own: torch.Tensor, option: Any, count: int) -> torch.Tensor:
+    """Do a collective with the other processes, which evaluate the same graph."""
+    dist = torch.distributed
+    if kind == g.ALL_GATHER:
+        dist.all_gather(parts := [torch.empty_like(own) for _ in range(count)], own)
+        return torch.cat(parts, option)
+    if kind == g.BROADCAST:
+        dist.broadcast(own, option)
+        return own
+    dist.all_reduce(own, getattr(dist.ReduceOp, REDUCTIONS[option]))
+    return own.chunk(count)[dist.get_rank()] if kind == g.REDUCE_SCATTER else own
 
 
 def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> Any:

@@ -28,9 +28,15 @@ CARRIED = "carried"  # (node,): a value that the previous call left behind
 MARK = "mark"  # (node, label): the identity, at the edge of a composite region
 BARRIER = "barrier"  # (nodes,): the same values, which a compiler may not use before it has them all
 COMPOSITE = "composite"  # (Region, operands)
+ALL_REDUCE = "all_reduce"  # (x, StableHLO's name for the combiner, the number of replicas)
+ALL_GATHER = "all_gather"  # (x, the axis, the number of replicas)
+REDUCE_SCATTER = "reduce_scatter"  # (x, the combiner, the number of replicas): along the first axis
+BROADCAST = "broadcast"  # (x, the source, the number of replicas)
 DYNAMIC_SLICE = "dynamic_slice"  # (x, axis, start)
 DYNAMIC_UPDATE_SLICE = "dynamic_update_slice"  # (x, axis, start, update)
+COLLECTIVES = (ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST)
 
+_NEVER_CONSTANT = {INPUT, CARRIED, *COLLECTIVES}
 _REARRANGEMENTS = {aten.view.default, aten.t.default, aten.transpose.int, aten.permute.default, aten.expand.default}
 
 
@@ -177,7 +183,7 @@ class Graph:
         node = self._nodes.get(key)
         if node is None:
             operands = tuple(tree.leaves((args, kwargs), of=Node))
-            is_constant = target not in (INPUT, CARRIED) and all(operand.is_constant for operand in operands)
+            is_constant = target not in _NEVER_CONSTANT and all(operand.is_constant for operand in operands)
             node = Node(target, args, kwargs, meta, self.origin, len(self._nodes), operands, is_constant)
             self._nodes[key] = node
             self.used.update(operands)

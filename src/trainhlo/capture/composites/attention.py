@@ -20,7 +20,7 @@ class FlashAttention:
         """Return whether a call of `scaled_dot_product_attention` becomes a composite."""
         given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p"), args, strict=False)) | kwargs
         query, mask, dropout = given["query"], given.get("attn_mask"), given.get("dropout_p", 0)
-        is_cast = torch.is_autocast_enabled(query.device.type) and query.dtype == torch.float32
+        is_cast = query.dtype == torch.float32 and not query.is_meta and torch.is_autocast_enabled(query.device.type)
         dtype = torch.get_autocast_dtype(query.device.type) if is_cast else query.dtype
         has_no_dropout = type(dropout) in (int, float) and dropout == 0
         suits = dtype in _HALF and query.ndim == 4 and has_no_dropout and (mask is None or mask.dtype == torch.bool)

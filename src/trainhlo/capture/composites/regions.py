@@ -10,13 +10,16 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.nn import Module
+from torch.nn import Module, functional
 from torch.optim import Optimizer
 
 from trainhlo.aten import graph as g
-from trainhlo.aten import torch_private
+from trainhlo.aten import threefry, torch_private
+from trainhlo.aten.per_thread import Replacement
 from trainhlo.aten.source import refuse
+from trainhlo.capture.composites import clip_grad, flash_attention
 from trainhlo.capture.composites.attention import FlashAttention
+from trainhlo.capture.composites.random_bits import outline_draws
 from trainhlo.capture.composites.region_call import Place, RegionCall, escape
 from trainhlo.capture.composites.spec import Composite, run_region
 from trainhlo.capture.composites.updates import Update
@@ -43,6 +46,8 @@ class Regions:
         self._modules = [found.value for found in heap.found if isinstance(found.value, Module)]
         self._updates: list[Update] = []
         self._before: dict[torch.Tensor, list[g.Node]] = {}
+        self._flash_calls: list[flash_attention.FlashCalls] = []
+        self.replacements: list[Replacement] = []
         for key in self._specs:
             for each in _alternatives(key):
                 if not callable(each) and not isinstance(each, Optimizer):
@@ -50,7 +55,25 @@ class Regions:
                         f"composites= has the key {each!r}: use a module, an optimizer, a class or a torch function"
                     )
                 if not isinstance(each, (type, Module, Optimizer)):
-                    self.wrappers[each] = functools.partial(self._run_function, key, each)
+                    self._watch_function(key, each)
+
+    def _watch_function(self, key: Any, function: Any) -> None:
+        self.wrappers[function] = functools.partial(self._run_function, key, function)
+        self.replacements += clip_grad.replacements(function, self.wrappers[function])
+        if self._specs[key].name == flash_attention.NAME and function is functional.scaled_dot_product_attention:
+            self._flash_calls.append(flash_attention.FlashCalls(self.tracer, self._specs[key]))
+            self.wrappers = self._flash_calls[-1].wrappers | self.wrappers
+            self.wrappers[function] = functools.partial(self._run_flash_attention, key)
+
+    def _run_flash_attention(self, key: Any, run: Any, args: Any, kwargs: Any) -> Any:
+        self._matched.add(key)
+        return self._flash_calls[-1](run, args, kwargs)
+
+    def with_random_bits(self, nodes: list[g.Node]) -> Callable[[g.Node], g.Node]:
+        """Return what becomes of these nodes and their ancestors, if the random generator is a composite."""
+        spec = self._specs.get(threefry.uniform)
+        mapped = outline_draws(self.tracer.graph, nodes, spec.name) if spec else {}
+        return lambda node: mapped.get(node, node)
 
     def _key_for(self, subject: Any) -> Any:
         """Return the key that names a module or optimizer: an instance before a class, and a subclass first."""
@@ -65,6 +88,8 @@ class Regions:
         """Intercept the calls of matching modules, and of functions marked with `@composite`."""
         with contextlib.ExitStack() as stack:
             stack.callback(run_region.reset, run_region.set(self._run))
+            for calls in self._flash_calls:
+                stack.callback(calls.forget)
             for module in self._modules:
                 if (key := self._key_for(module)) is not None:
                     forward = functools.partial(self._run_module, key, module, module.forward)
@@ -119,7 +144,10 @@ class Regions:
         return updates
 
     def check_all_matched(self) -> None:
+        self._matched.update([threefry.uniform] * (self.tracer.rng in self.tracer.graph.used))
         for key, spec in self._specs.items():
+            if spec.required and key is threefry.uniform and key not in self._matched:
+                raise ExportError(f"the composite {spec.name} matches nothing: the step draws no random numbers")
             if spec.required and key not in self._matched:
                 what = " or ".join(getattr(each, "__name__", type(each).__name__) for each in _alternatives(key))
                 raise ExportError(

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
+from trainhlo.aten import threefry
 from trainhlo.errors import ExportError
 
 Attributes = Mapping[str, Any] | Callable[..., Mapping[str, Any]]
@@ -114,14 +115,15 @@ def standard_composites(*names: str) -> dict[Any, Composite]:
     """Make a value for `export(..., composites=)` that keeps common layers whole.
 
     Args:
-        *names: Some of "gelu", "layer_norm", "rms_norm", "softmax", "attention", "cross_entropy" and "update". Each
-            must occur in the step. With no names, all those that occur are used.
+        *names: Some of "gelu", "layer_norm", "rms_norm", "softmax", "attention", "cross_entropy" and "update", or of
+            "flash_attention", "dropout", "random_bits", "embedding" and "clip_grad_norm". Each must occur in the step.
+            With no names, all those of the first list that occur are used.
 
     Returns:
         A dict, which can be merged with composites of your own.
 
     Raises:
-        ExportError: A name is unknown.
+        ExportError: A name is unknown, or both kinds of attention are named.
     """
     import torch
     from torch.nn import functional
@@ -152,6 +154,21 @@ def standard_composites(*names: str) -> dict[Any, Composite]:
         options = {key: call.arguments[key] for key in ("ignore_index", "reduction", "label_smoothing")}
         return options | {"weight": call.arguments["weight"] is not None}
 
+    def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+        return {"p": float(p)}
+
+    def embedding(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(functional.embedding).bind(*args, **kwargs).arguments
+        padding, limit = given.get("padding_idx"), given.get("max_norm")
+        options = {
+            "padding_idx": -1 if padding is None else padding % len(given["weight"]),
+            "scale_grad_by_freq": given.get("scale_grad_by_freq", False),
+        }
+        return options | ({} if limit is None else {"max_norm": float(limit), "norm_type": given.get("norm_type", 2.0)})
+
+    def clip(parameters: Any, max_norm: float, norm_type: float = 2.0, *_: Any, **__: Any) -> Any:
+        return {"max_norm": float(max_norm), "norm_type": float(norm_type)}
+
     def update(optimizer: Any) -> Any:
         return {"optimizer": type(optimizer).__name__}
 
@@ -164,10 +181,19 @@ def standard_composites(*names: str) -> dict[Any, Composite]:
         "cross_entropy": (functional.cross_entropy, cross_entropy),
         "update": (torch.optim.Optimizer, update),
     }
-    if unknown := set(names) - ready.keys():
-        raise ExportError(f"there is no standard composite {min(unknown)!r}; there are {', '.join(ready)}")
+    by_name: dict[str, tuple[Any, Attributes]] = {
+        "flash_attention": (functional.scaled_dot_product_attention, {}),
+        "dropout": (functional.dropout, dropout),
+        "random_bits": (threefry.uniform, {}),
+        "embedding": (functional.embedding, embedding),
+        "clip_grad_norm": (torch.nn.utils.clip_grad_norm_, clip),
+    }
+    if unknown := set(names) - ready.keys() - by_name.keys():
+        raise ExportError(f"there is no standard composite {min(unknown)!r}; there are {', '.join(ready | by_name)}")
+    if {"attention", "flash_attention"} <= set(names):
+        raise ExportError("'attention' and 'flash_attention' mark the same calls: name one of them")
     return {
         key: Composite(f"trainhlo.{name}", attributes, required=bool(names))
-        for name, (key, attributes) in ready.items()
+        for name, (key, attributes) in (ready | by_name if names else ready).items()
         if name in names or not names
     }

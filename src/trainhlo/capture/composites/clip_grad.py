@@ -1,0 +1,31 @@
+"""Makes a region of a function that clips gradients. Its operands are the gradients, and not the weights."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import utils
+
+from trainhlo.aten.per_thread import Replacement
+
+_NAMES = ("clip_grad_norm_", "clip_grad_value_")
+
+
+def replacements(function: Any, run_region: Callable[..., Any]) -> list[Replacement]:
+    """Return what has `run_region(run, args, kwargs)` called for such a function, which no function mode sees."""
+
+    def on_gradients(gradients: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        holders = [types.SimpleNamespace(grad=each, device=each.device, dtype=each.dtype) for each in gradients]
+        return function(holders, *args, **kwargs)
+
+    def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        weights = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        gradients = [each.grad for each in weights if each.grad is not None]
+        with torch.no_grad():
+            return run_region(on_gradients, (gradients, *args), kwargs) if gradients else function([], *args, **kwargs)
+
+    homes = ((module, name) for module in (utils, utils.clip_grad) for name in _NAMES)
+    return [(module, name, clip) for module, name in homes if getattr(module, name) is function]
