@@ -23,33 +23,42 @@ def _key(name: str) -> str:
     return re.sub(r"[-_]", "", name).removesuffix("op")
 
 
+class OpList:
+    """A user's file of the ops and composites that a runtime has. Call it with a name."""
+
+    def __init__(self, path: Path, programs: Sequence[ExportedStep]) -> None:
+        known = {_key(cls.OPERATION_NAME) for cls in vars(stablehlo).values() if hasattr(cls, "OPERATION_NAME")}
+        known |= set(map(_key, (*ir.STRUCTURE, "func.call", "func", "call")))
+        for program in programs:
+            with ir.opened(program.module) as module:
+                known |= set(map(_key, composite_names(module)))
+        names = read_op_list(path, lambda name: _key(name) in known)
+        self.path, self._listed = path, set(map(_key, names))
+        self.unknown = [name for name in dict.fromkeys(names) if _key(name) not in known]
+        if not self._listed & known:
+            raise ArgumentError(f"{path} names no StableHLO op: list them as in 'add, dot_general, stablehlo.reduce'")
+
+    def __call__(self, name: str) -> bool:
+        return _key(name) in self._listed
+
+
 def find_missing(programs: Sequence[ExportedStep], path: Path) -> dict[str, Any]:
     """Find the ops that the programs need and the list lacks. A listed composite needs no decomposition."""
-    known = {_key(cls.OPERATION_NAME) for cls in vars(stablehlo).values() if hasattr(cls, "OPERATION_NAME")}
-    known |= set(map(_key, (*ir.STRUCTURE, "func.call", "func", "call")))
-    counts: Counter[str] = Counter()
-    composites: Counter[str] = Counter()
+    has, counts, composites = OpList(path, programs), Counter[str](), Counter[str]()
     layers: dict[str, dict[str, None]] = defaultdict(dict)
     for program in programs:
         with ir.opened(program.module) as module:
-            known |= set(map(_key, composite_names(module)))
-    names = read_op_list(path, lambda name: _key(name) in known)
-    listed = set(map(_key, names))
-    if not listed & known:
-        raise ArgumentError(f"{path} names no StableHLO op: list them as in 'add, dot_general, stablehlo.reduce'")
-    for program in programs:
-        with ir.opened(program.module) as module:
-            for op, origin in executed_ops(module, has_kernel=lambda name: _key(name) in listed):
+            for op, origin in executed_ops(module, has_kernel=has):
                 if op.name == "stablehlo.composite":
                     composites[op.attributes["name"].value] += 1
-                if _key(op.name) not in listed:
+                if not has(op.name):
                     counts[op.name] += 1
                     if place := origin.layer or origin.source or origin.phase:
                         layers[op.name][place] = None
     return {
         "missing": {name: {"count": count, "layers": list(layers[name])} for name, count in sorted(counts.items())},
         "composites": dict(sorted(composites.items())),
-        "unknown": [name for name in dict.fromkeys(names) if _key(name) not in known],
+        "unknown": has.unknown,
     }
 
 
@@ -65,6 +74,8 @@ def format_missing(found: dict[str, Any]) -> str:
     lines += table([(name, entry["count"], some(entry["layers"])) for name, entry in missing.items()])
     if missing and not any(entry["layers"] for entry in missing.values()):
         lines.append("Export with export_node_metadata=True to see which layers need them.")
+    if missing:
+        lines.append("trainhlo convert --supported rewrites them with the listed ops, where it can.")
     if found["composites"]:
         lines.append("Composites without a kernel in the list, which need the ops of their decompositions:")
         lines += table(list(found["composites"].items()))

@@ -28,6 +28,7 @@ from trainhlo.hlo.splice import Splicer
 # Takes x [batch, *space, group, in] and w [group, out, in, *kernel]; returns [batch, *space, group, out].
 Form = Callable[[Convolution, jax.Array, jax.Array], jax.Array]
 Tap = tuple[int, ...]
+Patches = Callable[[Sequence[Axis], jax.Array, list[Tap]], jax.Array]
 
 MAX_TAPS = 64  # each tap is an op or two to compile
 _LARGEST_CONSTANT = 1 << 20  # a larger table of positions is built at each step, as it would slow the compiler
@@ -184,10 +185,21 @@ def _patches(axes: Sequence[Axis], x: jax.Array, taps: list[Tap]) -> jax.Array:
     return _gather(axes, x, taps).swapaxes(2, 3).reshape(-1, x.shape[-2], x.shape[-1] * len(taps))
 
 
-def gather_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+def _sliced_patches(axes: Sequence[Axis], x: jax.Array, taps: list[Tap]) -> jax.Array:
+    padded = _padded(axes, x, [])
+    return jnp.stack([_read(axes, padded, tap) for tap in taps], -1).reshape(-1, x.shape[-2], x.shape[-1] * len(taps))
+
+
+def sliced_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+    """Stack a slice for each tap, and multiply once. It needs no gather, which a young compiler may lack."""
+    outputs, kernel = (math.prod(getattr(axis, size) for axis in conv.axes) for size in ("out", "kernel"))
+    return (weight_product if outputs < kernel else gather_product)(conv, x, w, _sliced_patches)
+
+
+def gather_product(conv: Convolution, x: jax.Array, w: jax.Array, patches_of: Patches = _patches) -> jax.Array:
     """Stack what each kernel position reads, and multiply once. The weights keep their layout."""
     taps, w = _kernel_taps(conv, w)
-    y = _product("pgi,goi->pgo", _patches(conv.axes, x, taps), w.reshape(*w.shape[:2], -1))
+    y = _product("pgi,goi->pgo", patches_of(conv.axes, x, taps), w.reshape(*w.shape[:2], -1))
     return y.reshape(conv.batch, *(axis.out for axis in conv.axes), *y.shape[1:])
 
 
@@ -250,10 +262,10 @@ def _place_outputs(conv: Convolution, y: jax.Array) -> jax.Array:
     return jnp.moveaxis(jnp.pad(y.reshape(*y.shape[:3], *map(len, live)), [(0, 0)] * 3 + padding), (0, 1), (-2, -1))
 
 
-def weight_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+def weight_product(conv: Convolution, x: jax.Array, w: jax.Array, patches_of: Patches = _patches) -> jax.Array:
     """Stack what each output position reads, and multiply once. This suits a weight's gradient."""
     axes, taps, x, grad = _as_layer(conv, x, w)
-    patches, grad = _patches(axes, x, taps), grad.reshape(-1, *grad.shape[-2:])
+    patches, grad = patches_of(axes, x, taps), grad.reshape(-1, *grad.shape[-2:])
     if len(patches) >= patches.shape[2] > conv.out_features:  # a long sum is faster with its wide operand on the left
         y = lax.optimization_barrier(_product("pgi,pgo->gio", patches, grad)).swapaxes(1, 2)
     else:

@@ -15,18 +15,21 @@ from trainhlo.hlo.splice import Splicer
 
 Ints = tuple[int, ...]
 
-_PRODUCTS = ("stablehlo.dot_general", "stablehlo.dot", "stablehlo.convolution")
-_OF_NOTHING = (*_PRODUCTS, "stablehlo.reduce", "stablehlo.pad")
+_OF_NOTHING = (*ir.PRODUCTS, "stablehlo.reduce", "stablehlo.pad")
 
 
 def expand_max_pool_gradients(module: ir.Module) -> ir.Module:
     """Write the `select_and_scatter` of max pooling's gradient as slices and selects. IREE rejects that op."""
     splicer = Splicer(module)
     for op in ir.walk(module):
-        if op.name == "stablehlo.select_and_scatter" and _is_max_pool_gradient(op):
-            window = _window_of(op)
-            splicer.replace(op, functools.partial(_max_pool_gradient, *window), window)
+        if op.name == "stablehlo.select_and_scatter" and (expanded := max_pool_gradient(op)):
+            splicer.replace(op, expanded, expanded.args)
     return module
+
+
+def max_pool_gradient(op: ir.Op) -> functools.partial[jax.Array] | None:
+    """Return a `select_and_scatter` as a JAX function of its operands, if it is the gradient of max pooling."""
+    return functools.partial(_max_pool_gradient, *_window_of(op)) if _is_max_pool_gradient(op) else None
 
 
 def _is_max_pool_gradient(op: ir.Op) -> bool:
@@ -74,7 +77,7 @@ def fold_empty_operands(module: ir.Module) -> ir.Module:
     for op in ir.walk(module):
         if op.name in _OF_NOTHING and any(0 in x.type.shape for x in op.operands):
             with mlir.InsertionPoint(op), op.location:
-                if op.name in _PRODUCTS:
+                if op.name in ir.PRODUCTS:
                     fills = [stablehlo.constant(to_attribute(np.zeros((), ir.shape_and_dtype(op.result.type)[1])))]
                 else:
                     fills = list(op.operands)[len(op.results) :]

@@ -1,0 +1,116 @@
+"""Replaces each op that a chip lacks by the first rule whose own ops it has, or can be given by further rules."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+
+from trainhlo.hlo import ir
+from trainhlo.hlo.inline import inline_calls
+from trainhlo.hlo.jax_private import func, mlir
+from trainhlo.hlo.splice import as_module, specs_of
+from trainhlo.hlo.tidy import tidy
+from trainhlo.passes.fitting import elementwise, lookups, movement, windows  # noqa: F401  (they fill the table)
+from trainhlo.passes.fitting.rules import RULES, Unfit
+from trainhlo.passes.legalize import fold_empty_operands, replace_deprecated_ops
+
+Has = Callable[[str], bool]  # takes the name of an op or of a composite
+Lacking = dict[str, set[str]]  # for each op that stays, what each of its rules would need
+_TIDY_MAY_ADD = [f"stablehlo.{name}" for name in ("reshape", "transpose", "broadcast_in_dim", "constant")]
+
+
+def fit(module: ir.Module, has: Has) -> Lacking:
+    """Rewrite a module in place for a chip, and return what could not be rewritten."""
+    if not all(map(has, {"stablehlo.dot", "stablehlo.broadcast"} & {op.name for op in ir.walk(module)})):
+        replace_deprecated_ops(module)
+    search, lacking = _Search(has), defaultdict[str, set[str]](set)
+    for op in ir.walk(fold_empty_operands(module)):
+        if op.name == "stablehlo.composite" and not (has(op.name) or has(op.attributes["name"].value)):
+            with mlir.InsertionPoint(op), op.location:
+                types = [result.type for result in op.results]
+                ir.replace(op, func.CallOp(types, op.attributes["decomposition"], list(op.operands)).results)
+    functions, needed = ir.functions(inline_calls(module)), ["main"]
+    for name in needed:  # the list grows by the decompositions that the chip will run
+        search.rewrite(functions[name], frozenset(), lacking)
+        composites = (op for op in ir.walk(functions[name]) if op.name == "stablehlo.composite")
+        callees = (ir.callee(op) or "" for op in composites if not has(op.attributes["name"].value))
+        needed += dict.fromkeys(callee for callee in callees if callee not in needed)
+    for name in functions.keys() - needed:  # the chip has a kernel for these, but may look inside all the same
+        search.rewrite(functions[name], frozenset(), defaultdict(set))
+    if all(map(has, _TIDY_MAY_ADD)):
+        tidy(module)
+    return dict(lacking)
+
+
+class _Search:
+    def __init__(self, has: Has) -> None:
+        self._has = has
+        self._tried: dict[Hashable, tuple[ir.Module, Lacking]] = {}
+
+    def rewrite(self, parent: ir.Op, pending: frozenset[str], lacking: Lacking) -> None:
+        """Rewrite the ops in a function or in an op's regions. Those in `pending` are being rewritten further out."""
+        for op in [op.operation for region in parent.regions for op in region.blocks[0].operations]:
+            if op.name not in (*ir.STRUCTURE, "stablehlo.composite") and not self._has(op.name):
+                needs = set() if op.name in pending else self._replace(op, pending, lacking)
+                if needs is None:
+                    continue
+                lacking[op.name] |= needs
+            self.rewrite(op, pending, lacking)
+
+    def _replace(self, op: ir.Op, pending: frozenset[str], lacking: Lacking) -> set[str] | None:
+        """Replace an op and return None, or return what each rule lacks."""
+        if op.name in ("stablehlo.if", "stablehlo.case"):
+            self.rewrite(op, pending, lacking)
+            return self._compute_all_sides(op, pending)
+        needs = set()
+        is_empty = all(0 in ir.shape_and_dtype(result.type)[0] for result in op.results) and len(op.results)
+        for make in [_nothing] if is_empty else RULES.get(op.name, ()):
+            try:
+                function = make(op)
+            except Unfit as reason:
+                needs.add(str(reason))
+                continue
+            if function is not None:
+                if not (missing := self._splice(op, function, list(op.operands), pending)):
+                    return None
+                needs.add(missing)
+        return needs
+
+    def _splice(self, op: ir.Op, function: partial[Any], operands: list[ir.Value], pending: frozenset[str]) -> str:
+        """Replace an op by a function, if the chip can run that. Otherwise return the ops that it cannot."""
+        key = (op.name, function.func, function.args, *(value.type for value in operands), pending)
+        if key not in self._tried:
+            module = inline_calls(as_module(function, specs_of(operands), specs_of(op.results)))
+            missing: Lacking = defaultdict(set)
+            self.rewrite(ir.main_function(module), pending | {op.name}, missing)
+            self._tried[key] = module, missing
+        module, missing = self._tried[key]
+        if not missing:
+            with mlir.InsertionPoint(op):
+                ir.replace(op, ir.inlined(ir.body(ir.main_function(module)), operands, op.location))
+        return " and ".join(name.removeprefix("stablehlo.") for name in sorted(missing))
+
+    def _compute_all_sides(self, op: ir.Op, pending: frozenset[str]) -> set[str] | None:
+        with mlir.InsertionPoint(op):
+            sides = [value for region in op.regions for value in ir.inlined(region.blocks[0], [])]
+        missing = self._splice(op, partial(_chosen, len(op.regions)), [op.operands[0], *sides], pending)
+        return {missing} if missing else None
+
+
+def _chosen(count: int, choice: Any, *values: Any) -> list[Any]:
+    size = len(values) // count
+    results = list(values[-size:])  # a `case` takes its last side for any other number
+    for side in range(count - 1):
+        is_taken = choice if choice.dtype == bool else choice == side
+        results = [jnp.where(is_taken, *pair) for pair in zip(values[side * size :], results, strict=False)]
+    return results
+
+
+def _nothing(op: ir.Op) -> partial[Any]:
+    return partial(_zeros, tuple(ir.shape_and_dtype(result.type) for result in op.results))
+
+
+def _zeros(types: Any, *_: Any) -> list[Any]:
+    return [jnp.zeros(*each) for each in types]
