@@ -128,3 +128,16 @@ def test_the_classifiers_bad_csv_is_named(classifier, data, message, tmp_path):
     (tmp_path / "data.csv").write_bytes(data)
     with pytest.raises(SystemExit, match=message):
         classifier["read_csv"](tmp_path / "data.csv", "text", "label")
+
+
+def test_the_ladder_says_what_unlocks_a_rung(tmp_path):
+    (tmp_path / "mine.py").write_text("from toy_chip import chip\nmake = chip(lacks=['log'])\n")
+    flags = "--runtime=mine:make", "--rungs", "linear", "classifier", "adam"
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / "bring_up.py", *flags], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 1 and "To unlock classifier: add stablehlo.log." in done.stdout, done.stderr
+    assert re.match(r"1. linear +passes, with add, .*\n3. classifier +fails", done.stdout)
+    ops = set(re.findall(r"\w+", done.stdout.splitlines()[0])) | {"compare", "select", "convert", "iota", "reshape"}
+    (tmp_path / "ops.txt").write_text(" ".join(ops))
+    assert run("bring_up.py", *flags, "--supported=ops.txt", cwd=tmp_path).count("passes") == 3

@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # so that editors and type checkers see what `__getattr__` gi
     from trainhlo.capture.composites.spec import composite as composite
     from trainhlo.capture.composites.spec import standard_composites as standard_composites
     from trainhlo.diagnose.bisection import bisect as bisect
+    from trainhlo.diagnose.bisection import find_faults as find_faults
     from trainhlo.diagnose.verification import verify as verify
     from trainhlo.eager.forms import Example as Example
     from trainhlo.eager.host.restore import restore as restore
@@ -63,6 +64,7 @@ _HOMES = {
     "composite": "capture.composites.spec",
     "export": "exporting",
     "export_steps": "exporting",
+    "find_faults": "diagnose.bisection",
     "keyed_draws": "routes.keyed_draws",
     "load": "job",
     "load_state": "artifact.state",

@@ -4,6 +4,7 @@ Whole runs cannot be compared: training amplifies rounding errors, so two correc
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from trainhlo.artifact.distance import distance
 from trainhlo.artifact.reference import Case
 from trainhlo.artifact.signature import Signature, TensorSpec
 from trainhlo.artifact.state_names import PARAMETER, RNG, SLOT
+from trainhlo.diagnose.rounding import DROPPED_BITS, Emulator, checked_precision, widened
 from trainhlo.errors import CompileError, VerificationError
 from trainhlo.exported import ExportedStep, contents_of
 from trainhlo.job import Exported, Kernels, targets
@@ -60,6 +62,8 @@ class Report:
     runtime: str
     comparisons: tuple[Comparison, ...]
     unjudged: tuple[str, ...] = ()  # the results in which the reference could not have shown a fault
+    precision: str | None = None  # that was allowed for
+    passes_with: str | None = None  # after a mismatch: the finest precision that would explain all of it
 
     @property
     def mismatches(self) -> list[Comparison]:
@@ -83,7 +87,10 @@ class Report:
                 )
                 lines.append(f"  {case}: {len(compared)} tensors agree{closest}")
         if self.unjudged:
-            lines.append(f"  not judged, being NaN or within PyTorch's own noise: {_some(self.unjudged)}")
+            noise = "PyTorch's own noise" + f" or {self.precision}'s rounding" * bool(self.precision)
+            lines.append(f"  not judged, being NaN or within {noise}: {_some(self.unjudged)}")
+        if self.passes_with:
+            lines.append(advice_on_precision(self.passes_with))
         return "\n".join(lines)
 
     def __repr__(self) -> str:
@@ -93,11 +100,20 @@ class Report:
 
     @property
     def _verdict(self) -> str:
-        return f"{self.runtime} {'differs from' if self.mismatches else 'matches'} eager PyTorch"
+        allowing = f", allowing for {self.precision} products" * bool(self.precision)
+        return f"{self.runtime} {'differs from' if self.mismatches else 'matches'} eager PyTorch{allowing}"
 
     @property
     def _cases(self) -> list[tuple[str, int]]:
         return list(dict.fromkeys((found.program, found.case) for found in self.comparisons))
+
+
+def advice_on_precision(finest: str) -> str:
+    coarser = "".join(f" or {name}" for name, bits in DROPPED_BITS.items() if bits > DROPPED_BITS[finest])
+    return (
+        f"It would pass with precision={finest!r} (--precision {finest}). If the chip rounds the operands of products "
+        f"to {finest}{coarser}, say so. If it does not, this is a small fault."
+    )
 
 
 def _some(names: Sequence[str]) -> str:
@@ -109,6 +125,8 @@ def verify(
     runtime: Runtime = "xla",
     device: Any = None,
     kernels: Kernels = None,
+    *,
+    precision: str | None = None,
 ) -> Report:
     """Check that a runtime computes what eager PyTorch computed at export.
 
@@ -117,6 +135,7 @@ def verify(
         runtime: The runtime to check, as for `ExportedStep.compile`.
         device: A device of that runtime, or a `DataParallel`.
         kernels: JAX functions to run in place of composites, by the composites' names.
+        precision: "bf16" or "tf32", for a chip that rounds the operands of products to that.
 
     Returns:
         A report to print, which says how much of its tolerance the worst tensor uses, and which tensors the
@@ -129,11 +148,13 @@ def verify(
         ArgumentError: An argument is wrong.
     """
     with progress.shown("verify"):
-        programs = targets(exported, device, kernels)
-        reports = [compare(x.program, runtime, x.device, x.kernels, x.label) for x in programs]
+        precision, programs = checked_precision(precision), targets(exported, device, kernels)
+        reports = [compare(x.program, runtime, x.device, x.kernels, x.label, precision, True) for x in programs]
     comparisons = tuple(found for report in reports for found in report.comparisons)
     unjudged = tuple(dict.fromkeys(name for report in reports for name in report.unjudged))
-    if (whole := Report(runtime_name(runtime), comparisons, unjudged)).mismatches:
+    needed = {report.passes_with for report in reports if report.mismatches}
+    passes_with = None if None in needed else next((each for each in reversed(DROPPED_BITS) if each in needed), None)
+    if (whole := Report(runtime_name(runtime), comparisons, unjudged, precision, passes_with)).mismatches:
         raise VerificationError(str(whole))
     for target, report in zip(programs, reports, strict=True):
         require_judgement(target.program, report, target.label)
@@ -143,18 +164,18 @@ def verify(
 def require_judgement(exported: ExportedStep, report: Report, label: str = "") -> None:
     """Raise `VerificationError` if a program's reference can judge nothing."""
     if report.unjudged and _proves_nothing(exported, report.unjudged):
+        rounding = f" or {report.precision}'s rounding" * bool(report.precision)
         raise VerificationError(
             f"{label}{label and ': '}the reference can judge nothing: in eager PyTorch, "
-            f"{_some(report.unjudged)} came out as NaN or within its own noise. Export with a batch on which the step "
-            "trains"
+            f"{_some(report.unjudged)} came out as NaN or within its own noise{rounding}. Export with a batch on "
+            "which the step trains"
         )
 
 
-def _judged(exported: ExportedStep) -> set[str]:
+def _judged(exported: ExportedStep, cases: Sequence[Case]) -> set[str]:
     """Return the results that some case computes, and holds to a tolerance that means something."""
-    assert exported.reference is not None
     initial, judged = contents_of(exported).state, set[str]()
-    for case in exported.reference.cases:
+    for case in cases:
         before = initial | case.state
         for name in case.expected.keys() - judged - set(case.unjudged):
             if name not in before or before[name].tobytes() != case.expected[name].tobytes():
@@ -165,7 +186,8 @@ def _judged(exported: ExportedStep) -> set[str]:
 def _proves_nothing(exported: ExportedStep, unjudged: Sequence[str]) -> bool:
     """Return whether only counters and flags are judged, or every weight that the step trains is NaN."""
     assert exported.reference is not None
-    signature, judged, expected = exported.signature, _judged(exported), exported.reference.cases[0].expected
+    signature, cases = exported.signature, exported.reference.cases
+    judged, expected = _judged(exported, cases) - set(unjudged), cases[0].expected
     weights = {spec.name for spec in signature.state if spec.kind == PARAMETER}
     lost = weights.intersection(unjudged)
     if lost and not weights & judged and all((expected[name] != expected[name]).all() for name in lost):
@@ -175,22 +197,61 @@ def _proves_nothing(exported: ExportedStep, unjudged: Sequence[str]) -> bool:
 
 
 def compare(
-    exported: ExportedStep, runtime: Runtime, device: Any = None, kernels: Kernels = None, label: str = ""
+    exported: ExportedStep,
+    runtime: Runtime,
+    device: Any = None,
+    kernels: Kernels = None,
+    label: str = "",
+    precision: str | None = None,
+    suggests_precision: bool = False,
 ) -> Report:
     """Do what `verify` does for one program, but return the report also if tensors differ."""
     if exported.reference is None:
         raise VerificationError("the step has no reference to compare with: export it without reference=False")
     progress.note(f"compiling {label}".strip())
-    executable = exported.compile(runtime, device, kernels).executable
-    comparisons = []
-    for index, case in enumerate(progress.counted(f"running {label}".strip(), exported.reference.cases)):
-        results = run_once(executable, case.arguments(exported.signature, contents_of(exported).state), runtime)
-        compared = compare_case(exported.signature, case, index, results)
+    signature, executable = exported.signature, exported.compile(runtime, device, kernels).executable
+    finer = DROPPED_BITS.get(precision or "", 0)
+    would_pass = [name for name, dropped in DROPPED_BITS.items() if suggests_precision and dropped > finer]
+    cases, comparisons = [], []
+    for index in progress.counted(f"running {label}".strip(), range(len(exported.reference.cases))):
+        cases.append(case_allowing(exported, index, precision))
+        results = run_once(executable, cases[-1].arguments(signature, contents_of(exported).state), runtime)
+        compared = compare_case(signature, cases[-1], index, results)
         comparisons += [dataclasses.replace(found, program=label) for found in compared]
-    doubtful = {name for case in exported.reference.cases for name in case.unjudged}
-    doubtful -= _judged(exported) if doubtful else set()
-    unjudged = tuple(spec.name for spec in exported.signature.results if spec.name in doubtful)
-    return Report(runtime_name(runtime), tuple(comparisons), unjudged)
+        if any(found.share > 1 for found in compared):
+            would_pass = _explaining(would_pass, exported, index, results)
+    doubtful = {name for case in cases for name in case.unjudged}
+    doubtful -= _judged(exported, cases) if doubtful else set()
+    unjudged = tuple(spec.name for spec in signature.results if spec.name in doubtful)
+    report = Report(runtime_name(runtime), tuple(comparisons), unjudged, precision)
+    return dataclasses.replace(report, passes_with=would_pass[0]) if would_pass and report.mismatches else report
+
+
+def _explaining(precisions: list[str], exported: ExportedStep, index: int, results: Sequence[Any]) -> list[str]:
+    """Return those of the precisions with which a case's results would pass."""
+    for count in range(len(precisions), 0, -1):
+        try:
+            case = case_allowing(exported, index, precisions[count - 1])
+        except CompileError:  # advice is not worth losing the report for
+            return []
+        if any(found.share > 1 for found in compare_case(exported.signature, case, index, results)):
+            return precisions[count:]
+    return precisions
+
+
+# Bringing up a chip verifies one step again and again.
+_emulator = functools.lru_cache(maxsize=4)(Emulator)
+
+
+def case_allowing(exported: ExportedStep, index: int, precision: str | None) -> Case:
+    """Return a case of the reference, with tolerances that allow for products in that precision."""
+    assert exported.reference is not None
+    case = exported.reference.cases[index]
+    if precision is None:
+        return case
+    progress.note(f"emulating {precision} products")
+    arguments = case.arguments(exported.signature, contents_of(exported).state)
+    return widened(case, exported.signature, arguments, _emulator(exported.module).allowances(arguments, precision))
 
 
 def run_once(executable: Executable, arguments: Sequence[np.ndarray], runtime: Runtime) -> Sequence[Any]:
