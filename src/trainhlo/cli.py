@@ -2,8 +2,11 @@
 
 import argparse
 import json
+import math
 import os
+import re
 import sys
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +24,8 @@ def _load(args: argparse.Namespace) -> Any:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    print(trainhlo.verify(_load(args), args.runtime, args.device))
+    exported = _make_room_for_replicas(_load(args))
+    print(trainhlo.verify(exported, args.runtime, args.device, precision=args.precision))
     return 0
 
 
@@ -51,17 +55,48 @@ def _inspect(args: argparse.Namespace) -> int:
 
 
 def _convert(args: argparse.Namespace) -> int:
-    from trainhlo.exported import contents_of
-    from trainhlo.job import rewritten
+    from trainhlo.artifact.disk import files
+    from trainhlo.converting import fitting, replicas
+    from trainhlo.diagnose import supported
+    from trainhlo.exported import with_module
+    from trainhlo.job import rewritten, targets
 
-    def for_version(program: trainhlo.ExportedStep) -> trainhlo.ExportedStep:
-        version = args.stablehlo_version or program.stablehlo_version
-        return trainhlo.ExportedStep(*contents_of(program), stablehlo_version=version)
-
-    exported = rewritten(_load(args), lambda program: program)
-    rewritten(exported.narrowed() if args.narrow else exported, for_version).save(args.output)
-    print(f"wrote {args.output}")
+    if args.replicas is None and (args.shardy or args.replicate):
+        raise trainhlo.ArgumentError("--shardy and --replicate need --replicas N")
+    trainhlo.check_destination(args.output)
+    exported = _load(args)
+    inputs = [spec.name for each in targets(exported) for spec in each.program.signature.inputs]
+    if unknown := set(args.replicate) - set(inputs):
+        raise trainhlo.ArgumentError(f"--replicate names {min(unknown)!r}, and the inputs are {', '.join(inputs)}")
+    has = args.supported and supported.OpList(args.supported, [each.program for each in targets(exported)])
+    exported = rewritten(exported, lambda each: with_module(each, each.module, args.stablehlo_version))
+    exported = exported.narrowed() if args.narrow else exported
+    if args.replicas is not None and not args.shardy:  # first, or a lookup's mask would be that of the whole batch
+        exported = rewritten(exported, lambda each: replicas.for_replicas(each, args.replicas, args.replicate))
+    if has:
+        _make_room_for_replicas(exported, at_most=fitting.MAX_CHECKED_REPLICAS)
+        exported = rewritten(exported, lambda each: fitting.fitted(each, has))
+    annotated = {
+        f"module{f'.{each.number}' * bool(each.step)}.shardy.mlir": replicas.with_shardy(
+            each.program, args.replicas, args.replicate
+        )
+        for each in (targets(exported) if args.shardy else ())
+    }
+    exported.save(args.output)
+    for name, text in annotated.items():
+        with files.replacing(args.output / name) as staging:
+            staging.write_text(text, encoding="utf-8")
+    print(f"wrote {args.output}" + f", with {', '.join(annotated)}" * bool(annotated))
     return 0
+
+
+def _make_room_for_replicas(exported: Any, at_most: float = math.inf) -> Any:
+    from trainhlo.job import targets
+    from trainhlo.run.xla.replicas import ask_for_cpu_devices
+
+    if 1 < (count := max(each.program.signature.replicas for each in targets(exported))) <= at_most:
+        ask_for_cpu_devices(count)
+    return exported
 
 
 def _compile(args: argparse.Namespace) -> int:
@@ -78,15 +113,30 @@ def _compile(args: argparse.Namespace) -> int:
 
 
 def _bisect(args: argparse.Namespace) -> int:
-    trainhlo.check_destination(args.output)
-    fault = trainhlo.bisect(_load(args), args.runtime, args.device, against=args.against)
-    if fault is None:
+    output = args.output or Path("faulty-ops" if args.all else "faulty-op")
+    trainhlo.check_destination(output / "0" if args.all else output)
+    given, options = (_load(args), args.runtime, args.device), {"against": args.against, "precision": args.precision}
+    found = trainhlo.find_faults(*given, **options) if args.all else [trainhlo.bisect(*given, **options)]
+    faults = {output / _folder_name(each.ops) if args.all else output: each for each in found if each}
+    for number, fault in enumerate(() if args.json else faults.values(), 1):
+        print(fault.text(f"Fault {number} of {len(faults)}") if args.all else fault)
+    for path, fault in faults.items():
+        fault.save(path)
+    if args.json:
+        print(json.dumps([fault.as_dict() | {"reproducer": str(path)} for path, fault in faults.items()], indent=2))
+    elif not faults:
         print(f"{args.runtime} matches eager PyTorch: there is no fault to find")
-        return 0
-    print(fault)
-    fault.save(args.output)
-    print(f"Wrote it with its inputs and expected outputs to {args.output}; trainhlo verify runs it there.")
-    return 1
+    else:
+        what, where = "each" if args.all else "it", ", ".join(map(str, faults))
+        print(f"Wrote {what} with its inputs and expected outputs to {where}; trainhlo verify runs it there.")
+    return int(bool(faults))
+
+
+def _folder_name(ops: Sequence[str]) -> str:
+    """Name a fault's folder. A composite's name may be any text, so only a checksum keeps those apart."""
+    text = " ".join(ops).replace("stablehlo.", "")
+    name = "-".join(re.findall(r"[a-z0-9_]+", text.lower()))[:60]
+    return name if name == text else f"{name}-{zlib.crc32(text.encode()):08x}"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -102,18 +152,21 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     verify = command(_verify, "verify", "compare a runtime's results with eager PyTorch's")
-    inspect = command(_inspect, "inspect", "show the signature, state size, FLOPs, composites and ops")
-    bisect = command(_bisect, "bisect", "find the first op that a runtime rejects or gets wrong")
+    inspect = command(_inspect, "inspect", "show the signature, peak memory, FLOPs, composites and ops")
+    bisect = command(_bisect, "bisect", "find the ops that a runtime rejects or gets wrong")
     compile_ = command(_compile, "compile", "compile the step to an IREE .vmfb file")
-    convert = command(_convert, "convert", "save the step again, for an older consumer or without 64-bit types")
+    convert = command(_convert, "convert", "save the step again, for a chip that lacks ops or types, or for replicas")
 
     runtimes = "xla, iree, reference or package.module:factory"
     verify.add_argument("--runtime", default="xla", help=f"{runtimes} (default: xla)")
     bisect.add_argument("--runtime", required=True, help=runtimes)
     bisect.add_argument("--against", metavar="RUNTIME", help="the runtime to trust (default: xla, on the CPU)")
-    bisect.add_argument("-o", "--output", type=Path, default=Path("faulty-op"), help="a folder (default: faulty-op)")
+    bisect.add_argument("--all", action="store_true", help="go on, and list every kind of op that is at fault")
+    bisect.add_argument("--json", action="store_true", help="print a JSON list of the faults")
+    bisect.add_argument("-o", "--output", type=Path, help="a folder (default: faulty-op, or faulty-ops with --all)")
     for sub in (verify, bisect):
         sub.add_argument("--device", help="the runtime's device, such as cpu or cuda:1")
+        sub.add_argument("--precision", help="bf16 or tf32, for a chip that rounds the operands of products to that")
 
     form = inspect.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
@@ -133,6 +186,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     convert.add_argument("-o", "--output", type=Path, required=True, help="the folder to write")
     convert.add_argument("--stablehlo-version", metavar="X.Y.Z", help="the oldest StableHLO that must read it")
+    convert.add_argument("--supported", type=Path, metavar="FILE", help="a chip's ops: rewrite the others with them")
+    convert.add_argument("--replicas", type=int, metavar="N", help="write one replica's module, with collectives")
+    convert.add_argument("--shardy", action="store_true", help="with --replicas: annotate the whole module instead")
+    convert.add_argument(
+        "--replicate", action="append", default=[], metavar="INPUT", help="an input that is no batch, such as a mask"
+    )
     for sub in (compile_, convert):
         sub.add_argument("--narrow", action="store_true", help="replace 64-bit types by 32-bit ones")
     return parser

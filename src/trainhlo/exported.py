@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from trainhlo.artifact import folder
-from trainhlo.artifact.arrays import type_text
-from trainhlo.artifact.disk import mapped
+from trainhlo.artifact.arrays import to_numpy, type_text
 from trainhlo.artifact.disk.files import PathLike
 from trainhlo.artifact.narrowing import narrow
 from trainhlo.artifact.reference import Reference, checked_arrays
-from trainhlo.artifact.signature import Signature, TensorSpec, call_text, outputs_text, state_text
+from trainhlo.artifact.signature import Signature, TensorSpec, call_text, outputs_text, state_text, stored
 from trainhlo.artifact.state_names import HYPER_PARAMETER
 from trainhlo.errors import ArgumentError, ArtifactError
-from trainhlo.hlo import ir, portable
-from trainhlo.hlo.jax_private import tensor_type
+from trainhlo.hlo import ir, location, portable
+from trainhlo.hlo.collectives import Replicas
+from trainhlo.hlo.jax_private import mlir, tensor_type
 from trainhlo.passes import apply_passes
 from trainhlo.passes.narrowing import narrow_types
 from trainhlo.run.compiled import CompiledStep, Returned
@@ -57,13 +57,15 @@ class ExportedStep:
         self._contents = folder.Contents(
             _portable_bytecode(module, signature, stablehlo_version),
             signature,
-            checked_arrays(state, signature.state, "the state"),
+            checked_arrays(state, stored(signature.state), "the state"),
             None if reference is None else reference.checked(signature),
         )
 
     def __repr__(self) -> str:
         signature = self.signature
-        return f"<ExportedStep: {state_text(signature.state)}, {call_text(signature)} -> {outputs_text(signature)}>"
+        call = f"{call_text(signature)} -> {outputs_text(signature)}"
+        replicas = f", on {signature.replicas} replicas" * (signature.replicas > 1)
+        return f"<ExportedStep: {state_text(signature.state)}, {call}{replicas}>"
 
     @property
     def module(self) -> bytes:
@@ -92,8 +94,26 @@ class ExportedStep:
 
     @property
     def initial_state(self) -> dict[str, Any]:
-        """A fresh copy of the state at export, as NumPy arrays."""
-        return mapped.fresh_copies(self._contents.state)
+        """A fresh copy of the state at export, as NumPy arrays. It lacks what was on the meta device."""
+        return folder.initial_state(self.signature.state, self._contents.state)
+
+    def replica_state(self, state: Mapping[str, Any], rank: int = 0) -> dict[str, Any]:
+        """Pick one process's state, for `restore`, out of that of a step which several processes have exported.
+
+        Args:
+            state: The state of all replicas, where a tensor in which they differ has one row for each.
+            rank: The replica's number.
+
+        Returns:
+            The state with the shapes that PyTorch has.
+
+        Raises:
+            ArgumentError: A name is missing or unknown, or there is no such replica.
+        """
+        if rank not in range(self.signature.replicas):
+            raise ArgumentError(f"rank is {rank!r}, and the step has {self.signature.replicas} replicas")
+        pairs = zip(self.signature.state, self.signature.flatten_state(state), strict=True)
+        return {spec.name: to_numpy(value)[rank, ...] if spec.split else value for spec, value in pairs}
 
     @property
     def frozen(self) -> frozenset[str]:
@@ -113,8 +133,11 @@ class ExportedStep:
             The text, with each op's source location if the step was exported with `export_node_metadata=True`.
         """
         with ir.opened(self.module) as module:
-            has_metadata = any(ir.location_name(op.location).startswith("{") for op in ir.walk(module))
-            return module.operation.get_asm(enable_debug_info=has_metadata)
+            ops = ir.walk(module)
+            names = location.full_names(ops)
+            for op, name in zip(ops, names, strict=True):
+                op.location = mlir.Location.name(name) if name else op.location
+            return module.operation.get_asm(enable_debug_info=any(name.startswith("{") for name in names))
 
     def op_counts(self) -> dict[str, int]:
         """Count the module's ops.
@@ -196,6 +219,8 @@ def placed(signature: Signature, runtime: Runtime, device: Any) -> tuple[Signatu
     """Return what this process passes to a program, and the device as the runtime is to get it."""
     if not isinstance(device, DataParallel):
         return signature, device
+    if signature.replicas > 1:
+        raise ArgumentError(f"the step is spread over {signature.replicas} replicas already: leave out DataParallel")
     if runtime != "xla":
         raise ArgumentError("DataParallel runs on XLA's partitioner: use runtime='xla'")
     placement = device.placement(signature)
@@ -211,7 +236,7 @@ def compile_program(
     returned: Returned | None = None,
 ) -> CompiledStep:
     """Compile a step, given what `placed` makes of it. The programs of a job share `returned`."""
-    executable = compile_module(exported.module, runtime, device, kernels)
+    executable = compile_module(exported.module, runtime, device, kernels, signature.replicas)
     # A lone step's runtime may use up every argument that it returns a result for.
     unwritten = exported._unwritten if returned else ()
     return CompiledStep(signature, executable, unwritten, exported._watch, returned)
@@ -234,6 +259,12 @@ def contents_of(exported: ExportedStep) -> folder.Contents:
     return exported._contents
 
 
+def with_module(exported: ExportedStep, module: bytes, version: str | None = None) -> ExportedStep:
+    """Return the step with another module for the same signature, by default for the same version of StableHLO."""
+    bytecode = _portable_bytecode(module, exported.signature, version or exported.stablehlo_version)
+    return watching(from_checked(exported._contents._replace(module=bytecode)), exported._watch)
+
+
 def from_checked(contents: folder.Contents) -> ExportedStep:
     """Return the step whose parts have been checked. The module's bytes stay as they are."""
     exported = ExportedStep.__new__(ExportedStep)
@@ -247,7 +278,14 @@ def _portable_bytecode(source: str | bytes, signature: Signature, version: str |
     with ir.opened(source) as module:
         portable.make_portable(module)
         _check_module(module, signature)
-        return portable.serialize_step(module, len(signature.state), version)
+        arguments, results = ([spec.name for spec in specs] for specs in (signature.arguments, signature.results))
+        _replicas_of(signature).mark(module)
+        return portable.serialize_step(module, len(signature.state), arguments, results, version)
+
+
+def _replicas_of(signature: Signature) -> Replicas:
+    flags = (tuple(spec.split for spec in specs) for specs in (signature.arguments, signature.results))
+    return Replicas(signature.replicas, *flags)
 
 
 def check_saved_module(bytecode: bytes, signature: Signature) -> None:
@@ -260,13 +298,15 @@ def check_saved_module(bytecode: bytes, signature: Signature) -> None:
         raise ArtifactError(f"{error}: upgrade jaxlib, or export for an older version") from None
     with ir.opened(bytecode) as module:
         _check_module(module, signature)
+        if Replicas.of(module) != _replicas_of(signature):
+            raise ArtifactError("the module is spread over replicas in another way than the signature says")
 
 
 def _check_module(module: ir.Module, signature: Signature) -> None:
     portable.check_plain(module)
     main_type = ir.function_type(ir.main_function(module))
-    _check_types(main_type.inputs, signature.arguments, "argument")
-    _check_types(main_type.results, signature.results, "result")
+    _check_types(main_type.inputs, list(map(signature.share, signature.arguments)), "argument")
+    _check_types(main_type.results, list(map(signature.share, signature.results)), "result")
 
 
 def _check_types(types: Sequence[Any], specs: Sequence[TensorSpec], kind: str) -> None:

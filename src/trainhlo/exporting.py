@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,16 +13,19 @@ from trainhlo.artifact.reference import Case, Reference
 from trainhlo.artifact.signature import Signature
 from trainhlo.artifact.state_names import PARAMETER
 from trainhlo.aten.program import Program
+from trainhlo.capture import weightless
 from trainhlo.capture.composites.attention import FlashAttention
 from trainhlo.capture.driver import capture
 from trainhlo.capture.refusal import UNKNOWN
+from trainhlo.capture.replicas.joining import Replicas, communicates
 from trainhlo.capture.self_check import check_call
 from trainhlo.eager.constants import FrozenValues
 from trainhlo.eager.forms import Example, Form, forms_of
 from trainhlo.eager.observers import sized_observers
+from trainhlo.eager.reference import together
 from trainhlo.eager.reference.call import Call
 from trainhlo.eager.reference.record import check_runs_in_eager, take_calls
-from trainhlo.eager.reference.runner import Runner, copy_of_state
+from trainhlo.eager.reference.runner import Runner
 from trainhlo.eager.step_function import Step
 from trainhlo.eager.tensors import read_only
 from trainhlo.eager.usage import Usage
@@ -167,8 +171,18 @@ def _export_step(step: Step, options: _Options, as_job: bool) -> ExportedStep | 
     version = options.stablehlo_version
     has_composites = not str(version).startswith("0.")  # the oldest versions lack the op
     composites = FlashAttention() if options.composites is None and has_composites else options.composites
+    if options.reference:
+        weightless.check_has_values(step)
+    began = time.monotonic()
     captured = _capture(step, composites, options.seed, options.lowerings, may_run=bool(options.reference))
     frozen = FrozenValues(step.walk(), captured[0].varying)
+    if any(map(communicates, captured)):
+        if as_job:
+            raise ExportError(
+                "a job's steps cannot communicate with other processes. Export the job of one process, for the whole "
+                "batch, and spread it with trainhlo convert --replicas."
+            )
+        return watching(_export_replicas(step, captured[0], frozen, options, time.monotonic() - began), frozen)
     # Eager PyTorch judges each program on the whole state. In a job, each is then saved without what it leaves idle.
     whole = dict(zip(step.forms, captured, strict=True))
     programs = {form: program.trimmed() if as_job else program for form, program in whole.items()}
@@ -176,13 +190,41 @@ def _export_step(step: Step, options: _Options, as_job: bool) -> ExportedStep | 
     signatures = {form: _within(on_whole_state[form], program.state) for form, program in programs.items()}
     modules = lower(list(programs.values()), options.lowerings, options.export_node_metadata)
 
-    initial = copy_of_state(captured[0].state)
+    initial = weightless.stored_state(captured[0], on_whole_state[step.forms[0]])
     references = _judge(Runner(step, initial, on_whole_state), whole, signatures, options) if options.reference else {}
     state, steps = {name: read_only(tensor) for name, tensor in initial.items()}, []
     for form, module in zip(step.forms, progress.counted("writing StableHLO", modules), strict=True):
-        parts = module, signatures[form], {name: state[name] for name in programs[form].state}, references.get(form)
+        parts = (
+            module,
+            signatures[form],
+            {x: state[x] for x in programs[form].state if x in state},
+            references.get(form),
+        )
         steps.append((form.name, watching(ExportedStep(*parts, stablehlo_version=version), frozen)))
     return ExportedJob(on_whole_state[step.forms[0]].state, state, steps, frozen) if as_job else steps[0][1]
+
+
+def _export_replicas(step: Step, own: Program, frozen: FrozenValues, options: _Options, seconds: float) -> ExportedStep:
+    """Export a step that communicates. Every process of the group comes here, and gets the same step."""
+    if isinstance(options.reference, Reference):
+        raise ExportError("a Reference is for one process, and this step records its own: pass reference=True")
+    replicas, (form,) = Replicas(own, options.seed, seconds), step.forms
+    own_signature = _signature(form, own, frozen.by_path)
+    signature, cases = replicas.signature(own_signature), []
+    (module,) = lower([replicas.program(own_signature)], options.lowerings, options.export_node_metadata)
+    initial = weightless.stored_state(own, own_signature)
+    state = {name: read_only(tensor) for name, tensor in initial.items()}
+
+    def use(call: Call) -> None:
+        progress.note(f"comparing with eager PyTorch, call {call.moment.calls + 1}")
+        cases.append(replicas.case(call.case(own_signature), state, signature))
+        if options.check:
+            check_call(own, call)
+
+    if options.reference:
+        together.take_calls(Runner(step, initial, {form: own_signature}), use)
+    parts = module, signature, replicas.arrays(state, signature), Reference(tuple(cases)) if cases else None
+    return ExportedStep(*parts, stablehlo_version=options.stablehlo_version)
 
 
 def _capture(step: Step, composites: Any, seed: int, lowerings: Mapping[Any, Any], may_run: bool) -> list[Program]:
@@ -190,7 +232,8 @@ def _capture(step: Step, composites: Any, seed: int, lowerings: Mapping[Any, Any
         return capture(step, composites, seed, functools.partial(check_ops, lowerings))
     except Exception as error:
         if not (isinstance(composites, FlashAttention) and composites.was_marked):
-            if may_run and UNKNOWN in str(error):  # eager tells a fault of the step from one of tracing
+            # Eager tells a fault of the step from one of tracing. But it may wait for processes that never come.
+            if may_run and UNKNOWN in str(error) and not together.has_company():
                 check_runs_in_eager(step)
                 advice = "The step runs in eager PyTorch, so move that line out of it, or report this as a bug."
                 raise ExportError(str(error).replace(UNKNOWN, f"{UNKNOWN} {advice}")) from error.__cause__
@@ -216,6 +259,7 @@ def _signature(form: Form, program: Program, constants: dict[str, Any]) -> Signa
         for index, spec in enumerate(signature.inputs)
     )
     signature = dataclasses.replace(signature, inputs=tuple(inputs), constants=constants, checks=tuple(program.checks))
+    signature = weightless.without_weights(signature, program)
     signature.flatten_inputs(*form.example)  # the example must be a batch that the program takes
     return signature
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from trainhlo.artifact import folder
-from trainhlo.artifact.disk import mapped
 from trainhlo.artifact.disk.files import PathLike
 from trainhlo.artifact.narrowing import narrow_arrays, narrow_spec
 from trainhlo.artifact.signature import TensorSpec, call_text, outputs_text, state_signature, state_text
@@ -77,7 +76,7 @@ class ExportedJob(Mapping[str, "JobStep"]):
     @property
     def initial_state(self) -> dict[str, Any]:
         """A fresh copy of the state at export, as NumPy arrays. Every step takes it."""
-        return mapped.fresh_copies(self._state)
+        return folder.initial_state(self.state_specs, self._state)
 
     @property
     def frozen(self) -> frozenset[str]:

@@ -2,7 +2,8 @@
 
 `checks` trains `Linear(3, 1)` with SGD, counts its calls, and raises if the loss is not finite. `job` trains the second
 of two linear layers: it accumulates on 8 rows or 5, applies (which raises without gradients), and evaluates with two
-losses. `job_progress.safetensors` is its state after one update, without the frozen layer.
+losses. `job_progress.safetensors` is its state after one update, without the frozen layer. `replicas` is `checks`
+for two replicas, and `weightless` is a `Linear(3, 1)` with momentum from the meta device.
 """
 
 import hashlib
@@ -12,6 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import toy_steps
+import two_devices
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
@@ -82,6 +85,20 @@ def test_a_reader_that_follows_the_format_page_reproduces_each_case():
                 assert np.linalg.norm(result.astype(float) - expected[name]) <= case["tolerance"][name]
                 compared += 1
     assert compared > 50
+
+
+def test_saved_replicas_verify_and_are_no_file_for_iree(tmp_path):
+    path = shutil.copytree(SAVED.with_name("replicas"), tmp_path / "replicas")
+    toy_steps.python(two_devices.__file__, "verify replicas", cwd=tmp_path, env={"JAX_NUM_CPU_DEVICES": "2"})
+    with pytest.raises(trainhlo.CompileError, match="runs one replica, and the step has 2"):
+        trainhlo.load(path).save_vmfb(tmp_path / "step.vmfb")
+
+
+def test_a_saved_step_without_weights_trains_once_it_has_some():
+    exported, ones = trainhlo.load(SAVED.with_name("weightless")), np.ones((8, 3), np.float32)
+    weights = {"model.weight": ones[:1], "model.bias": ones[0, :1]}
+    state, loss = exported.compile()(exported.initial_state | weights, ones, ones[:, :1])
+    assert loss == 9 and np.asarray(state["model.bias"]) == pytest.approx(1 - 0.1 * 6)
 
 
 def damage_cases(data, folder, text):

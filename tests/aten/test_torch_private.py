@@ -176,3 +176,21 @@ def test_the_functions_behind_scalers_packing_and_sparse_adam_are_those_that_run
     before = dict(vars(fused))
     torch_private.unscale_outside(fused)
     assert [before[name] for name, value in vars(fused).items() if value is False and before[name]] == [True]
+
+
+def test_the_default_store_and_the_ways_of_a_wrapper(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist, seen = torch.distributed, []
+    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    try:
+        assert torch_private.default_store().add("count", 2) == 2
+        wrapper = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        assert torch_private.own_ways_of(wrapper) == []
+        wrapper.register_comm_hook(None, lambda _, bucket: None)
+        assert torch_private.own_ways_of(wrapper) == ["a communication hook"]
+    finally:
+        dist.destroy_process_group()
+    weight, tally = torch.ones((), requires_grad=True), torch.zeros(1, dtype=torch.int32)
+    weight.register_post_accumulate_grad_hook(lambda _: seen.append(torch_private.is_reducers_tally(tally)))
+    weight.sin().backward()
+    assert seen == [True] and not torch_private.is_reducers_tally(tally)

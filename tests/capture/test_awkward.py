@@ -6,7 +6,6 @@ import warnings
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from awkward_steps import OPTIONS, STEPS, outcome
 from harness import around, descend, mlp, seeded, supervised
@@ -102,18 +101,6 @@ def test_an_unknown_cause_is_called_unknown_and_chained():
     assert isinstance(caught.value.__cause__, NotImplementedError)
     with pytest.raises(trainhlo.ExportError, match=r"fails in eager PyTorch.*shapes cannot be multiplied"):
         trainhlo.export(lambda x: x @ x, (torch.ones(2, 3),))
-
-
-@pytest.mark.parametrize("wrapped", [False, True])
-def test_collectives_are_refused_as_such(tmp_path, monkeypatch, wrapped):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
-    try:
-        setup = supervised(nn.parallel.DistributedDataParallel(mlp()) if wrapped else mlp())
-        with pytest.raises(trainhlo.ExportError, match=r"(?s)communicates with other processes.*DataParallel\(\)"):
-            trainhlo.export(lambda x, y: dist.all_reduce(setup.step_fn(x, y)), setup.batch())
-    finally:
-        dist.destroy_process_group()
 
 
 def test_the_slots_of_a_wrapped_optimizer_are_named_by_its_attribute_or_its_own_key():

@@ -81,7 +81,7 @@ def is_writable(array: Any) -> bool:
 def share_memory(first: Any, second: Any) -> bool:
     """Return whether a write to one array could show in another."""
     if all(hasattr(each, "data_ptr") and each.device.type != "cpu" for each in (first, second)):
-        return first.data_ptr() == second.data_ptr()
+        return first.data_ptr() == second.data_ptr() != 0
     return is_writable(first) and is_writable(second) and np.shares_memory(to_numpy(first), to_numpy(second))
 
 

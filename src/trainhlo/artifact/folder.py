@@ -2,17 +2,17 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from trainhlo.artifact import cases, manifest
-from trainhlo.artifact.disk import files, folders
+from trainhlo.artifact.disk import files, folders, mapped
 from trainhlo.artifact.manifest import CASES, MODULE, REFERENCE, SIGNATURE, STATE, Manifest
 from trainhlo.artifact.reference import Reference, checked_arrays
-from trainhlo.artifact.signature import Signature, TensorSpec
+from trainhlo.artifact.signature import Signature, TensorSpec, stored
 from trainhlo.errors import ArgumentError, ArtifactError
 
 MAX_MODULE_BYTES = 2 * 2**30
@@ -34,6 +34,13 @@ class Artifact(NamedTuple):
     state: dict[str, np.ndarray]
     programs: list[Contents]
     steps: list[str] | None = None  # in a job, the step that each program computes
+
+
+def initial_state(specs: Iterable[TensorSpec], stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return fresh arrays, without those whose values are unknown. Zeros take no memory until they are written."""
+    copies = mapped.fresh_copies(stored)
+    known = (spec for spec in specs if spec.initial != "unknown")
+    return {spec.name: np.zeros(spec.shape, spec.dtype) if spec.initial else copies[spec.name] for spec in known}
 
 
 def write(artifact: Artifact, stablehlo_version: str, path: files.PathLike) -> None:
@@ -112,8 +119,8 @@ def read(path: files.PathLike, check_module: Callable[[bytes, Signature], None])
             with _blaming(folder / name):
                 check_module(module, signature)
         with _blaming(folder / STATE):
-            state = checked_arrays(opened.tensors(STATE)[0], index.state, "the state")
-        states = [{spec.name: state[spec.name] for spec in signature.state} for signature in index.signatures]
+            state = checked_arrays(opened.tensors(STATE)[0], stored(index.state), "the state")
+        states = [{spec.name: state[spec.name] for spec in stored(signature.state)} for signature in index.signatures]
         with _blaming(folder / optional):
             references: list[Reference | None] = [None] * len(modules)
             if CASES in index.files:

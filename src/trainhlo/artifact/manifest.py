@@ -17,10 +17,10 @@ FORMAT_VERSION = 2  # the newest; a step that format 1 can express is written as
 SIGNATURE, MODULE = "signature.json", "module.mlirbc"
 STATE, REFERENCE, CASES = "state.safetensors", "reference.safetensors", "cases.safetensors"
 OTHER_FILES = re.compile(r"module(\.[0-9]+)?\.mlirbc|(state|reference|cases)\.safetensors")
-_FEATURES = ("checks", "job")  # what a reader of format 2 must know, of those that this release does
+_FEATURES = ("checks", "job", "replicas", "weightless")  # what a reader of format 2 may have to know
 MAX_BYTES = 256 * 2**20
 MAX_PROGRAMS = 128
-_OPTIONAL = ("aliases", "nonzero", "narrowed", "kind", "owner", "overwrites")
+_OPTIONAL = ("aliases", "nonzero", "narrowed", "kind", "owner", "overwrites", "split", "initial")
 
 
 class Manifest(NamedTuple):
@@ -52,13 +52,17 @@ def _program(signature: Signature) -> dict[str, Any]:
         "results": state + _entries(signature.outputs, "output") + _entries((FAILED_CHECK,) * bool(checks), "check"),
         "nesting": signature.nesting,
         "constants": {path: nesting_of(v, path, lambda name, _: name) for path, v in signature.constants.items()},
-    } | ({"checks": checks} if checks else {})
+        **({"checks": checks} if checks else {}),
+        **({"replicas": signature.replicas} if signature.replicas > 1 else {}),
+    }
 
 
 def encode(index: Manifest, stablehlo_version: str) -> bytes:
     """Return the bytes of `signature.json`."""
     files = {name: {"bytes": size, "sha256": digest} for name, (size, digest) in index.files.items()}
     features = ["checks"] * any(each.checks for each in index.signatures) + ["job"] * bool(index.steps)
+    features += ["replicas"] * any(each.replicas > 1 for each in index.signatures)
+    features += ["weightless"] * any(spec.initial for spec in index.state)
     manifest: dict[str, Any] = {
         "format": FORMAT,
         "format_version": 2 if features else 1,
@@ -197,7 +201,7 @@ def _signature(program: dict[str, Any]) -> Signature:
     if returned != state:
         raise ValueError("the state differs between its arguments and its results")
     constants = {path: unflatten(nesting, iter(())) for path, nesting in program.get("constants", {}).items()}
-    return Signature(state, inputs, outputs, program["nesting"], constants, checks)
+    return Signature(state, inputs, outputs, program["nesting"], constants, checks, program.get("replicas", 1))
 
 
 def _split(entries: list[dict[str, Any]], other_role: str) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:

@@ -26,6 +26,7 @@ from trainhlo.artifact.nesting import Nesting, arguments_text, flatten, nesting_
 from trainhlo.errors import ArgumentError
 
 MAX_TENSORS = 200_000
+MAX_REPLICAS = 65_536
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class TensorSpec:
         owner: The key in `state=` of the module, optimizer or tensor that it belongs to, if there is one.
         overwrites: For an input that the step writes to, the inputs that it reads afterwards. They may not share its
             memory.
+        split: In a step for several replicas, whether each has its share of the first axis. If not, all have the whole.
+        initial: For state that the artifact has no values of: "zeros", or "unknown" if it was on the meta device.
 
     Raises:
         ArgumentError: A field has a value that the format cannot hold.
@@ -59,6 +62,8 @@ class TensorSpec:
     kind: str | None = field(default=None, compare=False)
     owner: str | None = field(default=None, compare=False)
     overwrites: tuple[str, ...] = field(default=(), compare=False)
+    split: bool = False
+    initial: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))
@@ -74,6 +79,8 @@ class TensorSpec:
             raise ArgumentError(f"{self.name} is {self.dtype}, but a step takes and returns {', '.join(DTYPES)}")
         if self.kind not in (None, *state_names.KINDS):
             raise ArgumentError(f"{self.name} has the kind {self.kind!r}: use one of {', '.join(state_names.KINDS)}")
+        if self.initial not in (None, "zeros", "unknown"):
+            raise ArgumentError(f"{self.name} has the initial value {self.initial!r}: use 'zeros' or 'unknown'")
         if not isinstance(self.owner, str | None):
             raise ArgumentError(f"{self.name} has the owner {self.owner!r}: use its key in state=")
 
@@ -158,6 +165,8 @@ class Signature:
         constants: The Python values that the program has frozen, by their paths.
         checks: The message for each place where the Python step may raise. If there are any, `@main` has one more
             result: 0, or the number of the check that has failed, counted from 1.
+        replicas: How many copies of the module run together. Shapes are those of all together, so `@main` has a
+            share of each tensor that is `split`.
 
     Raises:
         ArgumentError: Two tensors share a name, there are too many, or the nesting contradicts the lists.
@@ -169,6 +178,7 @@ class Signature:
     nesting: dict[str, Nesting]
     constants: dict[str, Any] = field(default_factory=dict, compare=False)
     checks: tuple[str, ...] = ()
+    replicas: int = 1
 
     def __post_init__(self) -> None:
         if isinstance(self.checks, str) or not all(isinstance(message, str) for message in self.checks):
@@ -177,6 +187,11 @@ class Signature:
         specs = (*self.inputs, *self.results)
         if len(specs) > MAX_TENSORS:
             raise ArgumentError(f"a step may take and return at most {MAX_TENSORS:,} tensors, not {len(specs):,}")
+        check_replicas(self.replicas)
+        if uneven := [x for x in specs if x.split and (not x.shape or x.shape[0] % self.replicas)]:
+            raise ArgumentError(
+                f"{uneven[0].name} is {uneven[0]}, which does not divide among {self.replicas} replicas"
+            )
         names = Counter(name for spec in specs for name in (spec.name, *spec.aliases))
         if repeated := [name for name, count in names.items() if count > 1]:
             raise ArgumentError(f"two tensors are named {repeated[0]}")
@@ -351,7 +366,25 @@ class Signature:
             raise ArgumentError(self._unknown_name(min(map(str, unknown))))
         missing = [name for name in names if state.get(name) is None]
         more = f" and {len(missing) - 1} more" if missing[1:] else ""
+        if any(spec.initial == "unknown" and spec.name == missing[0] for spec in self.state):
+            raise ArgumentError(
+                f"the state lacks {missing[0]}{more}: the step was exported from the meta device, without weights. "
+                "Give it a state: initial_state | trainhlo.named_state(...) of a real model, or | load_state(...)"
+            )
         raise ArgumentError(f"the state lacks {missing[0]}{more}: start from initial_state")
+
+    def share(self, spec: TensorSpec) -> TensorSpec:
+        """Describe a tensor as `@main` has it.
+
+        Args:
+            spec: One of the arguments or results.
+
+        Returns:
+            The spec of one replica's share, which is the whole unless the tensor is `split`.
+        """
+        return (
+            dataclasses.replace(spec, shape=(spec.shape[0] // self.replicas, *spec.shape[1:])) if spec.split else spec
+        )
 
     def _unknown_name(self, name: str) -> str:
         for spec in self.state:
@@ -362,6 +395,16 @@ class Signature:
             message += " (a hyper-parameter that was 0 or off at export is not in the program)"
         close = difflib.get_close_matches(name, [spec.name for spec in self.state], n=1)
         return message + (f"; the nearest name is {close[0]}" if close else "")
+
+
+def check_replicas(count: Any) -> None:
+    if type(count) is not int or not 1 <= count <= MAX_REPLICAS:
+        raise ArgumentError(f"a step has from 1 to {MAX_REPLICAS:,} replicas, not {count!r}")
+
+
+def stored(specs: Iterable[TensorSpec]) -> list[TensorSpec]:
+    """Return the state that an artifact has the values of."""
+    return [spec for spec in specs if not spec.initial]
 
 
 def state_signature(specs: Iterable[TensorSpec]) -> Signature:

@@ -250,6 +250,32 @@ def branching_updates() -> list[tuple[dict[str, Any], str]]:
     ]
 
 
+def default_store() -> Any:
+    """Return the key-value store of `torch.distributed`'s default group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def is_reducers_tally(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor looks like the one in which `DistributedDataParallel` notes a weight's gradient.
+
+    Python has no way to that tensor. Its hook writes to it just after the gradient is accumulated.
+    """
+    return tensor.dtype is torch.int32 and tensor.ndim == 1 and hasattr(torch._C._current_autograd_node(), "variable")
+
+
+def own_ways_of(wrapper: Any) -> list[str]:
+    """List what makes a `DistributedDataParallel` do something other than average gradients and copy buffers."""
+    ways = {
+        "a communication hook": wrapper._comm_hooks or "comm_hook" in wrapper._get_ddp_logging_data(),
+        "a buffer hook": hasattr(wrapper, "buffer_hook"),
+        "join()": wrapper._join_config.enable,
+        "static_graph": wrapper.static_graph,
+        "mixed_precision": wrapper.mixed_precision is not None,
+        "delay_all_reduce_named_params": wrapper._delay_all_reduce_params,
+    }
+    return [name for name, is_used in ways.items() if is_used]
+
+
 def as_if_unwatched(pack: Callable[..., Any]) -> list[tuple[Any, str, Any]]:
     """List the replacements that make a `TransformerEncoder` decide as in eager, and call `pack` on its fast path."""
     return [

@@ -210,10 +210,16 @@ def _programs(session: Session, joined: Joined, varying: set[str], seed: int) ->
             graph.origin = draw.origin
             results[rng] = graph.add(g.NEXT_RNG, (rng,), rng.meta)
         if joined.results[form].checks:
+            if session.collectives.branches:  # one replica's failed check stops them all
+                count = next(iter(session.collectives.branches)).args[2]
+                outputs[-1] = graph.add(g.ALL_REDUCE, (outputs[-1], "maximum", count), outputs[-1].meta)
             has_failed = graph.truth(outputs[-1])
             results = {old: graph.select(has_failed, old, new) for old, new in results.items()}
         nodes = [each.node for each in state]
-        return Function((*nodes, *session.batches[form]), (*(results.get(node, node) for node in nodes), *outputs))
+        row = [*(results.get(node, node) for node in nodes), *outputs]
+        final = session.regions.with_random_bits(row)
+        conditions.update(list(map(final, conditions)))
+        return Function((*nodes, *session.batches[form]), tuple(map(final, row)))
 
     described = [each for each in state if each.name not in session.step.carried_names]
     program = functools.partial(
@@ -228,6 +234,8 @@ def _programs(session: Session, joined: Joined, varying: set[str], seed: int) ->
         varying=(varying - {p.name for p in session.state if p.node in constants})
         | {each.name.rstrip("'") for each in state},
         conditions=conditions,
+        collective_conditions=set(graph.substitute(set().union(*session.collectives.branches.values()), constants)),
+        graph=graph,
     )
     return [
         program(function(form), outputs=results.outputs, overwrites=session.overwrites[form], checks=results.checks)

@@ -29,6 +29,7 @@ from trainhlo.capture.guards.threads import ThreadGuard
 from trainhlo.capture.leftovers import Leftovers
 from trainhlo.capture.lifting import Lifter
 from trainhlo.capture.refusal import errors_as_refusals, is_raised_on_purpose
+from trainhlo.capture.replicas.collectives import Collectives
 from trainhlo.capture.shapes.packed import PackedSequences
 from trainhlo.capture.shapes.padding import Paddings
 from trainhlo.capture.shapes.selections import Selections, size_replacements
@@ -88,6 +89,7 @@ class Session:
             Slices(self.tracer),
         ]
         self._statements = Statements(step, self.tracer)
+        self.collectives = Collectives(self.tracer)
         self.threads = ThreadGuard(snapshot)
         self.overwrites = {form: dict[int, set[int]]() for form in step.forms}  # see `arguments.overwrites`
         self.has_updated = False
@@ -163,8 +165,9 @@ class Session:
     def _tracing(self) -> Iterator[None]:
         position = self.tracer.position
         guarded = clock.replacements(position) + self.threads.replacements() + self._sparse.replacements()
+        guarded += self.regions.replacements + self.collectives.replacements()
         guarded.append(cond.replacement(self.step, self.tracer))
-        guarded.append(torch_private.around_backward(self.tracer.gradients.differentiating))
+        guarded.append(torch_private.around_backward(self._differentiating))
         guarded += size_replacements() if Need.TRACED_SIZES in self.tracer.lessons.needs else []
         self._sparse.begin_call()
         builtins = stand_ins.extremes(self.tracer) | {"next": clock.guarded_next(position, self.heap)}
@@ -178,6 +181,12 @@ class Session:
             FunctionMode(self.tracer, self.regions.wrappers, self._rewrites),
             self._statements.joining(),
         ):
+            yield
+
+    @contextlib.contextmanager
+    def _differentiating(self, roots: Any, inputs: Any, may_be_unused: bool, accumulates: bool) -> Iterator[None]:
+        differentiating = self.tracer.gradients.differentiating(roots, inputs, may_be_unused, accumulates)
+        with self.collectives.averaging(accumulates), differentiating:
             yield
 
     def _before_update(self, optimizer: Optimizer, *_: Any) -> None:

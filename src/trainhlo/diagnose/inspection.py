@@ -1,4 +1,4 @@
-"""Summarizes what a step asks of a runtime: its signature, its ops, its composites and its FLOPs."""
+"""Summarizes what a step asks of a runtime: its signature, its ops, its composites, its FLOPs and its memory."""
 
 import dataclasses
 import math
@@ -8,6 +8,7 @@ from typing import Any
 
 from trainhlo.artifact.arrays import scaled, type_text
 from trainhlo.artifact.signature import call_text
+from trainhlo.diagnose.peak_memory import peak_memory
 from trainhlo.exported import ExportedStep
 from trainhlo.hlo import ir
 from trainhlo.hlo.conv_attributes import Convolution
@@ -58,8 +59,9 @@ def summarize(exported: ExportedStep) -> dict[str, Any]:
         "stablehlo_version": exported.stablehlo_version,
         **{role: list(map(dataclasses.asdict, getattr(signature, role))) for role in ("inputs", "outputs", "state")},
         "constants": {path: _as_json(value) for path, value in exported.constants.items()},
+        "replicas": signature.replicas,
         "checks": list(signature.checks),
-        "state_bytes": sum(spec.nbytes for spec in signature.state),
+        **{f"{part}_bytes": size for part, size in peak_memory(exported.module, len(signature.state)).items()},
         "reference_cases": len(exported.reference.cases) if exported.reference else 0,
         "flops": flops,
         "composites": [
@@ -75,17 +77,21 @@ def summarize_job(chosen: ExportedJob | JobStep) -> dict[str, Any]:
     job = chosen.job if isinstance(chosen, JobStep) else chosen
     names = job.frozen
     frozen = [spec for spec in job.state_specs if spec.name in names]
+    programs: list[dict[str, Any]] = [
+        {"step": each.step, "number": each.number, "call": call_text(each.program.signature)} | summarize(each.program)
+        for each in targets(chosen)
+    ]
+    state_bytes = sum(spec.nbytes for spec in job.state_specs)
+    largest = max(programs, key=lambda each: each["peak_bytes"] - each["state_bytes"])
     return {
         "stablehlo_version": job.stablehlo_version,
         "state": list(map(dataclasses.asdict, job.state_specs)),
-        "state_bytes": sum(spec.nbytes for spec in job.state_specs),
+        "peak_bytes": state_bytes + largest["batch_bytes"] + largest["activations_bytes"],
+        "state_bytes": state_bytes,
+        **{key: largest[key] for key in ("batch_bytes", "activations_bytes")},
         "frozen": [spec.name for spec in frozen],
         "frozen_bytes": sum(spec.nbytes for spec in frozen),
-        "programs": [
-            {"step": each.step, "number": each.number, "call": call_text(each.program.signature)}
-            | summarize(each.program)
-            for each in targets(chosen)
-        ],
+        "programs": programs,
     }
 
 
@@ -93,6 +99,7 @@ def format_job_summary(summary: dict[str, Any], in_detail: bool) -> str:
     """Return what `trainhlo inspect` prints for the result of `summarize_job`."""
     programs, frozen = summary["programs"], f"{len(summary['frozen'])} tensors, {scaled(summary['frozen_bytes'], 'B')}"
     lines = [f"State: {len(summary['state'])} tensors, {scaled(summary['state_bytes'], 'B')}", f"Frozen: {frozen}"]
+    lines.append(_memory_text(summary))
     if in_detail:
         lines += [f"\nProgram {x['number']}: {x['step']!r} {x['call']}\n{format_summary(x)}" for x in programs]
         return "\n".join(lines)
@@ -102,6 +109,11 @@ def format_job_summary(summary: dict[str, Any], in_detail: bool) -> str:
     ]
     heading = f"A job of {len(programs)} programs, for StableHLO {summary['stablehlo_version']}"
     return "\n".join([heading, *lines, "Programs:", *table(rows), "--step NAME shows a step's tensors and ops."])
+
+
+def _memory_text(summary: dict[str, Any]) -> str:
+    parts = (f"{part} {scaled(summary[f'{part}_bytes'], 'B')}" for part in ("state", "batch", "activations"))
+    return f"Memory: about {scaled(summary['peak_bytes'], 'B')} at the peak: {', '.join(parts)}"
 
 
 def _as_json(value: Any) -> Any:
@@ -148,11 +160,14 @@ def format_summary(summary: dict[str, Any]) -> str:
     lines = [
         f"StableHLO {summary['stablehlo_version']}, {summary['reference_cases']} reference cases",
         f"Work: {scaled(summary['flops'], 'FLOP')} a step in matrix products and convolutions{loops}",
+        _memory_text(summary),
+        *[f"Replicas: {summary['replicas']}; the work and the memory are those of each"] * (summary["replicas"] > 1),
         "Inputs:",
         *tensors(summary["inputs"]),
         "Outputs:",
         *tensors(summary["outputs"]),
-        f"State: {len(state)} tensors, {scaled(summary['state_bytes'], 'B')}",
+        f"State: {len(state)} tensors, {scaled(summary['state_bytes'], 'B')}"
+        + ", saved without weights" * any(spec["initial"] for spec in state),
         *tensors(state[:_STATE_SHOWN]),
     ]
     if len(state) > _STATE_SHOWN:

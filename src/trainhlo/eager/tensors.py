@@ -17,7 +17,12 @@ from trainhlo.aten.functionalize.views import Geometry
 def identity(tensor: torch.Tensor) -> Any:
     """Return a key that is equal for tensors that show the same memory in the same way, as `p` and `p.data` do."""
     with torch_private.without_function_modes():
-        if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor) or not tensor.data_ptr():
+        if (
+            tensor.layout != torch.strided
+            or torch.nn.parameter.is_lazy(tensor)
+            or tensor.is_meta
+            or not tensor.data_ptr()
+        ):
             return id(tensor)
         return tensor.device, tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype
 
@@ -30,7 +35,7 @@ def span(tensor: torch.Tensor) -> int:
 
 def addresses(tensor: torch.Tensor) -> range:
     """Return the range of addresses from a tensor's first byte to its last."""
-    return range(tensor.data_ptr(), tensor.data_ptr() + span(tensor) * tensor.element_size())
+    return range(tensor.data_ptr(), tensor.data_ptr() + span(tensor) * tensor.element_size() * (not tensor.is_meta))
 
 
 def may_repeat(tensor: torch.Tensor) -> bool:
@@ -140,7 +145,7 @@ def unusable(tensor: torch.Tensor) -> tuple[str, str] | None:
         return "a lazy module that has no weights yet", "Call the model once before the export."
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         return "a sparse, nested or quantized tensor", "Use a dense tensor."
-    if tensor.device.type in ("meta", "xla", "lazy"):
+    if tensor.device.type in ("xla", "lazy"):
         return f"a tensor on the {tensor.device.type} device", "Keep the model and the batch on the CPU or a GPU."
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"a {type(tensor).__name__}, which runs ops in its own way", "Use plain tensors."

@@ -23,6 +23,7 @@ from trainhlo.aten.convert import numpy_dtype
 from trainhlo.aten.draws import is_random
 from trainhlo.aten.functionalize.recorder import Recorder
 from trainhlo.aten.schemas import with_lists
+from trainhlo.hlo import collectives
 from trainhlo.lower.conditionals import Side, scheduled
 from trainhlo.lower.decompositions import find_decomposition
 from trainhlo.lower.ops.registry import LOWERINGS, Unsupported
@@ -136,6 +137,8 @@ class Interpreter:
                 return threefry.next_rng(*args)
             case g.UNIFORM:
                 return threefry.uniform(jnp, args[0], out.shape)
+            case g.ALL_REDUCE | g.ALL_GATHER | g.REDUCE_SCATTER | g.BROADCAST:
+                return getattr(collectives, target)(*args)
             case g.DYNAMIC_SLICE:
                 return lax.dynamic_slice_in_dim(
                     args[0], args[2], out.shape[args[1]], args[1], allow_negative_indices=False

@@ -17,9 +17,10 @@ from trainhlo.errors import ArgumentError, CompileError, Error
 from trainhlo.hlo import portable
 from trainhlo.passes import apply_passes
 from trainhlo.passes.kernels import use_kernels
+from trainhlo.run.stacked import Stacked
 
 Executable = Callable[..., Sequence[Any]]
-# A factory takes portable bytecode, and `device=` if the caller names one.
+# A factory takes portable bytecode, `device=` if the caller names one, and `replicas=` if there are several.
 Factory = Callable[..., Executable]
 Runtime = str | Factory
 
@@ -58,14 +59,22 @@ def find_factory(runtime: Runtime) -> Factory:
 
 
 def compile_module(
-    module: bytes, runtime: Runtime, device: Any = None, kernels: Mapping[str, Callable[..., Any]] | None = None
+    module: bytes,
+    runtime: Runtime,
+    device: Any = None,
+    kernels: Mapping[str, Callable[..., Any]] | None = None,
+    replicas: int = 1,
 ) -> Executable:
     """Return a module's executable, with `kernels` in place of composites. Raises `CompileError` on failure."""
     factory = find_factory(runtime)
     if kernels:
         module = portable.oldest_form(apply_passes(module, [functools.partial(use_kernels, kernels=kernels)]))
+    options = {} if device is None else {"device": device}
+    is_stacked = replicas > 1 and runtime != "xla"
+    if is_stacked and runtime in ("iree", "reference"):
+        raise CompileError(f"{runtime} runs one replica, and the step has {replicas}: use xla or a runtime of your own")
     try:
-        executable = factory(module) if device is None else factory(module, device=device)
+        executable = factory(module, **options, **({"replicas": replicas} if is_stacked else {}))
     except Error:
         raise
     except Exception as error:
@@ -73,7 +82,7 @@ def compile_module(
         raise CompileError(f"the runtime {runtime_name(runtime)} cannot compile the module: {reason}") from error
     if not callable(executable):
         raise CompileError(f"the runtime {runtime_name(runtime)} returned {executable!r}, not a callable")
-    return executable
+    return Stacked(module, executable) if is_stacked else executable
 
 
 def check_results(results: Any, specs: Sequence[TensorSpec]) -> None:

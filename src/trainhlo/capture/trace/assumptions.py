@@ -58,8 +58,8 @@ class Assumptions:
 
     def declare(self, node: Node, value: torch.Tensor, may_pin: bool = False) -> None:
         """Declare that the input `node` holds `value` at export and, with `may_pin`, that it may well keep it."""
-        self.examples[node] = plain(value)
-        if may_pin:
+        self.examples[node] = torch.zeros((), dtype=value.dtype).expand(value.shape) if value.is_meta else plain(value)
+        if may_pin and not value.is_meta:
             self._may_pin.add(node)
 
     def never_pin(self, node: Node) -> None:
@@ -93,9 +93,10 @@ class Assumptions:
             note(*reason)
             if reason is PRINT and self._decisions.known():  # this side may go on to raise, and then needs no value
                 return torch.zeros(node.meta.shape, dtype=node.meta.dtype)
-            metas = tree.leaves([each.meta for each in g.ancestors([node])], of=g.Meta)
+            needed = g.ancestors([node])
+            metas = tree.leaves([each.meta for each in needed], of=g.Meta)
             self._budget -= sum(max(math.prod(meta.shape), _SMALL) for meta in metas)
-            if self._budget < 0:
+            if self._budget < 0 or any(each.target in g.COLLECTIVES for each in needed):
                 RefusalScope.current().stop_if_refused()
             return self._evaluate(node, {})
 
@@ -111,7 +112,7 @@ class Assumptions:
                 seen.add(each)
                 if has_few(each) and not self.is_fixed(each):
                     found.append(each)
-                elif each.target in (g.INPUT, g.CARRIED) and each not in self._may_pin:
+                elif each.target in (g.INPUT, g.CARRIED, *g.COLLECTIVES) and each not in self._may_pin:
                     return None
                 else:
                     pending += each.operands

@@ -62,6 +62,7 @@ class Tracer(Recorder):
         # For `capture/shapes`: the views of each storage that holds a selection, and whether it is at work on them.
         self.padded: dict[Storage, dict[Geometry, Any]] = {}
         self.handles_padding = False
+        self.has_reducer = False  # whether a `DistributedDataParallel` counts the weights that get a gradient
         self.is_write_tracked = False  # whether autograd records the write that is being dispatched
         # A branch looks at frames, and so leaves their variables to the garbage collector. That would strip a fake
         # tensor of its attributes although autograd still needs it.
@@ -91,6 +92,8 @@ class Tracer(Recorder):
 
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, torch_private.FakeTensor):
+            if self.has_reducer and torch_private.is_reducers_tally(tensor) and not self.real_tensors.knows(tensor):
+                return self.tensor(self.graph.full(0, Meta.of(tensor)))
             return self.real_tensors.fake(tensor)
         if id(tensor) in self._stale_views and torch.is_grad_enabled():
             note(
@@ -152,9 +155,8 @@ class Tracer(Recorder):
         self.position.located_graph()
         if op.namespace == "c10d":
             refuse(
-                f"the step communicates with other processes ({op}), and a program has no collectives",
-                "Export the step of one process, with the model inside DistributedDataParallel (model.module). "
-                "Then train it on several devices with compile(device=trainhlo.DataParallel()).",
+                f"the step communicates with other processes by {op}, which a program cannot do",
+                "Use all_reduce, all_gather, reduce_scatter or broadcast of torch.distributed, on tensors.",
             )
         if self.padded and not self.handles_padding and torch_private.running_autograd_node() is None:
             self._refuse_padded(*tree.leaves((args, kwargs), of=torch.Tensor))

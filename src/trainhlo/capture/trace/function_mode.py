@@ -73,6 +73,11 @@ class FunctionMode(TorchFunctionMode):
                 for cls in handlers:
                     if (result := cls.__torch_function__(function, types, args, kwargs or {})) is not NotImplemented:
                         return result
+        if self.tracer.real_tensors.has_meta and any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+            refuse(
+                "the step uses autocast, which PyTorch ignores on the meta device",
+                "To size it in half precision, leave autocast out and convert the model: model.to(torch.bfloat16).",
+            )
         gradients = self.tracer.gradients
         if gradients.has_joins and function == _GET_GRAD:
             return gradients.read(args[0], sys._getframe(1))

@@ -39,6 +39,7 @@ class RealTensors:
         self._gradients = {identity(f.value.grad) for f in real if f.value.is_leaf and f.value.grad is not None}
         self._paths = {identity(found.value): found.path for found in reversed(real) if not found.is_hidden}
         self._rebound: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.has_meta = False
         self.arrays = snapshot.heap.array_memory()
         self.stand_ins: dict[Any, StandIn] = {}  # by `identity`
         self.leaves: dict[int, torch.Tensor] = {}  # those that autograd may give a gradient, by id
@@ -62,9 +63,10 @@ class RealTensors:
         key, graph = variable or identity(tensor), self._memory.graph
         if key not in self.stand_ins:
             path = variable or self._paths.get(key)
+            self.has_meta |= tensor.is_meta
             if key in self._gradients:
                 start = graph.full(0, Meta.of(tensor))
-                if tensor.any():
+                if tensor.is_meta or tensor.any():
                     start = graph.add(g.CARRIED, (start, "gradient"), start.meta)
             elif path is None:
                 start = graph.constant(tensor)
@@ -78,6 +80,10 @@ class RealTensors:
             self._memory.allocate(fake, start, is_old=True)
             self.stand_ins[key] = StandIn(tensor, fake, self._memory.storage(fake), start, path, key in self._gradients)
         return self.stand_ins[key]
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        """Return whether the step's own objects lead to a tensor."""
+        return identity(tensor) in self._paths
 
     def lasting(self) -> list[StandIn]:
         """Return the stand-ins that every call finds at their start value, which is all but the gradients'."""

@@ -37,12 +37,12 @@ def copied(batch: Any) -> Any:
 def made_up(example: Any, seed: int) -> Iterator[Any]:
     """Yield batches that may be as valid as the example, laid out afresh. The most unlike it comes first."""
     leaves = [plain(leaf) for leaf in tree.leaves(example)]
-    resampled, permuted = (_row_chooser(leaves, seed, may_repeat) for may_repeat in (True, False))
+    resampled, reordered = (_row_chooser(leaves, seed, may_repeat) for may_repeat in (True, False))
     ways: list[tuple[Callable[[Tensor], Tensor], ...]] = [
         (resampled, _scaled, _varied),
         (resampled, _varied),
         (resampled, _scaled),
-        (permuted,),
+        (reordered,),
         (_scaled,),
     ]
     for way in ways if leaves else ():
@@ -57,6 +57,12 @@ def made_up(example: Any, seed: int) -> Iterator[Any]:
             yield tree.map_leaves(remade, example)
         except RuntimeError:  # PyTorch has few kernels for some dtypes, such as uint32
             continue
+
+
+def permuted(example: Any, seed: int) -> Any:
+    """Return the example with its rows in another order, which is the change least likely to make a step raise."""
+    choose = _row_chooser([plain(leaf) for leaf in tree.leaves(example)], seed, may_repeat=False)
+    return tree.map_leaves(lambda leaf: like(leaf, choose(plain(leaf)).clone()), example)
 
 
 def _rows_axis(tensor: Tensor) -> int | None:

@@ -54,7 +54,7 @@ def _groups(step: Step, before: Tensors, after: Tensors) -> Iterator[_Group]:
                 )
 
 
-def _set(settings: dict[str, Any], key: str, value: float) -> None:
+def set_value(settings: dict[str, Any], key: str, value: float) -> None:
     if isinstance(settings[key], torch.Tensor):
         settings[key].data.fill_(value)  # in place, since groups may share it
     else:
@@ -65,7 +65,7 @@ def halve_rates(step: Step, state: Collection[str]) -> None:
     """Halve the learning rates that are in the state."""
     for name, entry in naming.entries(step.objects).items():
         if entry.kind == HYPER_PARAMETER and entry.key == "lr" and name in state:
-            _set(entry.holder, "lr", float(entry.get()) / 2)
+            set_value(entry.holder, "lr", float(entry.get()) / 2)
 
 
 def break_ties(step: Step, initial: Tensors) -> None:
@@ -92,7 +92,7 @@ def raise_rates(step: Step, before: Tensors, after: Tensors) -> bool:
         else:
             rate = max(group.rate * 256, _FIRST_RATE) if group.rate < 1 else group.rate
             is_settled &= rate == group.rate
-        _set(group.settings, "lr", rate)
+        set_value(group.settings, "lr", rate)
     return is_settled
 
 
@@ -102,4 +102,4 @@ def raise_weight_decay(step: Step, before: Tensors, after: Tensors) -> None:
         rate = float(group.settings["lr"])
         if f"{group.prefix}.weight_decay" in before and group.rate and rate:
             move = min(max(2 * group.overall * rate / group.rate, group.clear), 2 * _MAX_MOVE)
-            _set(group.settings, "weight_decay", max(move / rate, float(group.settings["weight_decay"])))
+            set_value(group.settings, "weight_decay", max(move / rate, float(group.settings["weight_decay"])))

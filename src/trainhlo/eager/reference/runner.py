@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +60,9 @@ class Runner:
         self._may_vanish = {*step.entries(), *(name for name in self.initial if f"{name}.{EXISTS}" in self.initial)}
         self._is_large = sum(each.nbytes for each in initial.values()) > _LARGE_STATE
         self.is_half = False  # whether a call was seen to compute in half precision
+        # A step that communicates must be called equally often in all processes. These two see to that.
+        self.anywhere: Callable[[bool], bool] = bool  # whether something holds in any process
+        self.may_fail_alone = True  # whether a call may be tried on a batch that it may reject
 
     def run(self, form: Form, batch: Any, moment: Moment, mode: Any = None) -> Tensors:
         """Call the step, under `mode` if one is given. The results may share the memory of the step's objects."""

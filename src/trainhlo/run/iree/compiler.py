@@ -8,7 +8,8 @@ from typing import Any
 
 from trainhlo.artifact.disk import files
 from trainhlo.errors import ArgumentError, ArtifactError, CompileError
-from trainhlo.hlo import portable
+from trainhlo.hlo import ir, portable
+from trainhlo.hlo.collectives import Replicas
 from trainhlo.hlo.conv_attributes import Convolution
 from trainhlo.hlo.inline import inline_calls
 from trainhlo.passes import Pass, apply_passes, convolutions, miscompiles
@@ -107,7 +108,10 @@ def compile_vmfb(module: bytes, backend: str, flags: Sequence[str] = ()) -> byte
 
 def save_vmfbs(modules: Mapping[files.PathLike, bytes], backend: str, flags: Sequence[str]) -> None:
     """Compile modules to their files. If one fails, none is written."""
-    for path in modules:
+    for path, module in modules.items():
+        with ir.opened(module) as parsed:
+            if (replicas := Replicas.of(parsed).number) > 1:
+                raise CompileError(f"iree runs one replica, and the step has {replicas}: compile the whole step")
         if files.located(path).is_dir():
             raise ArtifactError(f"{path} is a folder: name the .vmfb file to write")
     compiled = {path: compile_vmfb(module, backend, flags) for path, module in modules.items()}

@@ -10,9 +10,11 @@ import numpy as np
 
 from trainhlo.errors import CompileError
 from trainhlo.hlo import ir
+from trainhlo.hlo.collectives import Replicas
 from trainhlo.hlo.jax_private import call_module
+from trainhlo.passes import apply_passes
 from trainhlo.passes.simplify import drop_aliasing
-from trainhlo.run.xla import cpu, gpu
+from trainhlo.run.xla import cpu, gpu, replicas
 from trainhlo.run.xla.parallel import Placement
 
 
@@ -48,7 +50,14 @@ class XlaExecutable:
             # What the step only passes on is neither donated nor copied: the caller gets its own array back.
             kept = ir.passed_on(ir.main_function(parsed))
             donated = [i for i in ir.donated_arguments(ir.main_function(parsed)) if i not in kept]
+            spread = Replicas.of(parsed)
         placement = device
+        if spread.number > 1:
+            placement, arguments = (
+                replicas.placement(spread, find_device(device)),
+                replicas.whole_shapes(spread, arguments),
+            )
+            module = apply_passes(module, [replicas.as_partitions])
         if not isinstance(placement, Placement):
             single = _single_device_sharding(find_device(device))
             placement = Placement((single,) * len(arguments), (single,) * len(results))
@@ -58,12 +67,15 @@ class XlaExecutable:
         elif platforms == {"gpu"}:
             module = gpu.tune_for_gpu(module)
         self._passed_on = kept = {i for i in kept if placement.arguments[i] == placement.results[i]}
-        self._is_local = not isinstance(device, Placement)
+        self._is_local = spread.number == 1 and not isinstance(device, Placement)
         self._shardings, self._shapes = placement.arguments, [shape for shape, _ in arguments]
+
+        def call(*arrays: jax.Array) -> list[jax.Array]:
+            return call_module(lambda: drop_aliasing(ir.parse(module)), arrays, results)
 
         # Called from a jitted function, the module gets jit's dispatch, donation, partitioning and cache.
         def train_step(*arrays: jax.Array) -> list[jax.Array | None]:
-            computed = call_module(lambda: drop_aliasing(ir.parse(module)), arrays, results)
+            computed = (replicas.on_each(call, placement) if spread.number > 1 else call)(*arrays)
             return [None if i in kept else result for i, result in enumerate(computed)]
 
         jitted = jax.jit(

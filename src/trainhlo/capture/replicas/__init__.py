@@ -1,0 +1,1 @@
+"""Captures steps that communicate with other processes."""

@@ -1,0 +1,1 @@
+"""Spreads a step over replicas that each have a share of the batch."""
