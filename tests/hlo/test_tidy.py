@@ -41,6 +41,13 @@ def test_what_is_left(fn, left):
     assert ops_after(fn, EDGES) == left
 
 
+def test_a_complex_constant_is_left_alone():
+    with ir.opened(
+        toy_steps.rewritten(toy_steps.portable(lambda x: x * (1 + 2j), EDGES), inline_calls, tidy)
+    ) as module:
+        assert "stablehlo.multiply" in [op.name for op in ir.walk(module)]
+
+
 def test_a_region_keeps_its_own_constants():
     def fn(x):
         return lax.reduce(x * 2, 0.0, lambda a, b: jnp.maximum(a, b * 2 / 2), (0,))

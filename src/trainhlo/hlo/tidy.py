@@ -54,6 +54,8 @@ def _tidy_block(block: Any) -> None:
     def settled(value: ir.Value) -> ir.Value:
         """Return the simplest value that equals the result of a new or an unvisited op."""
         op = value.owner.operation
+        if op.name == "stablehlo.constant" and ir.shape_and_dtype(value.type)[1] not in _REAL:
+            return value  # older bindings abort when asked for a complex attribute
         with mlir.InsertionPoint(op), op.location:
             for rule in (_as_constant, _as_operand, _as_shorter_view, _as_direct_product):
                 if (simpler := rule(op, settled)) is not None:
@@ -76,10 +78,11 @@ def _filling(value: ir.Value) -> np.ndarray | None:
     """Return the one number that a value is known to be filled with. NaNs and subnormals are left to the device."""
     while ir.producer(value) == _BROADCAST:
         value = value.owner.operands[0]
-    if ir.producer(value) != "stablehlo.constant" or not (given := value.owner.attributes["value"]).is_splat:
-        return None
     dtype = ir.shape_and_dtype(value.type)[1]
-    number = np.array(given.get_splat_value().value).astype(dtype) if dtype in _REAL else None
+    if ir.producer(value) != "stablehlo.constant" or dtype not in _REAL:
+        return None
+    given = value.owner.attributes["value"]
+    number = np.array(given.get_splat_value().value).astype(dtype) if given.is_splat else None
     return number if number is not None and _is_ordinary(number) else None
 
 
