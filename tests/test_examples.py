@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -131,6 +132,7 @@ def test_the_classifiers_bad_csv_is_named(classifier, data, message, tmp_path):
 
 
 def test_the_ladder_says_what_unlocks_a_rung(tmp_path):
+    shutil.copy(EXAMPLES.with_name("tools") / "toy_chip.py", tmp_path)
     (tmp_path / "mine.py").write_text("from toy_chip import chip\nmake = chip(lacks=['log'])\n")
     flags = "--runtime=mine:make", "--rungs", "linear", "classifier", "adam"
     done = subprocess.run(
@@ -138,6 +140,6 @@ def test_the_ladder_says_what_unlocks_a_rung(tmp_path):
     )
     assert done.returncode == 1 and "To unlock classifier: add stablehlo.log." in done.stdout, done.stderr
     assert re.match(r"1. linear +passes, with add, .*\n3. classifier +fails", done.stdout)
-    ops = set(re.findall(r"\w+", done.stdout.splitlines()[0])) | {"compare", "select", "convert", "iota", "reshape"}
-    (tmp_path / "ops.txt").write_text(" ".join(ops))
+    ops = (EXAMPLES.with_name("tools") / "toy_ops.txt").read_text()
+    (tmp_path / "ops.txt").write_text(ops.replace(", log\n", "\n"))
     assert run("bring_up.py", *flags, "--supported=ops.txt", cwd=tmp_path).count("passes") == 3

@@ -31,7 +31,7 @@ def test_what_jax_emits_becomes_plain_stablehlo_1_0():
     for step in (exported, from_export):
         text = step.mlir_module()
         assert not any(word in text for word in ("= chlo.", "mhlo", "jax.", "sdy", "custom_call", "loc("))
-        assert "%arg0: tensor<3xf32> {tf.aliasing_output = 0 : i32}, %arg1: tensor<3xf32>)" in text
+        assert "%arg0: tensor<3xf32> {tf.aliasing_output = 0 : i32, " in text and text.count("tf.aliasing_output") == 1
         assert step.stablehlo_version == "1.0.0"
         trainhlo.verify(step)
 

@@ -52,6 +52,8 @@ class Runner:
 
 
 class _Problem(NamedTuple):
+    """What the suspect runtime does wrong on some ops."""
+
     text: str
     is_rejection: bool
 

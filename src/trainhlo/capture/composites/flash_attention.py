@@ -176,6 +176,8 @@ def _summed_to(gradient: Tensor, operand: Tensor) -> Tensor:
 
 
 class _Attention(torch.autograd.Function):
+    """Joins the two composites for autograd."""
+
     @staticmethod
     def forward(ctx: Any, call: _Call, *operands: Any) -> Tensor:
         output, logsumexp = call.run(call.forward, "", list(operands))

@@ -45,6 +45,8 @@ def fit(module: ir.Module, has: Has) -> Lacking:
 
 
 class _Search:
+    """Tries the rules for one chip, and remembers what each gave."""
+
     def __init__(self, has: Has) -> None:
         self._has = has
         self._tried: dict[Hashable, tuple[ir.Module, Lacking]] = {}

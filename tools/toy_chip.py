@@ -1,6 +1,6 @@
 """Made-up chips to practise on: XLA's CPU compiler, with rounded products, missing ops and planted faults.
 
-Run, in this folder: python bring_up.py --runtime toy_chip:first_silicon
+Run, in this folder: python ../examples/bring_up.py --runtime toy_chip:first_silicon
 
 A runtime is a function from a module's bytes to a callable on arrays. Yours would call your compiler. These edit the
 module with trainhlo's own MLIR helpers, which are not a stable API.
