@@ -16,7 +16,13 @@ _NAMES = ("clip_grad_norm_", "clip_grad_value_")
 
 def replacements(function: Any, run_region: Callable[..., Any]) -> list[Replacement]:
     """Return what has `run_region(run, args, kwargs)` called for such a function, which no function mode sees."""
+    # Importing torch_xla gives one home a function of its own, and the step may hold either.
+    homes = (utils, utils.clip_grad)
+    names = [name for name in _NAMES if any(getattr(home, name) is function for home in homes)]
+    return [(home, name, _as_region(getattr(home, name), run_region)) for home in homes for name in names]
 
+
+def _as_region(function: Any, run_region: Callable[..., Any]) -> Callable[..., Any]:
     def on_gradients(gradients: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
         holders = [types.SimpleNamespace(grad=each, device=each.device, dtype=each.dtype) for each in gradients]
         return function(holders, *args, **kwargs)
@@ -27,5 +33,4 @@ def replacements(function: Any, run_region: Callable[..., Any]) -> list[Replacem
         with torch.no_grad():
             return run_region(on_gradients, (gradients, *args), kwargs) if gradients else function([], *args, **kwargs)
 
-    homes = ((module, name) for module in (utils, utils.clip_grad) for name in _NAMES)
-    return [(module, name, clip) for module, name in homes if getattr(module, name) is function]
+    return clip
