@@ -41,11 +41,11 @@ def _peak(block: Any, in_place: Collection[ir.Value] = ()) -> int:
     """Return the most bytes that a block's values take at once. Those `in_place` go where an argument was."""
     ops = [op.operation for op in block.operations]
     reads = {op: values_read([op]) for op in ops}
-    stored = _stored(ops, reads) - {*map(_behind_views, in_place)}
+    updates = set(map(_behind_views, in_place))
+    stored = _stored(ops, reads) - updates
     # A value without memory of its own keeps alive what it is computed from.
     needs: dict[ir.Value, set[ir.Value]] = {}
     last_read: dict[ir.Value, ir.Op] = {}
-    updates = set(map(_behind_views, in_place))
     for op in ops:
         sources = set().union(*(needs.get(value, ()) for value in reads[op]))
         last_read |= dict.fromkeys([*sources, *stored.intersection(op.results)], op)

@@ -87,7 +87,7 @@ def separate_unsigned_factors(module: ir.Module) -> ir.Module:
             # Arithmetic with constants, such as a product with 1, may be simplified away.
             if any(x in converted for x in op.operands) and all(x in converted or x in constants for x in op.operands):
                 converted.add(op.result)
-        elif op.name in ("stablehlo.dot_general", "stablehlo.dot", "stablehlo.convolution"):
+        elif op.name in ir.PRODUCTS:
             for position in (0, 1):
                 if op.operands[position] in converted:
                     _hide(op, position)

@@ -25,7 +25,6 @@ from trainhlo.hlo.jax_private import mlir
 from trainhlo.lower.module import matmul_precision
 from trainhlo.routes.first_step import FirstStep, Update, take_first_step
 
-_PRODUCTS = ("stablehlo.dot", "stablehlo.dot_general", "stablehlo.convolution")
 _MAX_CAUSE = 200
 
 
@@ -151,6 +150,6 @@ def _with_pytorchs_precision(source: str | bytes) -> bytes:
     with ir.opened(source) as module:
         precision = mlir.Attribute.parse(f"#stablehlo<precision {matmul_precision().upper()}>")
         for op in ir.walk(module):
-            if op.name in _PRODUCTS and "algorithm" not in op.attributes:
+            if op.name in ir.PRODUCTS and "algorithm" not in op.attributes:
                 op.attributes["precision_config"] = mlir.ArrayAttr.get([precision, precision])
         return ir.bytecode(module)

@@ -1,6 +1,7 @@
 """Rules for `gather` and `scatter`. Both become a mask that says which row of a table each position means."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -57,14 +58,14 @@ class _Table:
         return batches, math.prod(self.lookup.spread[axis] for axis in self._spread_groups[1]), rows, columns
 
     def rows(self, operand: Array) -> Array:
-        return _grouped(lax.slice(operand, [0] * operand.ndim, self._part), self._groups)
+        return grouped(lax.slice(operand, [0] * operand.ndim, self._part), self._groups)
 
     def with_rows(self, operand: Array, rows: Array) -> Array:
         part = _ungrouped(rows, self._groups, self._part)
         return part if part.shape == operand.shape else lax.dynamic_update_slice(operand, part, [0] * part.ndim)
 
     def from_windows(self, windows: Array) -> Array:
-        return _grouped(windows.transpose(self.lookup.order).reshape(self.lookup.spread), self._spread_groups)
+        return grouped(windows.transpose(self.lookup.order).reshape(self.lookup.spread), self._spread_groups)
 
     def to_windows(self, found: Array, shape: tuple[int, ...]) -> Array:
         spread, order = _ungrouped(found, self._spread_groups, self.lookup.spread), self.lookup.order
@@ -85,7 +86,7 @@ class _Table:
                 row * lookup.shape[axis] + start.astype(np.int32) + lax.broadcasted_iota(np.int32, shape, count + axis)
             )
             is_inside &= start == given
-        row = _grouped(row if clamps else jnp.where(is_inside, row, -1), self._spread_groups)
+        row = grouped(row if clamps else jnp.where(is_inside, row, -1), self._spread_groups)
         return row == lax.broadcasted_iota(np.int32, self.sizes[:3], 2)
 
     def sums(self, mask: Array, values: Array) -> Array:
@@ -102,7 +103,8 @@ class _Table:
         return (jnp.where(above > 0, jnp.inf, total) + jnp.where(below > 0, -jnp.inf, 0)).astype(values.dtype)
 
 
-def _grouped(x: Array, groups: tuple[list[int], ...]) -> Array:
+def grouped(x: Array, groups: Sequence[Sequence[int]]) -> Array:
+    """Merge each group of axes into one."""
     sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
     return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
 
@@ -112,12 +114,16 @@ def _ungrouped(x: Array, groups: tuple[list[int], ...], shape: Any) -> Array:
     return x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
 
 
+def check_mask_size(size: int) -> None:
+    if size > MAX_MASK:
+        raise Unfit(f"a mask of {size:,} elements, over the limit of {MAX_MASK:,}: export a smaller batch")
+
+
 def _table(op: ir.Op, by_product: bool) -> _Table | None:
     table = _Table(Lookup.of(op), by_product)
     if by_product and not (ir.is_float(op.results[0]) and table.sizes[3] > 1):
         return None
-    if (size := math.prod(table.sizes[: 3 if by_product else 4])) > MAX_MASK:
-        raise Unfit(f"a mask of {size:,} elements, over the limit of {MAX_MASK:,}: export a smaller batch")
+    check_mask_size(math.prod(table.sizes[: 3 if by_product else 4]))
     return table
 
 

@@ -16,8 +16,8 @@ from trainhlo.hlo.conv_attributes import Convolution
 from trainhlo.hlo.excerpt import cut
 from trainhlo.hlo.jax_private import call_module, mlir, stablehlo, tensor_type
 from trainhlo.passes import convolutions, legalize
-from trainhlo.passes.fitting.lookups import MAX_MASK
-from trainhlo.passes.fitting.rules import Unfit, ints, rule
+from trainhlo.passes.fitting.lookups import check_mask_size, grouped
+from trainhlo.passes.fitting.rules import ints, rule
 
 Array = jax.Array
 Ints = tuple[int, ...]
@@ -82,9 +82,7 @@ def _dot_general(op: ir.Op) -> partial[Any]:
 def _summed_products(lhs: tuple[Ints, Ints], rhs: tuple[Ints, Ints], shape: Ints, dtype: str, *pair: Array) -> Array:
     def as_matrices(x: Array, batch: Ints, summed: Ints) -> Array:
         groups = batch, [axis for axis in range(x.ndim) if axis not in batch + summed], summed
-        x = x.astype("float32" if dtype in ("float16", "bfloat16") else dtype)
-        sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
-        return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
+        return grouped(x.astype("float32" if dtype in ("float16", "bfloat16") else dtype), groups)
 
     products = as_matrices(pair[0], *lhs)[:, :, None] * as_matrices(pair[1], *rhs)[:, None]
     return products.sum(3, dtype=None if dtype == "bool" else products.dtype).astype(dtype).reshape(shape)
@@ -150,8 +148,7 @@ def _by_halves(body: _Body, axes: Ints, *given: Array) -> list[Array]:
 def _sort(op: ir.Op) -> partial[Any] | None:
     shape, body = op.operands[0].type.shape, _Body.of(op)
     axis = op.attributes["dimension"].value if "dimension" in op.attributes else -1
-    if (size := math.prod(shape) * shape[axis]) > MAX_MASK:
-        raise Unfit(f"a mask of {size:,} elements, over the limit of {MAX_MASK:,}: export a smaller batch")
+    check_mask_size(math.prod(shape) * shape[axis])
     return partial(_by_rank, body, axis) if body else None
 
 
