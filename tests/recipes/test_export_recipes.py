@@ -5,7 +5,6 @@ import re
 import pytest
 from recipe_runs import QUICK_COMPILE, ROOT, run_python, run_recipe
 from torch_xla.examples.support.data import Batches, accuracy, load_data
-from torch_xla.examples.support.step_state import LR
 from torch_xla.examples.train_resnet_export import export_step
 from torch_xla.examples.trainer import resnet_trainer
 
@@ -36,7 +35,8 @@ def test_route_trains_as_eager_does_with_the_signature_of_the_lazy_route(tmp_pat
 
     exported = trainhlo.load(tmp_path / "my step")
     assert exported.signature == lazy.signature
-    assert {LR, "model.1.running_var", "optimizer.state.0.weight.momentum_buffer"} < exported.initial_state.keys()
+    names = {"optimizer.param_groups.0.lr", "model.1.running_var", "optimizer.state.0.weight.momentum_buffer"}
+    assert names < exported.initial_state.keys()
     assert "f64" not in exported.mlir_module()
 
 

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from torch_xla.examples.support.data import Batches, load_data
 from torch_xla.examples.support.flags import export_flags
-from torch_xla.examples.support.image_folder import read_image_folder
+from torch_xla.examples.support.image_folder import read_splits
 
 
 def picture(seed, grey=False):
@@ -67,7 +67,7 @@ def test_jpeg_gives_the_picture_that_a_viewer_shows(tmp_path, kind):
     image, options = turned_with_exif(picture(1)) if kind == "turned" else (picture(1).convert(kind), {})
     write(tmp_path / "a" / "IMG 1.JPG", image, quality=100, subsampling=0, **options)
     write(tmp_path / "b" / "1.png", picture(1))
-    (jpeg, png), _ = read_image_folder(tmp_path, 8)
+    (jpeg, png), _ = read_splits(tmp_path, 8)[0]
     torch.testing.assert_close(jpeg.int(), png.int(), atol=3, rtol=0)
 
 
@@ -142,7 +142,7 @@ def test_splits_are_taken_as_splits(tmp_path, args, folders):
     args.data = lay_out(tmp_path / "data", *folders.split())
     data = load_data(args)
     lay_out(tmp_path / "flat", *"abcd")
-    pixels, _ = read_image_folder(tmp_path / "flat", args.image_size)
+    pixels, _ = read_splits(tmp_path / "flat", args.image_size)[0]
     assert (data.classes, data.train.labels.tolist(), data.held_out.labels.tolist()) == (2, [0, 0, 1, 1], [0, 0, 1, 1])
     assert torch.equal(torch.cat([data.train.pixels, data.held_out.pixels]), pixels)
 

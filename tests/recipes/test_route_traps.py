@@ -10,7 +10,6 @@ from torch import nn
 from torch_xla.examples import train_resnet_export as lazy
 from torch_xla.examples import train_resnet_export_fx as fx
 from torch_xla.examples import train_resnet_export_jax as jax_route
-from torch_xla.examples.support import step_state
 from torch_xla.examples.support.batch_norm import PlainBatchNorm
 from torch_xla.examples.support.output import plain_errors
 from torch_xla.examples.trainer import Trainer
@@ -74,14 +73,6 @@ def test_lazy_route_keeps_adams_step_count_in_the_state(optimizer):
     exported = lazy.export_step(*small(optimizer=optimizer))
     assert exported.initial_state["optimizer.state.0.weight.step"] == 0
     assert "optimizer.state.0.weight.step" in {found.name for found in trainhlo.verify(exported).comparisons}
-
-
-def test_the_separate_helpers_give_the_state_and_the_reference_of_a_route():
-    trainer, batch = small(nn.BatchNorm1d(6))
-    exported, state = lazy.export_step(trainer, batch), step_state.named_tensors(step_state.with_slots(trainer, batch))
-    assert {step_state.LR, step_state.slot_name("model.0.bias")} < state.keys()
-    reference = step_state.eager_reference(trainer, batch, state)
-    assert not trainhlo.verify(trainhlo.ExportedStep(exported.module, exported.signature, state, reference)).mismatches
 
 
 class OwnTrainer:

@@ -27,11 +27,6 @@ def read_splits(root: Path, side: int) -> list[tuple[Tensor, Tensor]]:
     return [_decode_split(split, side) for split in splits]
 
 
-def read_image_folder(root: Path, side: int) -> tuple[Tensor, Tensor]:
-    """Return the training images' uint8 pixels (images, 3, side, side), and labels that number the classes by name."""
-    return read_splits(root, side)[0]
-
-
 def _shown(path: Path | str) -> str:
     return repr(str(path))  # one line, whatever the name holds
 

@@ -9,10 +9,6 @@ import torch_xla
 from torch import Tensor, nn
 from torch_xla.examples.trainer import Trainer, stateful
 
-from trainhlo import arrange_arguments
-
-__all__ = ["arrange_arguments", "copy_to_device", "to_device"]
-
 
 def to_device(tensor: Tensor) -> Tensor:
     """Move a tensor. A scalar travels with an axis, or torch_xla would make it a constant or share its buffer."""
