@@ -135,6 +135,10 @@ def test_a_signature_that_an_editor_saved_again_opens(exported, saved, encoding)
     assert trainhlo.load(saved).signature == exported.signature
 
 
+def program(data: dict) -> dict:
+    return data["programs"][0]
+
+
 def nested(depth: int) -> dict:
     return {"kind": "list", "items": [nested(depth - 1)]} if depth else {"tensor": "outputs"}
 
@@ -143,13 +147,13 @@ def nested(depth: int) -> dict:
     ("edit", "message"),
     [
         (lambda data: data.update(format_version=3), "signature.json has format 3.*upgrade"),
-        (lambda data: data.pop("nesting"), "signature.json is malformed: it lacks 'nesting'"),
-        (lambda data: data["arguments"][-1].update(shape=[-1]), "signature.json is malformed: y has the shape"),
-        (lambda data: data["arguments"][-1].update(shape=[9]), r"module.mlirbc: argument 6 of @main is float32\[8\]"),
-        (lambda data: data["arguments"].reverse(), "signature.json is malformed: the roles"),
+        (lambda data: program(data).pop("nesting"), "signature.json is malformed: it lacks 'nesting'"),
+        (lambda data: program(data)["arguments"][-1].update(shape=[-1]), "json is malformed: y has the shape"),
+        (lambda data: program(data)["arguments"][-1].update(shape=[9]), r"mlirbc: argument 6 of @main is float32\[8\]"),
+        (lambda data: program(data)["arguments"].reverse(), "signature.json is malformed: the roles"),
         (lambda data: data["files"].update({"../other": {"bytes": 0, "sha256": ""}}), "not the files of an artifact"),
-        (lambda data: data["nesting"].update(outputs=nested(40)), "nested at most 32 deep"),
-        (lambda data: data.update(results=[0] * 200_001), "limit of 200,000 tensors"),
+        (lambda data: program(data)["nesting"].update(outputs=nested(40)), "nested at most 32 deep"),
+        (lambda data: program(data).update(results=[0] * 200_001), "limit of 200,000 tensors"),
     ],
 )
 def test_load_refuses_a_signature_that_does_not_hold(saved, edit, message):

@@ -34,7 +34,7 @@ def progress(saved, tmp_path):
 def test_an_artifact_is_little_more_than_its_weights(saved, tmp_path):
     ours = seeded(MostlyFrozen)
     trainhlo.export(ours.train, rows(8), state=ours.objects).save(tmp_path / "step")
-    assert json.loads((tmp_path / "step" / "signature.json").read_text())["format_version"] == 1
+    assert json.loads((tmp_path / "step" / "signature.json").read_text())["features"] == []
     for folder in (saved, tmp_path / "step"):
         size = sum(file.stat().st_size for file in folder.iterdir())
         assert size < 1.15 * sum(each.nbytes for each in ours.model.parameters())

@@ -1,6 +1,7 @@
 """Writes and reads an artifact, which is a folder of a few files. `docs/format.md` specifies them."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -47,7 +48,10 @@ def write(artifact: Artifact, stablehlo_version: str, path: files.PathLike) -> N
     """Write an artifact beside `path`, and then swap it into place."""
     with files.reporting("save to", Path(path)):
         folder = files.located(path).resolve()
-        folders.replace(folder, _files_to_replace(folder), lambda new: _write_files(artifact, stablehlo_version, new))
+        old_names = functools.partial(_files_to_replace, folder)
+        old_names()  # refuses before anything is made
+        write_files = functools.partial(_write_files, artifact, stablehlo_version)
+        folders.replace(folder, SIGNATURE, manifest.OTHER_FILES.fullmatch, old_names, write_files)
 
 
 def check_destination(path: files.PathLike) -> None:
@@ -79,6 +83,9 @@ def _files_to_replace(folder: Path) -> set[str]:
             with folders.member(folder, SIGNATURE).open("rb") as file:
                 names |= manifest.listed_files(manifest.read_json(file))
         except ArtifactError:
+            own = set(filter(manifest.OTHER_FILES.fullmatch, os.listdir(folder)))
+            if own and manifest.is_cut_short(folder / SIGNATURE):
+                return names | own
             raise ArtifactError(
                 f"{folder} exists and is not a trainhlo artifact, so it is left alone: choose another path or remove it"
             ) from None

@@ -4,8 +4,10 @@ import hashlib
 import json
 import os
 import re
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from trainhlo.artifact.disk.files import begins_like
 from trainhlo.artifact.nesting import nesting_of, unflatten
 from trainhlo.artifact.signature import FAILED_CHECK, MAX_TENSORS, Signature, TensorSpec, state_signature
 from trainhlo.artifact.state_names import KINDS
@@ -13,7 +15,7 @@ from trainhlo.errors import ArgumentError, ArtifactError
 from trainhlo.version import __version__
 
 FORMAT = "trainhlo"
-FORMAT_VERSION = 2  # the newest; a step that format 1 can express is written as that
+FORMAT_VERSION = 2  # the one that is written
 SIGNATURE, MODULE = "signature.json", "module.mlirbc"
 STATE, REFERENCE, CASES = "state.safetensors", "reference.safetensors", "cases.safetensors"
 OTHER_FILES = re.compile(r"module(\.[0-9]+)?\.mlirbc|(state|reference|cases)\.safetensors")
@@ -63,22 +65,18 @@ def encode(index: Manifest, stablehlo_version: str) -> bytes:
     features = ["checks"] * any(each.checks for each in index.signatures) + ["job"] * bool(index.steps)
     features += ["replicas"] * any(each.replicas > 1 for each in index.signatures)
     features += ["weightless"] * any(spec.initial for spec in index.state)
+    reference = {"reference": REFERENCE} if REFERENCE in files else {}
+    programs = zip(index.steps or ["step"], index.modules, index.signatures, strict=True)
     manifest: dict[str, Any] = {
         "format": FORMAT,
-        "format_version": 2 if features else 1,
+        "format_version": FORMAT_VERSION,
         "producer": f"trainhlo {__version__}",
         "stablehlo_version": stablehlo_version,
+        "features": features,
+        "state": _entries(index.state, "state"),
+        "programs": [{"step": step, "module": file} | reference | _program(each) for step, file, each in programs],
     }
-    if features:
-        reference = {"reference": REFERENCE} if REFERENCE in files else {}
-        programs = [
-            {"step": step, "module": module} | reference | _program(signature)
-            for step, module, signature in zip(index.steps or ["step"], index.modules, index.signatures, strict=True)
-        ]
-        manifest |= {"features": features, "state": _entries(index.state, "state"), "programs": programs}
-    else:
-        manifest |= _program(index.signatures[0])
-    if CASES in files:  # not among the files, since older readers refuse any there that they do not know
+    if CASES in files:
         manifest["cases"] = files.pop(CASES)
     manifest["files"] = files
     manifest["sha256"] = checksum(manifest)
@@ -122,6 +120,11 @@ def read_json(file: BinaryIO) -> dict[str, Any]:
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ArtifactError(f'{path} is not the signature of a trainhlo artifact: it lacks "format": "{FORMAT}"')
     return manifest
+
+
+def is_cut_short(path: Path) -> bool:
+    """Return whether a file that cannot be parsed begins as our `signature.json` does, as far as it goes."""
+    return path.is_file() and begins_like(path, f'{{\n  "format": "{FORMAT}"'.encode())
 
 
 def listed_files(manifest: dict[str, Any]) -> set[str]:

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from trainhlo.artifact import left_out
+from trainhlo.artifact import arrays, left_out
 from trainhlo.artifact.arrays import DTYPES, describe, is_array, spans_processes, to_numpy
 from trainhlo.artifact.disk import files, shards
 from trainhlo.errors import ArgumentError, ArtifactError
 
-_CHECKSUM, _LEFT_OUT = "trainhlo.state.sha256", "trainhlo.state.without"
+_CHECKSUM, _LEFT_OUT = "trainhlo.state.checksum", "trainhlo.state.without"
+_BYTES_CHECKSUM = "trainhlo.state.sha256"  # in older files. It covers neither dtypes nor shapes
+_MAX_HEADER_BYTES = 10**8  # of safetensors
 
 
 def save_state(state: Mapping[str, Any], path: files.PathLike, *, without: Collection[str] = ()) -> None:
@@ -58,11 +60,13 @@ def _checked_names(without: Any, state: Mapping[str, Any]) -> set[str]:
 
 
 def _write(tensors: Mapping[str, np.ndarray], digests: dict[str, str], path: Path) -> None:
-    metadata = {_CHECKSUM: _checksum(tensors)} | ({_LEFT_OUT: json.dumps(digests)} if digests else {})
+    metadata = {_LEFT_OUT: json.dumps(digests)} if digests else {}
+    metadata[_CHECKSUM] = _checksum(tensors, metadata)
     with files.replacing(path) as staging:
         if not _is_replaceable(path):
             raise ArtifactError(f"{path} exists and is not a saved state, so it is left alone: choose another path")
         files.write_tensors(staging, tensors, metadata)
+    shards.remove_parts(path)
 
 
 def load_state(path: files.PathLike) -> dict[str, np.ndarray]:
@@ -82,7 +86,9 @@ def load_state(path: files.PathLike) -> dict[str, np.ndarray]:
         found = "is not a file" if path.exists() else "does not exist"
         raise ArtifactError(f"{path} {found}: name a file that save_state wrote")
     tensors, metadata = files.read_tensors(path)
-    if _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors):
+    if (_CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors, metadata)) or (
+        _BYTES_CHECKSUM in metadata and metadata[_BYTES_CHECKSUM] != _bytes_checksum(tensors)
+    ):
         raise ArtifactError(f"{path} was altered: it does not match its checksum")
     if _LEFT_OUT in metadata:
         try:
@@ -111,18 +117,26 @@ def check_alive(name: str, value: Any) -> None:
 
 
 def _is_replaceable(path: Path) -> bool:
+    """Return whether a path is free, or holds a saved state, whole or truncated."""
     if not path.is_file():
         return not path.exists()
-    if path.stat().st_size == 0:
-        return True
     try:
         with safe_open(path, framework="numpy") as file:
-            return _CHECKSUM in (file.metadata() or {})
+            return not {_CHECKSUM, _BYTES_CHECKSUM}.isdisjoint(file.metadata() or {})
     except SafetensorError:
-        return False
+        with path.open("rb") as raw:
+            length = raw.read(8)  # of the header, which is padded to 8 bytes
+        header_bytes = int.from_bytes(length, "little")
+        is_length = len(length) not in (1, 2, 3) and header_bytes % 8 == 0 and header_bytes < _MAX_HEADER_BYTES
+        return is_length and files.begins_like(path, b'{"__metadata__":{"trainhlo.state.', offset=8)
 
 
-def _checksum(tensors: Mapping[str, np.ndarray]) -> str:
+def _checksum(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> str:
+    content = [{name: arrays.digest(tensor) for name, tensor in tensors.items()}, metadata.get(_LEFT_OUT)]
+    return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def _bytes_checksum(tensors: Mapping[str, np.ndarray]) -> str:
     digest = hashlib.sha256()
     for name in sorted(tensors):
         digest.update(name.encode())

@@ -3,10 +3,8 @@
 import contextlib
 import ctypes
 import errno
-import glob
 import hashlib
 import os
-import secrets
 import stat
 import sys
 from collections.abc import Iterator, Mapping
@@ -18,6 +16,7 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from trainhlo.artifact.arrays import dense
+from trainhlo.artifact.disk import staging
 from trainhlo.errors import ArtifactError
 
 PathLike = str | os.PathLike[str]
@@ -40,6 +39,13 @@ def located(path: PathLike) -> Path:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def begins_like(path: Path, beginning: bytes, offset: int = 0) -> bool:
+    """Return whether a file has these bytes at `offset`, or as many of them as a truncated one can."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        return beginning.startswith(file.read(len(beginning)))
 
 
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None) -> None:
@@ -90,31 +96,27 @@ def keep_permissions(old: Path, new: Path) -> None:
         new.chmod(stat.S_IMODE(old.stat().st_mode))
 
 
-def is_being_replaced(path: Path) -> bool:
-    """Return whether a save to `path` is under way, or was killed."""
-    return any(path.parent.glob(f".{glob.escape(path.name[:40])}.*.tmp"))
-
-
-def sibling(path: Path) -> Path:
-    """Return an unused hidden path beside `path`. Being on the same file system, it can be renamed atomically."""
-    return path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp")
-
-
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a temporary file to write, and rename it to `path` once the block has succeeded."""
     with reporting("save to", Path(path)):
         target = located(path).resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        staging = sibling(target)
-        try:
-            yield staging
-            flush(staging)
-            keep_permissions(target, staging)
-            staging.replace(target)
+        # In a folder, since safetensors writes to a temporary file of its own beside it.
+        with staging.beside(target, _remove) as folder:
+            yield (new := folder / target.name)
+            flush(new)
+            keep_permissions(target, new)
+            new.replace(target)
             flush(target.parent)
-        finally:
-            staging.unlink(missing_ok=True)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        for entry in path.iterdir():
+            entry.unlink()
+        path.rmdir()
+    else:
+        path.unlink()
 
 
 def flush(path: Path) -> None:
@@ -131,15 +133,20 @@ def flush(path: Path) -> None:
 
 def exchange(first: Path, second: Path) -> None:
     """Swap two folders: in one step where the system can, and otherwise by renames that a failure undoes."""
-    if _exchange_atomically(os.fsencode(first), os.fsencode(second)):
+    if exchange_at_once(first, second):
         return
-    aside = sibling(second)
+    aside = staging.sibling(second)
     try:
         second.rename(aside)
         first.rename(second)
     finally:
         if aside.exists():
             aside.rename(first if second.exists() else second)
+
+
+def exchange_at_once(first: Path, second: Path) -> bool:
+    """Swap two folders if the system can do that in one step, and return whether it could."""
+    return _exchange_atomically(os.fsencode(first), os.fsencode(second))
 
 
 def _exchange_atomically(first: bytes, second: bytes) -> bool:

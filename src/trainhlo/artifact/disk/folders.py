@@ -4,6 +4,9 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
+import secrets
+import stat
 import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -11,59 +14,106 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from trainhlo.artifact.disk import files, mapped
+from trainhlo.artifact.disk import files, mapped, staging
 from trainhlo.errors import ArtifactError
 
 _ATTEMPTS = 100
+_SAFETENSORS_TEMPORARY = re.compile(r"\.tmp\w{6}")
 
 
-def replace(folder: Path, old_names: Collection[str], write: Callable[[Path], None]) -> None:
-    """Have `write` fill a new folder beside this one, and swap them. Of the old files, only `old_names` go."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    staging = files.sibling(folder)
-    staging.mkdir()
-    ours: set[str] | None = None
-    try:
-        files.keep_permissions(folder, staging)  # first, so that a private folder's new files are never open
-        write(staging)
-        for entry in staging.iterdir():
-            if entry.name not in old_names and os.path.lexists(folder / entry.name):
+def replace(
+    folder: Path,
+    index: str,
+    is_ours: Callable[[str], Any],
+    old_names: Callable[[], Collection[str]],
+    write: Callable[[Path], None],
+) -> None:
+    """Have `write` fill a new folder beside this one, and swap them. Of the old files, only `old_names()` go.
+
+    `index` is the file that is written last. `is_ours` says which names our other files can have.
+    """
+    new, theirs = None, set[str]()
+
+    def clear(hidden: Path) -> None:
+        if hidden != new and not folder.exists() and (hidden / index).exists():
+            hidden.rename(folder)  # a save was killed between two renames
+            return
+        for entry in hidden.iterdir():
+            is_own = entry.name == index or is_ours(entry.name) or _SAFETENSORS_TEMPORARY.fullmatch(entry.name)
+            entry.unlink() if is_own and entry.name not in theirs else _merge(entry, folder / entry.name)
+        hidden.rmdir()
+
+    with staging.beside(folder, clear) as new:
+        ours = set(old_names())
+        others = set(os.listdir(folder)) - ours if folder.exists() else set()
+        files.keep_permissions(folder, new)  # first, so that a private folder's new files are never open
+        write(new)
+        for entry in new.iterdir():
+            if entry.name in others:
                 raise ArtifactError(f"{folder / entry.name} is not the artifact's, which needs its name: move it")
             files.keep_permissions(folder / entry.name, entry)
             files.flush(entry)
-        files.flush(staging)
-        ours = {*old_names, *os.listdir(staging)}
-        _swap_in(staging, folder, ours)
-    finally:
-        # Our files only: if anything of the user's is here, it could not be moved back.
-        with contextlib.suppress(OSError):
-            for name in set(os.listdir(staging)).intersection(ours or os.listdir(staging)):
-                (staging / name).unlink()
-            staging.rmdir()
-
-
-def _swap_in(staging: Path, folder: Path, ours: set[str]) -> None:
-    """Put the new folder in the old one's place, and move the user's other files over. A failure undoes both."""
-
-    def swap_back(new: os.stat_result) -> None:
-        if os.path.samestat(folder.stat(), new):
-            files.exchange(staging, folder)
-
-    def move_back(name: str) -> None:
-        if os.path.lexists(folder / name):
-            (folder / name).rename(staging / name)
-
-    with contextlib.ExitStack() as undo:
+        theirs.update(others)
         if folder.exists():
-            undo.callback(swap_back, staging.stat())  # first, since Ctrl-C may come right after the swap
-            files.exchange(staging, folder)
-            for name in {entry.name for entry in staging.iterdir()} - ours:
-                undo.callback(move_back, name)
-                (staging / name).rename(folder / name)
+            _swap_in(new, folder, ours.union(os.listdir(new)))
         else:
-            staging.rename(folder)
+            files.flush(new)
+            new.rename(folder)
+            files.flush(folder.parent)
+
+
+def _swap_in(new: Path, folder: Path, ours: set[str]) -> None:
+    """Put the new folder in the old one's place, with the user's files. A failure undoes that."""
+
+    def swap_back(swapped_in: os.stat_result) -> None:
+        if os.path.samestat(folder.stat(), swapped_in):
+            files.exchange(new, folder)
+
+    # The user's files are in both folders during the swap, so a kill cannot hide them.
+    for name in set(os.listdir(folder)) - ours:
+        with contextlib.suppress(OSError):  # a file system may have no links
+            _link(folder / name, new / name)
+    files.flush(new)
+    with contextlib.ExitStack() as undo:
+        undo.callback(swap_back, new.stat())  # first, since Ctrl-C may come right after the swap
+        files.exchange(new, folder)
         files.flush(folder.parent)
+        for name in set(os.listdir(new)) - ours:
+            if _is_folder(new / name) and _is_folder(folder / name):
+                # The very same folder goes back, since a process may be working in it.
+                if files.exchange_at_once(new / name, folder / name):
+                    continue
+                _merge(folder / name, new / name)
+            if not os.path.lexists(folder / name):
+                (new / name).rename(folder / name)
         undo.pop_all()
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _link(source: Path, target: Path) -> None:
+    if _is_folder(source):
+        target.mkdir(source.stat().st_mode | stat.S_IRWXU)
+        for entry in source.iterdir():
+            _link(entry, target / entry.name)
+    else:
+        os.link(source, target, follow_symlinks=False)
+
+
+def _merge(source: Path, target: Path) -> None:
+    """Move a file or folder of the user's back, but for what is there already."""
+    if not os.path.lexists(target):
+        source.rename(target)
+    elif _is_folder(source) and _is_folder(target):
+        for entry in source.iterdir():
+            _merge(entry, target / entry.name)
+        source.rmdir()
+    elif os.path.samestat(source.lstat(), target.lstat()):
+        source.unlink()
+    else:  # the user has made another since
+        source.rename(target.with_name(f"{target.name}.{secrets.token_hex(4)}.recovered"))
 
 
 class OpenFiles:
@@ -113,7 +163,7 @@ def opened(folder: Path, index: str, is_ours: Callable[[str], Any]) -> Iterator[
                 is_whole = os.path.samestat(os.fstat(found.file(index).fileno()), (folder / index).stat())
             except (ArtifactError, OSError):
                 is_whole = False
-                if attempt > _ATTEMPTS // 2 or (attempt and not files.is_being_replaced(folder.absolute())):
+                if attempt > _ATTEMPTS // 2 or (attempt and not staging.siblings(folder.absolute())):
                     if folder.is_dir():
                         raise
                     what = "is a file" if folder.exists() else "does not exist"

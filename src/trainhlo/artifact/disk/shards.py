@@ -3,6 +3,7 @@
 The pieces travel through files, so that no device has to hold a whole array.
 """
 
+import glob
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -46,6 +47,13 @@ def collect(arrays: Mapping[str, jax.Array], path: Path, use: Callable[[dict[str
         _together(merge, path)
     finally:
         own.unlink(missing_ok=True)
+
+
+def remove_parts(path: Path) -> None:
+    """Remove the pieces beside a state that is now whole, also those of a save that was killed."""
+    for part in path.parent.glob(f".{glob.escape(path.name)}.part*"):
+        if part.suffix.removeprefix(".part").isdecimal():
+            part.unlink(missing_ok=True)
 
 
 def _together(work: Callable[[], None], path: Path) -> None:
