@@ -180,3 +180,30 @@ def test_a_second_process_takes_the_compilation_from_the_cache(layers, tmp_path)
     first, second = (toy_steps.python("-c", script, layers, cwd=tmp_path, env=env) for _ in range(2))
     assert "cache_hits" not in first and os.listdir(tmp_path / "cache")
     assert "cache_hits" in second and "cache_misses" not in second
+
+
+@pytest.mark.parametrize("source", ["raise SystemExit(0)", "def make(module):\n    raise SystemExit(0)"])
+def test_a_runtime_that_exits_does_not_pass(run, regression, tmp_path, monkeypatch, source):
+    (tmp_path / "quitter.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "quitter", raising=False)
+    status, text = run("verify", regression, "--runtime", "quitter:make")
+    assert status == 2 and "SystemExit" in text
+
+
+def test_names_cannot_steer_the_terminal(run, tmp_path):
+    name = "w\x1b[2J\r\nState: forged\x9b"
+    exported = toy_steps.from_jax(lambda state: ({name: state[name] * 3}, None), {name: np.ones(2, "f")}, tolerance=1)
+    exported.save(tmp_path / "step")
+    (tmp_path / "ops.txt").write_text("add\n\x1b[2J")
+    texts = [run("inspect", tmp_path / "step", *flags)[1] for flags in ([], ["--supported", tmp_path / "ops.txt"])]
+    with pytest.raises(trainhlo.VerificationError) as raised:
+        trainhlo.verify(exported, lambda module: lambda w: [w])
+    for text in (*texts, str(raised.value)):
+        assert "\\x1b[2J" in text and all(line.isprintable() for line in text.split("\n"))
+        assert "\nState: forged" not in text
+
+
+def test_inspect_says_whose_data_an_artifact_holds(run, regression, layers):
+    assert "holds the weights and the example batch\n" in run("inspect", regression)[1]
+    assert "holds the weights\n" in run("inspect", layers)[1]

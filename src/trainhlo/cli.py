@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import trainhlo
+from trainhlo.errors import printable
 
 # The commands import what they need, so that --help and a mistyped flag answer at once.
 
@@ -38,7 +39,7 @@ def _inspect(args: argparse.Namespace) -> int:
     exported = _load(args)
     if args.mlir:
         # MLIR's tools split their input at this line.
-        texts = (f"// {x.label}\n" * bool(x.label) + x.program.mlir_module() for x in targets(exported))
+        texts = (f"// {printable(x.label)}\n" * bool(x.label) + x.program.mlir_module() for x in targets(exported))
         print("\n// -----\n".join(texts))
         return 0
     if args.supported:
@@ -108,7 +109,7 @@ def _compile(args: argparse.Namespace) -> int:
     modules = [(each.program.narrowed() if args.narrow else each.program).module for each in programs]
     save_vmfbs(dict(zip(paths, modules, strict=True)), args.iree_backend, args.iree_flag)
     for path, each in zip(paths, programs, strict=True):
-        print(f"wrote {path}" + f" for {each.label}" * bool(each.label))
+        print(f"wrote {path}" + f" for {printable(each.label)}" * bool(each.label))
     return 0
 
 

@@ -3,8 +3,16 @@
 from typing import Any
 
 
+def printable(text: str, keep: str = "") -> str:
+    """Escape the characters with which a name from an artifact could steer a terminal, but for those in `keep`."""
+    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
+
+
 class Error(Exception):
     """Base class of trainhlo's errors."""
+
+    def __str__(self) -> str:
+        return printable(Exception.__str__(self), keep="\n\t")
 
 
 class ExportError(Error):
@@ -21,8 +29,6 @@ class ArgumentError(Error, ValueError):
 
 class UnknownStepError(ArgumentError, KeyError):
     """A job has no step of that name. It is a `KeyError` too, since a job is a mapping."""
-
-    __str__ = Exception.__str__
 
 
 class CompileError(Error):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from trainhlo import interrupts
+from trainhlo.errors import printable
 
 T = TypeVar("T")
 
@@ -62,7 +63,7 @@ def note(stage: str, done: int = 0, total: int | None = None) -> None:
     interrupts.check()
     if (line := _line.get()) is not None:
         with line.get_lock():
-            line.desc = f"{line.task}: {repr(stage)[1:-1]}"  # a step's name may hold any character
+            line.desc = f"{line.task}: {printable(stage)}"
             line.n = line.last_print_n = done
             line.total, line.bar_format = total, _COUNTED if total else _STAGE
 

@@ -25,6 +25,8 @@ def exported():
         ({"runtime": lambda module: 1 / 0}, trainhlo.CompileError, "cannot compile the module: ZeroDivisionError"),
         ({"runtime": lambda module: lambda *arrays: arrays}, trainhlo.CompileError, "returned 7 results"),
         ({"runtime": lambda module: lambda *arrays: arrays[:6]}, trainhlo.CompileError, r"float32\[8,3\] for outputs"),
+        ({"runtime": lambda module: sys.exit(0)}, trainhlo.CompileError, "cannot compile the module: SystemExit: 0"),
+        ({"runtime": lambda module: lambda *_: sys.exit()}, trainhlo.CompileError, "fails to run the module: SystemEx"),
         ({"device": "cpu:9"}, trainhlo.CompileError, "no device 'cpu:9'; it has cpu:0"),
         ({"runtime": "iree", "device": "abacus"}, trainhlo.ArgumentError, "IREE has no device 'abacus'"),
         ({"kernels": {"my.gelu": abs}}, trainhlo.ArgumentError, "no composite named 'my.gelu'; it has none"),

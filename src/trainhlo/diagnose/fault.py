@@ -12,6 +12,7 @@ from trainhlo.artifact.disk import files
 from trainhlo.artifact.reference import Case, Reference
 from trainhlo.artifact.signature import Signature
 from trainhlo.diagnose.verification import advice_on_precision
+from trainhlo.errors import printable
 from trainhlo.exported import ExportedStep
 from trainhlo.hlo.location import Origin
 
@@ -61,7 +62,7 @@ class Fault:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (signature.inputs, signature.outputs))
         facts = {
             "step": self.program,
-            "problem": self.problem,
+            "problem": " ".join(self.problem.splitlines()),
             "layer": origin.layer and f"{origin.layer} ({origin.layer_type})",
             "line": f"{origin.source} {origin.code}".strip(),
             "phase": origin.phase,
@@ -70,7 +71,7 @@ class Fault:
         }
         lines = [f"  {label + ':':9}{fact}" for label, fact in facts.items() if fact]
         lines += [advice_on_precision(self.passes_with)] if self.passes_with else []
-        return "\n".join([f"{heading}: {self._what} ({inputs}) -> ({outputs})", *lines])
+        return "\n".join(map(printable, [f"{heading}: {self._what} ({inputs}) -> ({outputs})", *lines]))
 
     def as_dict(self) -> dict[str, Any]:
         """Describe the fault for a program.

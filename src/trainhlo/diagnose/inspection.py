@@ -3,12 +3,13 @@
 import dataclasses
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from trainhlo.artifact.arrays import scaled, type_text
 from trainhlo.artifact.signature import call_text
 from trainhlo.diagnose.peak_memory import peak_memory
+from trainhlo.errors import printable
 from trainhlo.exported import ExportedStep
 from trainhlo.hlo import ir
 from trainhlo.hlo.conv_attributes import Convolution
@@ -100,9 +101,9 @@ def format_job_summary(summary: dict[str, Any], in_detail: bool) -> str:
     """Return what `trainhlo inspect` prints for the result of `summarize_job`."""
     programs, frozen = summary["programs"], f"{len(summary['frozen'])} tensors, {scaled(summary['frozen_bytes'], 'B')}"
     lines = [f"State: {len(summary['state'])} tensors, {scaled(summary['state_bytes'], 'B')}", f"Frozen: {frozen}"]
-    lines.append(_memory_text(summary))
+    lines += [_memory_text(summary), _contents_text(summary["state"], sum(x["reference_cases"] for x in programs))]
     if in_detail:
-        lines += [f"\nProgram {x['number']}: {x['step']!r} {x['call']}\n{format_summary(x)}" for x in programs]
+        lines += [f"\nProgram {x['number']}: {x['step']!r} {printable(x['call'])}\n{format_summary(x)}" for x in programs]
         return "\n".join(lines)
     rows = [
         (x["number"], repr(x["step"]), x["call"], scaled(x["flops"], "FLOP"), f"{len(x['state'])} state tensors")
@@ -110,6 +111,13 @@ def format_job_summary(summary: dict[str, Any], in_detail: bool) -> str:
     ]
     heading = f"A job of {len(programs)} programs, for StableHLO {summary['stablehlo_version']}"
     return "\n".join([heading, *lines, "Programs:", *table(rows), "--step NAME shows a step's tensors and ops."])
+
+
+def _contents_text(state: list[dict[str, Any]], cases: int) -> str:
+    """Say what someone who is given the artifact gets."""
+    held = ["the weights"] if any(not spec["initial"] for spec in state) else []
+    held += ["the example batch"] if cases else []
+    return f"Private data: the artifact holds {' and '.join(held) or 'no weights and no batch'}"
 
 
 def _memory_text(summary: dict[str, Any]) -> str:
@@ -160,6 +168,7 @@ def format_summary(summary: dict[str, Any]) -> str:
     loops = " (a loop without a fixed length counts once)" if "stablehlo.while" in ops else ""
     lines = [
         f"StableHLO {summary['stablehlo_version']}, {summary['reference_cases']} reference cases",
+        _contents_text(state, summary["reference_cases"]),
         f"Work: {scaled(summary['flops'], 'FLOP')} a step in matrix products and convolutions{loops}",
         _memory_text(summary),
         *[f"Replicas: {summary['replicas']}; the work and the memory are those of each"] * (summary["replicas"] > 1),
@@ -176,11 +185,11 @@ def format_summary(summary: dict[str, Any]) -> str:
     # Shortest paths first: the user's own settings lie nearer to the step than those of the layers.
     constants = sorted(summary["constants"].items(), key=lambda item: item[0].count("."))
     lines.append(f"Constants: {len(constants)} Python values, frozen at export")
-    lines += table([(repr(path)[1:-1], repr(value)) for path, value in constants[:_CONSTANTS_SHOWN]])
+    lines += table([(path, repr(value)) for path, value in constants[:_CONSTANTS_SHOWN]])
     if len(constants) > _CONSTANTS_SHOWN:
         lines.append(f"  and {len(constants) - _CONSTANTS_SHOWN} more, which --json lists")
     if summary["checks"]:
-        lines += ["Checks:", *(f"  {repr(message.splitlines()[0])[1:-1]}" for message in summary["checks"])]
+        lines += ["Checks:", *table([message.splitlines()[:1] for message in summary["checks"]])]
     lines.append("Composites:" if summary["composites"] else "Composites: none")
     lines += table(
         [
@@ -199,11 +208,12 @@ def format_summary(summary: dict[str, Any]) -> str:
             for name, dtypes in ops.items()
         ]
     )
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))
 
 
-def table(rows: list[tuple[Any, ...]]) -> list[str]:
+def table(rows: Sequence[Sequence[Any]]) -> list[str]:
     """Return the rows as indented lines with aligned columns."""
+    rows = [tuple(printable(cell) if isinstance(cell, str) else cell for cell in row) for row in rows]
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     return [
         "  " + "  ".join(f"{cell:{width}}" for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows

@@ -1,14 +1,13 @@
 """Compares a step's ops with a user's list of the ops that a runtime has."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from trainhlo.diagnose.inspection import executed_ops, table
-from trainhlo.diagnose.op_list import read_op_list
-from trainhlo.errors import ArgumentError
+from trainhlo.diagnose.op_list import key_of, read_op_list
+from trainhlo.errors import ArgumentError, printable
 from trainhlo.exported import ExportedStep
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import stablehlo
@@ -17,29 +16,23 @@ from trainhlo.passes.kernels import composite_names
 _LAYERS_SHOWN = 4
 
 
-def _key(name: str) -> str:
-    """Normalize an op's name, so that `stablehlo.dot_general`, `DOT-GENERAL` and `DotGeneralOp` are equal."""
-    name = re.sub(r"^(stablehlo|mhlo|vhlo)(\.|::)", "", name.lower())
-    return re.sub(r"[-_]", "", name).removesuffix("op")
-
-
 class OpList:
     """A user's file of the ops and composites that a runtime has. Call it with a name."""
 
     def __init__(self, path: Path, programs: Sequence[ExportedStep]) -> None:
-        known = {_key(cls.OPERATION_NAME) for cls in vars(stablehlo).values() if hasattr(cls, "OPERATION_NAME")}
-        known |= set(map(_key, (*ir.STRUCTURE, "func.call", "func", "call")))
+        known = {key_of(cls.OPERATION_NAME) for cls in vars(stablehlo).values() if hasattr(cls, "OPERATION_NAME")}
+        known |= set(map(key_of, (*ir.STRUCTURE, "func.call", "func", "call")))
         for program in programs:
             with ir.opened(program.module) as module:
-                known |= set(map(_key, composite_names(module)))
-        names = read_op_list(path, lambda name: _key(name) in known)
-        self.path, self._listed = path, set(map(_key, names))
-        self.unknown = [name for name in dict.fromkeys(names) if _key(name) not in known]
+                known |= set(map(key_of, composite_names(module)))
+        names = read_op_list(path, known)
+        self.path, self._listed = path, set(map(key_of, names))
+        self.unknown = [name for name in dict.fromkeys(names) if key_of(name) not in known]
         if not self._listed & known:
             raise ArgumentError(f"{path} names no StableHLO op: list them as in 'add, dot_general, stablehlo.reduce'")
 
     def __call__(self, name: str) -> bool:
-        return _key(name) in self._listed
+        return key_of(name) in self._listed
 
 
 def find_missing(programs: Sequence[ExportedStep], path: Path) -> dict[str, Any]:
@@ -81,4 +74,4 @@ def format_missing(found: dict[str, Any]) -> str:
         lines += table(list(found["composites"].items()))
     if found["unknown"]:
         lines.append(f"Ignored, as neither StableHLO ops nor this step's composites: {', '.join(found['unknown'])}")
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))

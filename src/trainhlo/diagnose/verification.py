@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 
 from trainhlo import progress
-from trainhlo.artifact.arrays import is_exact, to_numpy
+from trainhlo.artifact.arrays import is_array, is_exact, to_numpy
 from trainhlo.artifact.distance import distance
 from trainhlo.artifact.reference import Case
 from trainhlo.artifact.signature import Signature, TensorSpec
 from trainhlo.artifact.state_names import PARAMETER, RNG, SLOT
 from trainhlo.diagnose.rounding import DROPPED_BITS, Emulator, checked_precision, widened
-from trainhlo.errors import CompileError, VerificationError
+from trainhlo.errors import CompileError, VerificationError, printable
 from trainhlo.exported import ExportedStep, contents_of
 from trainhlo.job import Exported, Kernels, targets
-from trainhlo.run.protocol import Executable, Runtime, check_results, runtime_name
+from trainhlo.run.protocol import Executable, Runtime, blaming, check_results, runtime_name
 
 _SHOWN = 10
 
@@ -91,7 +91,7 @@ class Report:
             lines.append(f"  not judged, being NaN or within {noise}: {_some(self.unjudged)}")
         if self.passes_with:
             lines.append(advice_on_precision(self.passes_with))
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
     def __repr__(self) -> str:
         worst = max((found.share for found in self.comparisons), default=0.0)
@@ -256,11 +256,10 @@ def case_allowing(exported: ExportedStep, index: int, precision: str | None) -> 
 
 def run_once(executable: Executable, arguments: Sequence[np.ndarray], runtime: Runtime) -> Sequence[Any]:
     """Call an executable on copies of the arguments. Its failure becomes a `CompileError`."""
-    try:
-        return executable(*(np.array(array, order="C") for array in arguments))
-    except Exception as error:
-        reason = f"{type(error).__name__}: {str(error)[:2000]}"
-        raise CompileError(f"the runtime {runtime_name(runtime)} fails to run the module: {reason}") from error
+    with blaming(runtime, "fails to run the module"):
+        results = executable(*(np.array(array, order="C") for array in arguments))
+        # A lazy runtime fails only when its results are read.
+        return [to_numpy(x) if is_array(x) else x for x in results] if isinstance(results, list | tuple) else results
 
 
 def compare_case(signature: Signature, case: Case, index: int, results: Sequence[Any]) -> list[Comparison]:

@@ -4,9 +4,10 @@ A runtime is a *factory*: a function from a module's bytes to an *executable*, w
 its results. The built-in runtimes follow the same protocol as a user's.
 """
 
+import contextlib
 import functools
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -43,16 +44,29 @@ def runtime_name(runtime: Runtime) -> str:
     return runtime if isinstance(runtime, str) else getattr(runtime, "__name__", type(runtime).__name__)
 
 
+@contextlib.contextmanager
+def blaming(runtime: Runtime, what: str, passing: Any = ()) -> Iterator[None]:
+    """Make a `CompileError` of what a runtime raises, but for the classes in `passing`."""
+    try:
+        yield
+    except passing:
+        raise
+    except (Exception, SystemExit) as error:  # a compiler's `main` may exit, and with 0 that would look like success
+        reason = f"{type(error).__name__}: {str(error)[:2000]}"
+        raise CompileError(f"the runtime {runtime_name(runtime)} {what}: {reason}") from error
+
+
 def find_factory(runtime: Runtime) -> Factory:
     """Return a runtime's factory, given the factory itself, a built-in name or "package.module:factory"."""
     if callable(runtime):
         return runtime
     if not isinstance(runtime, str) or (runtime not in BUILT_IN and ":" not in runtime):
         raise ArgumentError(f"unknown runtime {runtime!r}: use {', '.join(BUILT_IN)} or package.module:factory")
-    try:
-        factory = pkgutil.resolve_name(BUILT_IN.get(runtime, runtime))
-    except (ImportError, AttributeError, ValueError) as error:
-        raise CompileError(f"cannot load the runtime {runtime} ({error}): is it on PYTHONPATH?") from error
+    with blaming(runtime, "fails as it is imported", passing=Error):
+        try:
+            factory = pkgutil.resolve_name(BUILT_IN.get(runtime, runtime))
+        except (ImportError, AttributeError, ValueError) as error:
+            raise CompileError(f"cannot load the runtime {runtime} ({error}): is it on PYTHONPATH?") from error
     if not callable(factory):
         raise CompileError(f"the runtime {runtime} is not a function from a module's bytes to a callable")
     return factory
@@ -73,13 +87,8 @@ def compile_module(
     is_stacked = replicas > 1 and runtime != "xla"
     if is_stacked and runtime in ("iree", "reference"):
         raise CompileError(f"{runtime} runs one replica, and the step has {replicas}: use xla or a runtime of your own")
-    try:
+    with blaming(runtime, "cannot compile the module", passing=Error):
         executable = factory(module, **options, **({"replicas": replicas} if is_stacked else {}))
-    except Error:
-        raise
-    except Exception as error:
-        reason = f"{type(error).__name__}: {str(error)[:2000]}"
-        raise CompileError(f"the runtime {runtime_name(runtime)} cannot compile the module: {reason}") from error
     if not callable(executable):
         raise CompileError(f"the runtime {runtime_name(runtime)} returned {executable!r}, not a callable")
     return Stacked(module, executable) if is_stacked else executable
