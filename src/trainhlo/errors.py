@@ -40,10 +40,10 @@ class VerificationError(Error):
 
 
 class StepError(Error):
-    """A check in the step has failed, where the Python step would have raised. The message names your line.
+    """A check has failed, where the Python step would have raised. The message names your line.
 
     Attributes:
-        state: The state as it was before the call. Go on from this one, since the call may have used up its argument.
+        state: The state as it was before the call. The dict that the call was given holds it too.
     """
 
     def __init__(self, message: str, state: dict[str, Any] | None = None) -> None:

@@ -49,6 +49,7 @@ def export(
     stablehlo_version: str | None = None,
     reference: bool | Reference = True,
     check: bool = True,
+    validate: bool = True,
 ) -> ExportedStep:
     """Turn a training step into one StableHLO program that trains as eager PyTorch does.
 
@@ -73,6 +74,8 @@ def export(
             is used as it is.
         check: Whether to compare the traced step with eager PyTorch over three calls, and refuse it if they differ.
             `reference=False` skips this too.
+        validate: Whether the program raises `StepError` wherever PyTorch raises on values, as for a label that is out
+            of range. Without that, such a batch spoils the state. The step's own checks stay.
 
     Returns:
         The exported step, which can be saved, verified and compiled.
@@ -82,7 +85,7 @@ def export(
             the cause and the way out.
     """
     options = _Options(
-        carry, composites, lowerings or {}, export_node_metadata, seed, stablehlo_version, reference, check
+        carry, composites, lowerings or {}, export_node_metadata, seed, stablehlo_version, reference, check, validate
     )
     return _export(lambda: [Form.of(step_fn, args, kwargs)], state, options, as_job=False)
 
@@ -99,6 +102,7 @@ def export_steps(
     stablehlo_version: str | None = None,
     reference: bool = True,
     check: bool = True,
+    validate: bool = True,
 ) -> ExportedJob:
     """Turn several steps over one state, such as training and evaluation, into a job with a program for each example.
 
@@ -116,6 +120,7 @@ def export_steps(
         stablehlo_version: The oldest StableHLO that must read the modules.
         reference: Whether to run the steps in eager PyTorch, so that `verify` has results to compare with.
         check: Whether to compare the traced steps with eager PyTorch, and refuse them if they differ.
+        validate: Whether the programs raise `StepError` wherever PyTorch raises on values.
 
     Returns:
         The job, which maps each name to its step, and can be saved and verified.
@@ -126,7 +131,7 @@ def export_steps(
     if isinstance(reference, Reference):
         raise ExportError("a Reference is for one program, and a job records its own: pass reference=True")
     options = _Options(
-        carry, composites, lowerings or {}, export_node_metadata, seed, stablehlo_version, reference, check
+        carry, composites, lowerings or {}, export_node_metadata, seed, stablehlo_version, reference, check, validate
     )
     return _export(lambda: forms_of(steps), state, options, as_job=True)
 
@@ -143,6 +148,7 @@ class _Options:
     stablehlo_version: str | None
     reference: bool | Reference
     check: bool
+    validate: bool
 
     def __post_init__(self) -> None:
         if not isinstance(self.seed, int) or not 0 <= self.seed < 2**32:
@@ -157,6 +163,7 @@ def _export(forms: Callable[[], list[Form]], objects: Mapping[str, Any] | None, 
 
     def attempt() -> ExportedStep | ExportedJob:
         step = Step.of(forms(), objects, options.carry, usage)
+        step.validates = options.validate
         with sized_observers(step.objects):
             return _export_step(step, options, as_job)
 

@@ -2,6 +2,7 @@
 
 An export changes the user's objects and PyTorch's settings, and puts them back as it leaves its `with` blocks. An
 exception in the midst of that would leave half of it undone. One in a callback from C++ is lost, or ends the process.
+And one that follows a runtime's call would drop the new state, when the old one is gone.
 """
 
 import signal
@@ -17,7 +18,7 @@ _TIDYING = {"__enter__", "__exit__", "enter_context", "put_back"}
 _waiting: list[Callable[[], object]] = []  # the handler's call, for a Ctrl-C that has not been acted on
 
 
-def safely_interruptible(work: Callable[[], T], is_safe_in: Callable[[str], bool]) -> T:
+def safely_interruptible(work: Callable[[], T], is_safe_in: Callable[[str], bool] = lambda file: False) -> T:
     """Return `work()`. Ctrl-C stops it at its next `check`, or at once in a safe file or when pressed again."""
     usual = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(usual):

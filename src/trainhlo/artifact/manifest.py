@@ -19,7 +19,7 @@ FORMAT_VERSION = 2  # the one that is written
 SIGNATURE, MODULE = "signature.json", "module.mlirbc"
 STATE, REFERENCE, CASES = "state.safetensors", "reference.safetensors", "cases.safetensors"
 OTHER_FILES = re.compile(r"module(\.[0-9]+)?\.mlirbc|(state|reference|cases)\.safetensors")
-_FEATURES = ("checks", "job", "replicas", "weightless")  # what a reader of format 2 may have to know
+_FEATURES = ("checks", "edits", "job", "replicas", "weightless")  # what a reader of format 2 may have to know
 MAX_BYTES = 256 * 2**20
 MAX_PROGRAMS = 128
 _OPTIONAL = ("aliases", "nonzero", "narrowed", "kind", "owner", "overwrites", "split", "initial")
@@ -63,6 +63,7 @@ def encode(index: Manifest, stablehlo_version: str) -> bytes:
     """Return the bytes of `signature.json`."""
     files = {name: {"bytes": size, "sha256": digest} for name, (size, digest) in index.files.items()}
     features = ["checks"] * any(each.checks for each in index.signatures) + ["job"] * bool(index.steps)
+    features += ["edits"] * any("edits" in each.nesting for each in index.signatures)
     features += ["replicas"] * any(each.replicas > 1 for each in index.signatures)
     features += ["weightless"] * any(spec.initial for spec in index.state)
     reference = {"reference": REFERENCE} if REFERENCE in files else {}

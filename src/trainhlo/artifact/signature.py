@@ -5,7 +5,7 @@ import difflib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,18 @@ from trainhlo.errors import ArgumentError
 
 MAX_TENSORS = 200_000
 MAX_REPLICAS = 65_536
+COPY, SET, DELETE = "copy", "set", "delete"
+
+
+class Edited(NamedTuple):
+    """The outputs of a step that changes its arguments, with those *edits*.
+
+    An edit is `(COPY, an input's position, array)`, `(SET, path, value)` or `(DELETE, path, None)`. A path has the keys
+    that lead from `(args, kwargs)` to an item of a list, a dict or a dataclass.
+    """
+
+    outputs: Any
+    edits: list[tuple[str, Any, Any]]
 
 
 @dataclass(frozen=True)
@@ -161,7 +173,8 @@ class Signature:
         state: The tensors that each call passes on to the next. A spec without a kind gets one from its name.
         inputs: The batch's tensors.
         outputs: The other results.
-        nesting: How "args", "kwargs" and "outputs" are arranged in Python, as `docs/format.md` describes.
+        nesting: How "args", "kwargs" and "outputs" are arranged in Python, as `docs/format.md` describes. If the step
+            changes its arguments, "edits" says how, with the last of the outputs.
         constants: The Python values that the program has frozen, by their paths.
         checks: The message for each place where the Python step may raise. If there are any, `@main` has one more
             result: 0, or the number of the check that has failed, counted from 1.
@@ -196,9 +209,14 @@ class Signature:
         if repeated := [name for name, count in names.items() if count > 1]:
             raise ArgumentError(f"two tensors are named {repeated[0]}")
         nested = {key: tensor_names(self.nesting[key]) for key in ("args", "kwargs", "outputs")}
+        nested["outputs"] += tensor_names(self.nesting["edits"]) if "edits" in self.nesting else []
         listed = [spec.name for spec in self.inputs], [spec.name for spec in self.outputs]
         if (nested["args"] + nested["kwargs"], nested["outputs"]) != listed:
             raise ArgumentError("the nesting does not name the inputs and outputs in their order")
+        for how, place, _ in edits_of(self, self.outputs):
+            is_path = how in (SET, DELETE) and isinstance(place, tuple) and len(place) > 2
+            if not (is_path or (how == COPY and place in range(len(self.inputs)))):
+                raise ArgumentError(f"{how!r} at {place!r} is no edit of an argument")
         if unknown := {name for spec in self.inputs for name in spec.overwrites} - set(listed[0]):
             raise ArgumentError(f"an input is said to overwrite {min(unknown)}, which is no input")
         if any(spec.kind is None for spec in self.state):
@@ -277,7 +295,8 @@ class Signature:
             "kwargs": {"kind": "dict", "keys": list(kwargs), "items": nest(list(kwargs.values()), list(kwargs))},
         }
         input_count = len(specs)
-        nesting["outputs"] = nesting_of(outputs, "outputs", name_leaf)
+        for key, value in outputs._asdict().items() if isinstance(outputs, Edited) else [("outputs", outputs)]:
+            nesting[key] = nesting_of(value, key, name_leaf)
         return cls(state_specs, tuple(specs[:input_count]), tuple(specs[input_count:]), nesting)
 
     @property
@@ -304,11 +323,7 @@ class Signature:
             ArgumentError: The nesting, a constant, a shape or a dtype is not that of the export, or an array that the
                 step writes to shares memory with one that it reads afterwards.
         """
-        values = [
-            *flatten(self.nesting["args"], tuple(args), "args"),
-            *flatten(self.nesting["kwargs"], kwargs or {}, "kwargs"),
-        ]
-        named = {spec.name: value for spec, value in zip(self.inputs, values, strict=True)}
+        named = {spec.name: x for spec, x in zip(self.inputs, given_inputs(self, args, kwargs), strict=True)}
         arrays = [spec.accept(named[spec.name]) for spec in self.inputs]
         for spec in self.inputs:
             for other in spec.overwrites:
@@ -395,6 +410,20 @@ class Signature:
             message += " (a hyper-parameter that was 0 or off at export is not in the program)"
         close = difflib.get_close_matches(name, [spec.name for spec in self.state], n=1)
         return message + (f"; the nearest name is {close[0]}" if close else "")
+
+
+def given_inputs(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> list[Any]:
+    """List a batch's own arrays, in the order of the inputs. Only its nesting is checked."""
+    nesting = signature.nesting
+    return [*flatten(nesting["args"], tuple(args), "args"), *flatten(nesting["kwargs"], kwargs or {}, "kwargs")]
+
+
+def edits_of(signature: Signature, outputs: Sequence[Any]) -> list[tuple[str, Any, Any]]:
+    """Return what a call does to its arguments, as in `Edited`, given a value for each of the outputs."""
+    if "edits" not in signature.nesting:
+        return []
+    returned = len(tensor_names(signature.nesting["outputs"]))
+    return unflatten(signature.nesting["edits"], iter(outputs[returned:]))
 
 
 def check_replicas(count: Any) -> None:

@@ -13,6 +13,7 @@ from trainhlo.artifact import arrays, left_out
 from trainhlo.artifact.arrays import DTYPES, describe, is_array, spans_processes, to_numpy
 from trainhlo.artifact.disk import files, shards
 from trainhlo.errors import ArgumentError, ArtifactError
+from trainhlo.handover import usable
 
 _CHECKSUM, _LEFT_OUT = "trainhlo.state.checksum", "trainhlo.state.without"
 _BYTES_CHECKSUM = "trainhlo.state.sha256"  # in older files. It covers neither dtypes nor shapes
@@ -37,8 +38,7 @@ def save_state(state: Mapping[str, Any], path: files.PathLike, *, without: Colle
     """
     if not isinstance(state, Mapping):
         raise ArgumentError(f"the state is {describe(state)}, not a dict: call save_state(state, path)")
-    for name, value in state.items():
-        check_alive(name, value)
+    state = usable(state)
     path, omitted = files.located(path), _checked_names(without, state)
     digests = left_out.check(state.values(), state)
     sharded = {name: value for name, value in state.items() if spans_processes(value)}
@@ -106,14 +106,6 @@ def _host_array(name: str, value: Any) -> np.ndarray:
         if array.dtype.name in DTYPES:
             return array
     raise ArgumentError(f"{name} is {describe(value)}, but a state holds numeric arrays and numbers")
-
-
-def check_alive(name: str, value: Any) -> None:
-    """Raise `ArgumentError` if a step has reused this array's memory for its results."""
-    if hasattr(value, "is_deleted") and value.is_deleted():
-        raise ArgumentError(
-            f"{name} was donated to an earlier step, which reused its memory: use the state that the step returned"
-        )
 
 
 def _is_replaceable(path: Path) -> bool:

@@ -7,6 +7,7 @@ the way out. All refusals go through `note` or `refuse`.
 from __future__ import annotations
 
 import functools
+import itertools
 import linecache
 import os
 import sys
@@ -14,6 +15,7 @@ import sysconfig
 import threading
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from types import FrameType
 from typing import Literal, NamedTuple, NoReturn
 
@@ -36,8 +38,27 @@ class Line(NamedTuple):
     function: str
 
     def __str__(self) -> str:
+        return self._text(self.file)
+
+    @property
+    def short_file(self) -> str:
+        """The file's path within its package, or else its name. An artifact must not tell where the user works."""
+        return _within_package(self.file)
+
+    def portable(self) -> str:
+        """Return the text to save in an artifact."""
+        return self._text(self.short_file)
+
+    def _text(self, file: str) -> str:
         code = linecache.getline(self.file, self.number).strip()
-        return f'File "{self.file}", line {self.number}, in {self.function}' + (f"\n    {code}" if code else "")
+        return f'File "{file}", line {self.number}, in {self.function}' + (f"\n    {code}" if code else "")
+
+
+@functools.cache
+def _within_package(file: str) -> str:
+    path = Path(file)
+    packages = list(itertools.takewhile(lambda folder: folder.name and (folder / "__init__.py").exists(), path.parents))
+    return path.relative_to((packages[-1] if packages else path).parent).as_posix()
 
 
 class Origin(NamedTuple):

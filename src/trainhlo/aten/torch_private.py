@@ -27,6 +27,7 @@ __all__ = [
     "UnsupportedOperatorException",
 ]
 
+SAMPLE_VALIDATOR = "_validate_sample"  # the method of a `Distribution`
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _BACKWARD_ARGUMENTS = (
     "roots",
@@ -129,6 +130,13 @@ def storage_id(tensor: torch.Tensor) -> int:
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor under `torch.func.grad`'s wrappers."""
     while torch._C._functorch.is_gradtrackingtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def innermost(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor under all of `torch.func`'s wrappers. Under `vmap`, it has every sample."""
+    while is_wrapped(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
 
@@ -236,10 +244,23 @@ def set_flag(backend: Any, name: str, value: Any) -> None:
         setattr(backend, name, value)
 
 
-def tracing_overrides() -> list[tuple[Any, str, Any]]:
-    """List the private attributes of classes to set while tracing, as (class, attribute, value)."""
-    # Argument checks read the data, and do nothing but raise.
-    return [(torch.distributions.Distribution, "_validate_args", False)]
+def set_validation(distribution: Any, validate_args: bool | None) -> bool:
+    """Give a new distribution its `validate_args`, where None is PyTorch's default. Return whether it validates."""
+    if validate_args is None:
+        del distribution._validate_args
+    else:
+        distribution._validate_args = validate_args
+    return bool(distribution._validate_args)
+
+
+def asks_for_validation(distribution: Any) -> bool:
+    """Return whether a distribution was given `validate_args=True`."""
+    return bool(vars(distribution).get("_validate_args"))
+
+
+def file_writers() -> list[tuple[Any, str, int]]:
+    """List the functions behind `torch.save` and `torch.jit.save` that open a file in C++, with the path's position."""
+    return [(torch.serialization, "_open_zipfile_writer", 0), (torch.jit.RecursiveScriptModule, "save", 1)]
 
 
 def branching_updates() -> list[tuple[dict[str, Any], str]]:

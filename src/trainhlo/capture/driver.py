@@ -19,6 +19,7 @@ from trainhlo.aten.graph import Function, Node
 from trainhlo.aten.program import Program
 from trainhlo.aten.randomness import threefry
 from trainhlo.aten.source import RefusalScope, note, user_level
+from trainhlo.capture.checks import outcome
 from trainhlo.capture.decisions.fork import TOO_MANY
 from trainhlo.capture.decisions.lessons import Lessons, Need, TraceAgain
 from trainhlo.capture.guards.arguments import check_apart_from_state
@@ -152,7 +153,9 @@ def _needed_state(session: Session, stages: list[Stage]) -> list[StateInput]:
         if piece.entry.kind == FLAG:
             return session.step.is_job  # whose gradients share their flags while they are traced
         if piece.entry.is_attribute:
-            return piece.node in session.tracer.assumptions.pinned or piece.storage in session.aliasing.ever_written
+            is_rebound = any(trace.state.get(piece) not in (None, piece.node) for trace in traces)
+            is_written = is_rebound or piece.storage in session.aliasing.ever_written
+            return is_written or piece.node in session.tracer.assumptions.pinned
         if piece.entry.kind == HYPER_PARAMETER or session.step.is_optional(piece.name):
             return piece.entry.key == "lr" or any(trace.state.get(piece) is not piece.node for trace in traces)
         return True
@@ -188,10 +191,14 @@ def _programs(session: Session, joined: Joined, varying: set[str], seed: int) ->
     state += [_Argument(x.name, FLAG, x.owner, x.node, torch.tensor(x.initial)) for x in joined.flags]
 
     written = [each.node for each in state]
-    rows = {
-        form: graph.substitute([*map(results.state.__getitem__, written), *results.output_nodes], constants)
-        for form, results in joined.results.items()
-    }
+    messages = {form: list(dict.fromkeys(x.message for x in each.checks)) for form, each in joined.results.items()}
+    rows = {}
+    for form, results in joined.results.items():
+        row = [*map(results.state.__getitem__, written), *results.output_nodes]
+        if results.checks:
+            numbers = [messages[form].index(check.message) + 1 for check in results.checks]
+            row.append(outcome.first_failure(graph, [check.fails for check in results.checks], numbers))
+        rows[form] = graph.substitute(row, constants)
     live = g.ancestors(node for row in rows.values() for node in row)
     session.regions.check_sealed(live)
     state += _read_only_tensors(session, set(live), {each.name for each in state})
@@ -214,8 +221,7 @@ def _programs(session: Session, joined: Joined, varying: set[str], seed: int) ->
             if session.collectives.branches:  # one replica's failed check stops them all
                 count = next(iter(session.collectives.branches)).args[2]
                 outputs[-1] = graph.add(g.ALL_REDUCE, (outputs[-1], "maximum", count), outputs[-1].meta)
-            has_failed = graph.truth(outputs[-1])
-            results = {old: graph.select(has_failed, old, new) for old, new in results.items()}
+            results = outcome.unless_failed(graph, outputs[-1], results, conditions)
         nodes = [each.node for each in state]
         row = [*(results.get(node, node) for node in nodes), *outputs]
         final = session.regions.with_random_bits(row)
@@ -239,7 +245,7 @@ def _programs(session: Session, joined: Joined, varying: set[str], seed: int) ->
         graph=graph,
     )
     return [
-        program(function(form), outputs=results.outputs, overwrites=session.overwrites[form], checks=results.checks)
+        program(function(form), outputs=results.outputs, overwrites=session.overwrites[form], checks=messages[form])
         for form, results in joined.results.items()
     ]
 

@@ -7,9 +7,10 @@ A job's forms are laid side by side for this, so that they all agree on the stat
 
 from __future__ import annotations
 
+import collections
 import itertools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -22,6 +23,7 @@ from trainhlo.aten.graph import Meta, Node
 from trainhlo.aten.source import refuse
 from trainhlo.capture.branches.overlay import Pair, merge, overlay
 from trainhlo.capture.composites.updates import Update, outline_updates
+from trainhlo.capture.decisions.answers import Check
 from trainhlo.capture.decisions.fork import folded
 from trainhlo.capture.outputs import unify_outputs
 from trainhlo.capture.session import Session
@@ -30,7 +32,7 @@ from trainhlo.capture.trace.inputs import StateInput
 from trainhlo.eager.forms import Form
 
 aten = torch.ops.aten
-Row = list[Node]  # for each form: the new state, the outputs, and the number of the failed check if it has checks
+Row = list[Node]  # for each form: the new state, the outputs, and whether each of its checks fails
 
 
 class Flag(NamedTuple):
@@ -46,9 +48,9 @@ class Results(NamedTuple):
     """What one form computes."""
 
     state: dict[Node, Node]  # by the inputs of the pieces and of the flags
-    output_nodes: list[Node]  # with the number of the failed check
+    output_nodes: list[Node]
     outputs: Any  # with tensors on the meta device as leaves
-    checks: list[str]
+    checks: list[Check]
 
 
 class Joined(NamedTuple):
@@ -77,7 +79,7 @@ class _Join:
         }
         self._lazy = [piece for piece in state if piece.initial is None or piece in self._vanishing]
         self._checks = {
-            form: list(dict.fromkeys(check.message for stage in stages.all for check in stage.checks[form]))
+            form: {place: check for stage in stages.all for place, check in _by_place(stage.checks[form]).items()}
             for form in self._forms
         }
         self._initial = {p: _filled(0, p.node.meta) if p.initial is None else p.initial for p in state}
@@ -136,12 +138,9 @@ class _Join:
         else:  # the form can only fail here
             zeros = (graph.full(0, Meta.of(leaf)) for leaf in tree.leaves(self._outputs[form]))
             row = of_path({piece: piece.node for piece in stage.present}, zeros)
-        if messages := self._checks[form]:
-            failed = graph.full(0, Meta((), torch.int32))
-            for check in reversed(stage.checks[form]):
-                failed = graph.select(check.fails, graph.full(messages.index(check.message) + 1, failed.meta), failed)
-            row.append(failed)
-        return row
+        own, never = _by_place(stage.checks[form]), graph.full(False, g.BOOLEAN)
+        places = self._checks[form].items()
+        return row + [own[x].fails if x in own else check.fails if check.stands else never for x, check in places]
 
     def _either(self, condition: Node, if_true: Row, if_false: Row) -> Row:
         pairs = list(zip(if_false, if_true, strict=True))
@@ -241,8 +240,9 @@ class _Join:
         results = {}
         for form in self._forms:
             state = {piece.node: next(nodes) for piece in self._state} | {x.node: next(flag_nodes) for x in flags}
-            outputs, checks = self._outputs[form], self._checks[form]
-            output_nodes = list(itertools.islice(nodes, len(tree.leaves(outputs)) + bool(checks)))
+            outputs = self._outputs[form]
+            output_nodes = list(itertools.islice(nodes, len(tree.leaves(outputs))))
+            checks = [check._replace(fails=next(nodes)) for check in self._checks[form].values()]
             results[form] = Results(state, output_nodes, outputs, checks)
         return Joined(self._initial, flags, results)
 
@@ -263,6 +263,12 @@ class _Join:
             "Otherwise pass what changes as a tensor argument.",
             located.origin.stack,
         )
+
+
+def _by_place(checks: list[Check]) -> dict[Any, Check]:
+    """Key a stage's checks so that those of other stages have the same keys: by their line, and how often it has run."""
+    counts: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+    return {(check.message, check.fails if check.stands else next(counts[check.message])): check for check in checks}
 
 
 def _agree(graph: g.Graph, pairs: list[Pair], replacements: dict[Node, Node]) -> bool:

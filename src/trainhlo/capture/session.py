@@ -22,6 +22,7 @@ from trainhlo.aten.source import RefusalScope, lines_of, refuse
 from trainhlo.capture.branches import cond
 from trainhlo.capture.branches.absent_gradients import AbsentGradients
 from trainhlo.capture.branches.statements import Statements
+from trainhlo.capture.checks import distributions
 from trainhlo.capture.composites.regions import Regions
 from trainhlo.capture.composites.updates import Update
 from trainhlo.capture.decisions.fork import Fork
@@ -45,6 +46,8 @@ from trainhlo.capture.trace.dispatch_mode import Tracer
 from trainhlo.capture.trace.function_mode import FunctionMode, Rewrite
 from trainhlo.capture.trace.inputs import StateInput
 from trainhlo.eager import naming
+from trainhlo.eager.effects import files
+from trainhlo.eager.effects.arguments import Arguments
 from trainhlo.eager.forms import Form
 from trainhlo.eager.snapshot import Snapshot
 from trainhlo.eager.step_function import Step
@@ -68,7 +71,7 @@ class Session:
 
     def __init__(self, step: Step, snapshot: Snapshot, composites: Any, leftovers: Leftovers, lessons: Lessons) -> None:
         self.step, self.heap, self._fakes = step, snapshot.heap, leftovers.fakes
-        self.tracer = Tracer(snapshot, leftovers.fakes, lessons)
+        self.tracer = Tracer(snapshot, leftovers.fakes, lessons, step.validates)
         leftovers.memory, leftovers.examples = self.tracer.memory, self.tracer.assumptions.examples
         self.graph = self.tracer.graph
         self.regions = Regions(self.tracer, self.heap, composites)
@@ -95,9 +98,10 @@ class Session:
         ]
         self._statements = Statements(step, self.tracer)
         self.collectives = Collectives(self.tracer)
-        self.threads = ThreadGuard(snapshot)
+        self.threads = ThreadGuard(snapshot, self.tracer.position)
         self.overwrites = {form: dict[int, set[int]]() for form in step.forms}  # see `arguments.overwrites`
         self.has_updated = False
+        self._returned: dict[Form, int] = {}  # how many argument tensors the form's first trace has returned
 
     def _declare_batch(self, form: Form, number: int) -> list[Node]:
         nodes = []
@@ -125,7 +129,7 @@ class Session:
             self.state.rewind(present)
             args, kwargs = batch = self._fake_batch(form)
             storages, tracer.memory.accesses = list(map(tracer.storage_of, tree.leaves(batch))), []
-            earlier_findings = len(scope.findings)
+            given, earlier_findings = Arguments(batch), len(scope.findings)
             try:
                 with tracer.ordinals, self._tracing():
                     outputs = self.step.call(form, args, kwargs)
@@ -134,11 +138,10 @@ class Session:
                 is_early &= self.state.gradient_flags.issuperset(tracer.decisions.known())
                 if not is_early and not (fork.answers and is_raised_on_purpose(error)):
                     raise
-                # What else this path did is of no account, and a message that shows traced values is wrong.
-                text = f": {error}" if str(error) and len(scope.findings) == earlier_findings else ""
+                # What else this path did is of no account. The error's text may hold anything, so it is not saved.
                 del scope.findings[earlier_findings:]
                 at = tuple(lines_of(error)) or tracer.decisions.asked_at
-                tracer.decisions.check(None, f"the step stops here ({type(error).__name__}{text})", at)
+                tracer.decisions.check(None, f"the step stops here ({type(error).__name__})", at)
                 self.regions.take_updates()
                 return None
             finally:
@@ -149,11 +152,28 @@ class Session:
             self.aliasing.check_writes()
             finals, held = self.state.read(present)
             self.aliasing.note_rebinding(held)
+            outputs = given.beside(outputs, self._written(form, given))
             output_nodes = [self.state.node_of(leaf) for leaf in tree.leaves(outputs)]
             for written, read in arguments.overwrites(storages, tracer.memory.accesses).items():
                 self.overwrites[form].setdefault(written, set()).update(read)
         # As shapes, since a fake tensor that is kept would count as a leftover.
         return Trace(form, finals, _shapes_of(outputs, output_nodes), output_nodes, self.regions.take_updates())
+
+    def _written(self, form: Form, given: Arguments) -> set[int]:
+        """Return the argument tensors that any path writes to. All traces must return the same ones."""
+        accesses, self.tracer.memory.accesses = self.tracer.memory.accesses, []  # these reads are not the step's
+        for position, (tensor, start) in enumerate(zip(given.tensors, self.batches[form], strict=True)):
+            if Meta.of(tensor) != start.meta:
+                refuse(
+                    "the step changes the shape or the dtype of an argument in place, which would not reach its caller",
+                    "Use the out-of-place op: x = x.unsqueeze(0) for x.unsqueeze_(0).",
+                )
+            if self.tracer.node(tensor) is not start:
+                form.written.add(position)
+        self.tracer.memory.accesses = accesses
+        if self._returned.setdefault(form, len(form.written)) != len(form.written):
+            self.tracer.lessons.trace_again()
+        return form.written
 
     def _fake_batch(self, form: Form) -> tuple[tuple[Any, ...], dict[str, Any]]:
         nodes = iter(self.batches[form])
@@ -171,6 +191,7 @@ class Session:
         position = self.tracer.position
         guarded = clock.replacements(position) + self.threads.replacements() + self._sparse.replacements()
         guarded += self.regions.replacements + self.collectives.replacements()
+        guarded += distributions.replacements(self.tracer.validation)
         guarded.append(cond.replacement(self.step, self.tracer))
         guarded.append(torch_private.around_backward(self._differentiating))
         guarded += size_replacements() if Need.TRACED_SIZES in self.tracer.lessons.needs else []
@@ -178,6 +199,7 @@ class Session:
         builtins = stand_ins.extremes(self.tracer) | {"next": clock.guarded_next(position, self.heap)}
         with (
             patches.applied(self.heap, self.all_optimizers, guarded, builtins),
+            files.sealed(found.value for found in self.heap.found),
             self.regions.watching(),
             register_optimizer_step_pre_hook(self._before_update),
             register_optimizer_step_post_hook(self._after_update),

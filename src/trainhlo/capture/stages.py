@@ -122,7 +122,7 @@ class Stages:
             is_first = not self._tracer.position.call_number
             with contextlib.nullcontext() if is_first else guard.watching(varies, rewound, session.heap):
                 trace = session.trace(form, fork, stage.present, may_be_early)
-            checks += self._tracer.decisions.checks
+            checks += self._tracer.decisions.checks.values()
             answers, is_unfinished = fork.finish_run()
             self._guards.append(guard)
             if trace is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import os
 import sys
 import types
 import warnings
@@ -22,7 +23,7 @@ from trainhlo.errors import FrozenValueWarning
 
 _SCALARS = (bool, int, float, str, type(None), enum.Enum, np.bool_, np.integer, np.floating)
 _MAX_LISTED = 16  # items of a list
-_MAX_TEXT = 200
+_TEXT = "<text>"  # in place of a string, which may be a token or a path
 
 Fetch = Callable[[Any], Any]
 
@@ -66,7 +67,8 @@ class FrozenValues:
             value, fetch = found.value, None
         if not _is_constant(value):
             return
-        if (listed := _listed(value)) not in (None, ()):
+        is_private = any(os.path.isabs(each.link.label) for each in found.lineage())  # a dict's key is a file
+        if (listed := _listed(value)) not in (None, ()) and not is_private:
             path = found.path
             while repr(self.by_path.setdefault(path, listed)) != repr(listed):  # two functions may share a name
                 path += "'"
@@ -102,11 +104,13 @@ def _is_constant(value: Any) -> bool:
 
 
 def _listed(value: Any) -> Any:
-    """Return a constant as the signature holds it: short, and of a built-in type."""
+    """Return a constant as the signature holds it: short, of a built-in type, and without text."""
     if isinstance(value, (tuple, list)):
         return tuple(map(_listed, value)) if len(value) <= _MAX_LISTED else f"<{len(value)} values>"
-    if isinstance(value, (enum.Enum, str)):
-        return str(value) if len(str(value)) <= _MAX_TEXT else f"{str(value)[:_MAX_TEXT]}..."
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if isinstance(value, str):
+        return _TEXT
     kind = next((kind for kind in (bool, int, float) if isinstance(value, kind)), None)
     return kind(value) if kind else value if value is None else value.item()
 

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -47,6 +47,7 @@ class Form:
     kwargs: dict[str, Any]
     arg_names: tuple[str, ...]
     moves_key: bool = True  # whether its program advances the random key
+    written: set[int] = field(default_factory=set)  # the positions of the argument tensors that it writes to
 
     @classmethod
     def of(cls, function: Any, args: Any, kwargs: Any, name: str = "step") -> Form:

@@ -35,6 +35,7 @@ class Step:
     optional: set[str] = field(default_factory=set)  # keys of `objects` that are state only if the step uses them
     carried: tuple[Any, ...] = ()
     carried_names: tuple[str, ...] = ()
+    validates: bool = True  # whether the program gets the checks that the user did not write
     may_draw: bool = True  # until tracing has shown that it draws no random numbers
     calls_cond: bool = False  # whether tracing has met `torch.cond`
     variables: dict[str, Variable] = field(default_factory=dict)  # by state name, as tracing finds them
@@ -51,7 +52,7 @@ class Step:
             raise ExportError(f"carry={carry!r}, but the step is given {given} positional arguments")
         if len({repr(nesting_of(x.args[:carry], "carried", lambda _, leaf: describe(leaf))) for x in forms}) > 1:
             raise ExportError(f"carry={carry}, so every example must begin with the same {carry} arguments")
-        own = [replace(form, args=form.args[carry:], arg_names=form.arg_names[carry:]) for form in forms]
+        own = [replace(form, args=form.args[carry:], arg_names=form.arg_names[carry:], written=set()) for form in forms]
         step = cls(own, {}, usage or Usage())
         step.usage.watches_every_call |= step.is_job
         if objects is None:
@@ -105,7 +106,7 @@ class Step:
 
     def call(self, form: Form, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Take one step on a batch, and return its outputs."""
-        with self.usage.watching():
+        with self.usage.watching(), self.usage.files.watching():
             return self._call_with_carried(form, args, kwargs) if self.carried else form.function(*args, **kwargs)
 
     def entries(self) -> dict[str, naming.Entry]:

@@ -22,6 +22,7 @@ import torch
 
 from trainhlo import interrupts
 from trainhlo.aten.source import Line, is_ours, written_by
+from trainhlo.eager.effects.files import FileGuard
 from trainhlo.eager.heap_links import Link, Via
 
 T = TypeVar("T")
@@ -92,6 +93,7 @@ class Usage:
         users = (code for code in running if written_by(code.co_filename) != "framework")
         self.names_of_others = {name for code in users for name in (*code.co_names, *code.co_freevars)}
         self.handed_over_at: tuple[Line, ...] | None = None  # where the step gives work to another thread
+        self.files = FileGuard()
         self.strings: set[str] = set()
         self._codes: dict[int, types.CodeType] = {}
         self._read: set[tuple[str, str]] = set()
@@ -109,7 +111,7 @@ class Usage:
 
     def run(self, work: Callable[[], T]) -> T:
         """Return `work()`, which is started again whenever the step turns out to use what was set aside."""
-        with _ONE_AT_A_TIME:
+        with _ONE_AT_A_TIME, self.files.on_duty():
             while True:
                 self._begin()
                 with contextlib.suppress(_StartAgain):

@@ -20,7 +20,7 @@ def location_name(node: g.Node, module_names: Mapping[int, str]) -> str:
     """Return the text that becomes the location of a node's ops."""
     origin, modules = node.origin, module_stack(node, module_names)
     fields = {
-        "stack_trace": "\n".join(map(str, origin.stack)),
+        "stack_trace": "\n".join(line.portable() for line in origin.stack),
         "nn_module_stack": modules,
         "source_fn_stack": [*list(modules.values())[-1:], *origin.functions],
         "torch_fn": origin.functions[-1] if origin.functions else "",

@@ -59,14 +59,15 @@ class CompiledJobStep:
         Raises:
             ArgumentError: No program takes this batch, or the state is wrong. Nothing has run then.
             CompileError: The program for this batch does not compile. Nothing has run then either.
-            StepError: The Python step would have raised here. The error's `state` is the one from before.
+            StepError: The Python step would have raised here. The state is unchanged.
         """
         if self._watch:
             self._watch()
         if not isinstance(state, Mapping) or state.keys() != self._names:
             self._whole_state.flatten_state(state)  # which says what is wrong
         number, inputs = self._pick(args, kwargs)
-        return self._program(number).run(state, [state[spec.name] for spec in self.signatures[number].state], inputs)
+        values = [state[spec.name] for spec in self.signatures[number].state]
+        return self._program(number).run(state, values, inputs, (args, kwargs))
 
     def _pick(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, list[Any]]:
         if len(self.signatures) == 1:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from trainhlo.aten import schemas, torch_private
+from trainhlo.aten import preconditions, schemas, torch_private
 from trainhlo.aten.randomness import gamma
 from trainhlo.aten.source import note, refuse
 
@@ -179,4 +179,7 @@ class Fed(torch_private.PlainDispatchMode):
         if kernel := torch_private.composite_kernel(op):  # these come here whole in inference mode
             with self:
                 return kernel(*args, **(kwargs or {}))
+        for holds, cause in preconditions.of_op(op, args, kwargs or {}):
+            if not holds.all():
+                raise RuntimeError(f"{op}: {cause}")  # as PyTorch's own kernel would
         return draw(op, args, kwargs or {}, self._source)

@@ -46,7 +46,10 @@ def _cond(
     if not isinstance(pred, Tensor):
         return true_fn(*operands) if pred else false_fn(*operands)
     condition, draws = tracer.graph.truth(tracer.node(pred)), tracer.draw_position
-    results = true_fn(*operands), false_fn(*operands)
+    results = []
+    for side, answer in ((true_fn, True), (false_fn, False)):
+        with tracer.decisions.assuming(condition, answer):
+            results.append(side(*operands))
     if tracer.draw_position is not draws:
         refuse("a side of torch.cond draws random numbers", "Draw before it, or use a plain `if`.")
     if_true, if_false = (tree.leaves(each) for each in results)

@@ -6,8 +6,9 @@ is known to branch, so that its sides are joined on the spot. The session has on
 
 from __future__ import annotations
 
+import contextlib
 import linecache
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class Check(NamedTuple):
 
     fails: Node
     message: str
+    stands: bool = False  # for every call, also one that takes the checked result from a cache
 
 
 class Decisions:
@@ -34,12 +36,13 @@ class Decisions:
     def __init__(self, graph: g.Graph, lessons: Lessons) -> None:
         self._graph, self.lessons = graph, lessons
         self.forks: list[Fork] = []
-        self.checks: list[Check] = []
+        self.checks: dict[Node, Check] = {}  # by `fails`
+        self._assumed: list[tuple[Node, bool]] = []
         self.conditions: set[Node] = set()  # of all branches so far
         self.asked_at: tuple[Line, ...] = ()  # the latest branch
 
     def begin_call(self, fork: Fork) -> None:
-        self.forks, self.checks = [fork], []
+        self.forks, self.checks = [fork], {}
 
     def known(self) -> dict[Node, bool]:
         """Return the answers that have led to the present place."""
@@ -62,12 +65,32 @@ class Decisions:
                 return not raising[0]
         return self.decide(plain) is value
 
-    def check(self, fails: Node | None, cause: str, at: tuple[Line, ...] = ()) -> None:
+    def check(
+        self,
+        fails: Node | None,
+        cause: str,
+        at: tuple[Line, ...] = (),
+        may_stand: Callable[[Node], bool] = lambda _: False,
+    ) -> None:
         """Have the program raise `StepError` in the calls that come to this place while `fails` is true, or is None."""
-        line = own_line(at or call_stack()[0])
-        message = f"{line.file}:{line.number}: {cause}.\n  {line}" if line else f"{cause}."
-        answers = self.known() | ({fails: True} if fails else {})
-        self.checks.append(Check(self._graph.all_of(answers.items()), message))
+        graph, never = self._graph, self._graph.full(False, g.BOOLEAN)
+        fails = fails or graph.full(True, g.BOOLEAN)
+        # Selects, so that what the check needs of a side is computed only when that side is taken.
+        for condition, answer in reversed([*self.known().items(), *self._assumed]):
+            fails = graph.select(condition, *((fails, never) if answer else (never, fails)))
+        if fails not in self.checks:
+            line = own_line(at or call_stack()[0])
+            message = f"{line.short_file}:{line.number}: {cause}.\n  {line.portable()}" if line else f"{cause}."
+            self.checks[fails] = Check(fails, message, may_stand(fails))
+
+    @contextlib.contextmanager
+    def assuming(self, condition: Node, answer: bool) -> Iterator[None]:
+        """Have the checks inside the block count only where a condition has this value."""
+        self._assumed.append((condition, answer))
+        try:
+            yield
+        finally:
+            self._assumed.pop()
 
     def decide(self, condition: Node) -> bool:
         """Return the value of a boolean scalar on the present path."""

@@ -10,7 +10,7 @@ import torch
 
 from trainhlo.artifact import tree
 from trainhlo.aten import graph as g
-from trainhlo.aten import schemas, torch_private
+from trainhlo.aten import preconditions, schemas, torch_private
 from trainhlo.aten.functionalize.recorder import Recorder
 from trainhlo.aten.functionalize.storage import Storage
 from trainhlo.aten.functionalize.views import Geometry
@@ -18,6 +18,7 @@ from trainhlo.aten.graph import Graph, Meta
 from trainhlo.aten.randomness import draws
 from trainhlo.aten.randomness.ordinals import Ordinals
 from trainhlo.aten.source import is_ours, note, refuse, step_frames
+from trainhlo.capture.checks.validation import Validation
 from trainhlo.capture.decisions.answers import Decisions
 from trainhlo.capture.decisions.fork import Fork
 from trainhlo.capture.decisions.lessons import Lessons, Need
@@ -47,11 +48,13 @@ _SPARSE = {
 class Tracer(Recorder):
     """A `Recorder` that also copes with real tensors, random draws, and ops that need the values of their operands.
 
-    What tracing learns on the way is kept by six parts, each of which alone writes its own fields: `position`,
-    `real_tensors`, `decisions`, `assumptions`, `earlier_values` and `gradients`.
+    What tracing learns on the way is kept by seven parts, each of which alone writes its own fields: `position`,
+    `real_tensors`, `decisions`, `assumptions`, `earlier_values`, `gradients` and `validation`.
     """
 
-    def __init__(self, snapshot: Snapshot, fakes: MutableMapping[int, torch.Tensor], lessons: Lessons) -> None:
+    def __init__(
+        self, snapshot: Snapshot, fakes: MutableMapping[int, torch.Tensor], lessons: Lessons, validates: bool
+    ) -> None:
         """`fakes` gets every fake tensor that the step is handed, by id."""
         super().__init__(Graph(), lessons.kernels)
         self.rng = self.graph.input("rng", KEY)
@@ -61,6 +64,7 @@ class Tracer(Recorder):
         self.real_tensors = RealTensors(snapshot, self.memory, self.fake_mode, self.assumptions)
         self.earlier_values = EarlierValues(self.position)
         self.gradients = Gradients(self, self.decisions)
+        self.validation = Validation(self, self.decisions, validates, self._rows_of, self.assumptions.is_fixed)
         # For `capture/shapes`: the views of each storage that holds a selection, and whether it is at work on them.
         self.padded: dict[Storage, dict[Geometry, Any]] = {}
         self.handles_padding = False
@@ -123,6 +127,10 @@ class Tracer(Recorder):
         if any(self.storage_of(each) in self.padded for each in tensors):
             refuse(*SHAPE)
 
+    def _rows_of(self, tensor: torch.Tensor) -> list[g.Node]:
+        views = self.padded.get(self.storage_of(tensor), {}) if self.padded else {}
+        return list(dict.fromkeys(padding.rows for padding in views.values()))
+
     def lift(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.real_tensors.is_in_array(tensor):  # from_numpy shares the array's memory, so a write must be noticed
             return self.real_tensors.stand_in(tensor).fake.detach()
@@ -164,6 +172,11 @@ class Tracer(Recorder):
             self._refuse_padded(*tree.leaves((args, kwargs), of=torch.Tensor))
         if torch_private.composite_kernel(op):
             return super().dispatch(op, args, kwargs)
+        if op.overloadpacket in _INDEXING:
+            args = self._without_masks(op, args)
+        if preconditions.has_any(op) and not self.position.follows_from_forward():
+            with self:
+                self.validation.before_op(op, args, kwargs)
         if draws.is_random(op, args, kwargs):
             with self:
                 return draws.draw(op, args, kwargs, self._uniform)
@@ -179,8 +192,6 @@ class Tracer(Recorder):
             # For fake tensors, autograd takes such a view again by its op, which now shows other elements.
             views = {key: each for key, each in self._fakes.items() if torch_private.is_view_of(each, args[0])}
             self._stale_views.update({key: each for key, each in views.items() if each.requires_grad})
-        if op.overloadpacket in _INDEXING:
-            args = self._without_masks(op, args)
         try:
             return super().dispatch(op, args, kwargs)
         except torch_private.UnsupportedOperatorException:

@@ -96,6 +96,7 @@ class FunctionMode(TorchFunctionMode):
             if result is not NotImplemented:
                 return result
         if form := traceable_forms.FUNCTIONS.get(function):
+            tracer.validation.before_function(function, args, kwargs)
             return self._with_numbers(form, args, kwargs)
         if function is Tensor.backward or getattr(function, "__globals__", {}).get("__name__") in _ENTERED_MODULES:
             with self:

@@ -73,9 +73,7 @@ def applied(
             define(namespace, imported | {name: each for name, each in builtins.items() if name not in namespace})
         for namespace, name in torch_private.branching_updates():
             define(namespace, {name: functools.partial(_as_if_compiled, namespace[name])})
-        stack.enter_context(
-            per_thread.replaced(replacements + eager_paths.REPLACEMENTS + torch_private.tracing_overrides())
-        )
+        stack.enter_context(per_thread.replaced(replacements + eager_paths.REPLACEMENTS))
         # The function mode sees to attention, except inside TorchScript.
         scripts = (torch.jit.ScriptModule, torch.jit.ScriptFunction)
         stack.enter_context(plain_kernels(of_attention=any(isinstance(each.value, scripts) for each in heap.found)))

@@ -22,7 +22,8 @@ class Position:
         self._graph = graph
         self.call_number = 0
         self.is_tracing = False
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
+        self.has_visitor = False  # whether another thread has used a traced number
         self._functions: list[str] = []
         self._optimizers: list[str | None] = []  # by their keys in the state
         self.recomputations = 0  # how often this call's backward has run a part of the forward again
@@ -63,7 +64,12 @@ class Position:
 
     def is_in_step(self) -> bool:
         """Return whether the caller is the step that is being traced, and not another thread."""
-        return self.is_tracing and threading.get_ident() == self._thread
+        return self.is_tracing and threading.get_ident() == self.thread
+
+    def follows_from_forward(self) -> bool:
+        """Return whether autograd runs its own formula or a recomputation, whose operands the forward has checked."""
+        is_from_python = any(name not in _BACKWARD for name in self._functions[-1:])
+        return self._graph.origin.phase == "backward" and (self._graph.origin.is_repeated or not is_from_python)
 
     def located_graph(self) -> Graph:
         """Return the graph, set to give new nodes the present place. A backward op gets that of its forward op."""

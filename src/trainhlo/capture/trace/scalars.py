@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import itertools
 import math
 import numbers
 import operator
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,13 +18,17 @@ import torch
 
 from trainhlo.artifact import tree
 from trainhlo.aten import torch_private
-from trainhlo.aten.graph import INPUT, Graph, Meta, Node, SymbolicNumber
+from trainhlo.aten.evaluate import evaluate
+from trainhlo.aten.graph import BOOLEAN, COLLECTIVES, INPUT, Graph, Meta, Node, SymbolicNumber, ancestors
 from trainhlo.capture.decisions.lookups import searched_keys
 from trainhlo.capture.trace.assumptions import PRINT, VALUE, Reason
 from trainhlo.capture.trace.dispatch_mode import Tracer
 from trainhlo.eager.variables import is_number
 
 aten = torch.ops.aten
+
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+_PARTIAL = (math.sqrt, math.exp, math.expm1, math.log, math.log1p, math.log2, math.log10)
 
 
 def _kind(number: Any) -> torch.dtype:
@@ -57,6 +63,7 @@ def apply(op: Any, python: Callable[..., Any], *operands: Any, gives: str = "sam
     """Record `op` on numbers; `python` is the same function for plain ones. `gives` is "same", "float" or "bool"."""
     if not all(isinstance(each, (numbers.Real, np.bool_)) for each in operands):
         return NotImplemented
+    is_numpy = any(isinstance(each, np.generic) or getattr(each, "is_numpy", False) for each in operands)
     operands = tuple(map(_from_numpy, operands))
     tracer = next(each.tracer for each in operands if type(each) is Number)
     is_double = any(each.is_double for each in operands if type(each) is Number)
@@ -65,7 +72,31 @@ def apply(op: Any, python: Callable[..., Any], *operands: Any, gives: str = "sam
     nodes = tuple(_node(graph, each, dtype) for each in operands)
     known = [each.known if type(each) is Number else each for each in operands]
     node = graph.add(op, nodes, Meta((), torch.bool if gives == "bool" else dtype), kwargs)
-    return Number(tracer, node, None if None in known else python(*known), is_double)
+    result = Number(tracer, node, None if None in known else python(*known), is_double)
+    result.is_numpy = is_numpy
+    if result.known is None and not is_numpy:
+        _check_as_python(python, operands, nodes, result)
+    return result
+
+
+def _check_as_python(python: Any, operands: Sequence[Any], nodes: Sequence[Node], result: Number) -> None:
+    """Add a check where Python raises and a program gives NaN or infinity. An optimizer's own counts need none."""
+    graph, validation = result.tracer.graph, result.tracer.validation
+    if python in _DIVISIONS and getattr(operands[1], "is_double", False):
+        validation.require(graph.truth(nodes[1]), "a number is divided by zero")
+    elif result.is_double and isinstance(result, float) and (python in _PARTIAL or _may_leave_reals(python, *operands)):
+        given = graph.all_of((_is_finite(graph, node), True) for node in nodes if not node.is_constant)
+        holds = graph.select(given, _is_finite(graph, result.node), graph.full(True, BOOLEAN))
+        validation.require(holds, f"{python.__name__} is given a number outside its domain, or overflows")
+
+
+def _may_leave_reals(python: Any, base: Any, exponent: Any = None) -> bool:
+    is_decay = type(base) is float and 0 < base <= 1
+    return python is operator.pow and not is_decay and not (type(exponent) is int and exponent >= 0)
+
+
+def _is_finite(graph: Graph, node: Node) -> Node:
+    return graph.add(aten.lt.Scalar, (graph.add(aten.abs.default, (node,), node.meta), math.inf), BOOLEAN)
 
 
 def _bitwise(op: Any, python: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,6 +112,8 @@ def _rounding(op: Any, python: Callable[..., Any]) -> Callable[..., Any]:
         if self.is_fixed:
             return python(self.value())
         rounded = apply(op, python, self) if isinstance(self, float) else self
+        if rounded is not self and self.is_double:
+            self.tracer.validation.require(_is_finite(self.tracer.graph, self.node), "NaN or infinity is made an int")
         return Number(self.tracer, self.tracer.graph.cast(rounded.node, torch.int64), None, self.is_double)
 
     return to_integer
@@ -113,6 +146,7 @@ class Number(SymbolicNumber):
     """
 
     shape = ()
+    is_numpy = False  # whether it would be NumPy's, whose arithmetic never raises
 
     def __init__(self, tracer: Tracer, node: Node, known: float | None = None, is_double: bool = False) -> None:
         self.tracer, self.dtype = tracer, node.meta.dtype
@@ -142,8 +176,10 @@ class Number(SymbolicNumber):
         return NotImplemented
 
     def __array_ufunc__(self, function: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        if threading.get_ident() != self.tracer.position.thread:
+            return getattr(function, method)(*(+x if type(x) is Number else x for x in operands), **options)
         if method == "__call__" and not options and function.__name__ in _UFUNCS and all(map(is_number, operands)):
-            return _UFUNCS[function.__name__](*map(_from_numpy, operands))
+            return _UFUNCS[function.__name__](*map(_as_numpys, operands))
         return getattr(function, method)(*_values(operands), **options)
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -161,6 +197,14 @@ class Number(SymbolicNumber):
         found = self.tracer.assumptions.value(self.node, reason)
         with torch_private.without_modes():
             return found.item() if self.known is None else self.known
+
+    @functools.cached_property
+    def example(self) -> Any:
+        """Its value in a call on the example batch, or 0 if that cannot be had. This assumes nothing of the program."""
+        with contextlib.suppress(Exception), torch.no_grad():
+            if self.known is None and not any(node.target in COLLECTIVES for node in ancestors([self._node])):
+                return evaluate(self._node, self.tracer.assumptions.examples).item()
+        return self.known or self.__class__()
 
     def assume_nonzero(self) -> bool:
         """Return whether this is a positive hyper-parameter. If so, the program assumes that it never becomes 0."""
@@ -227,8 +271,9 @@ class Number(SymbolicNumber):
     def __round__(self, digits: int | None = None) -> Any:
         if self.is_fixed:
             return round(self.value(), digits)
-        nearest = _rounding(aten.round.default, round)
-        return nearest(self) if digits is None else nearest(self * 10**digits) / 10**digits
+        if digits is None:
+            return _rounding(aten.round.default, round)(self)
+        return apply(aten.round.default, round, self * 10**digits, gives="float") / 10**digits
 
     def __hash__(self) -> int:
         if not self.is_fixed and (keys := searched_keys()) is not None:
@@ -248,6 +293,36 @@ class Number(SymbolicNumber):
 
     def __repr__(self) -> str:
         return format(self)
+
+
+def _plain_elsewhere(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method, so that a thread which watches the step's objects finds a plain number's behaviour there."""
+
+    @functools.wraps(method)
+    def either(self: Number, *args: Any) -> Any:
+        position = self.tracer.position
+        if threading.get_ident() == position.thread:
+            return method(self, *args)
+        position.has_visitor = True
+        plain, *others = (each.example if type(each) is Number else each for each in (self, *args))
+        # An int leaves arithmetic with a float to that float.
+        plain = float(plain) if any(type(each) is float for each in others) else plain
+        return getattr(plain, name)(*others)
+
+    return either
+
+
+for _name, _method in list(vars(Number).items()):
+    if hasattr(int, _name) and inspect.isfunction(_method) and _name != "__init__":
+        setattr(Number, _name, _plain_elsewhere(_name, _method))
+
+
+def _as_numpys(number: Any) -> Any:
+    if type(number) is not Number:
+        return _from_numpy(number)
+    twin = Number(number.tracer, number.node, number.known, number.is_double)
+    twin.is_numpy = True
+    return twin
 
 
 def _values(nested: Any) -> Any:
@@ -315,9 +390,9 @@ _UFUNCS: dict[str, Callable[..., Any]] = FUNCTIONS | {
     **{"equal": operator.eq, "not_equal": operator.ne, "absolute": abs, "negative": operator.neg},
     "arctan": FUNCTIONS["atan"],
     "square": lambda x: x * x,
-    "floor": lambda x: math.floor(x) * 1.0,
-    "ceil": lambda x: math.ceil(x) * 1.0,
-    "rint": lambda x: round(x) * 1.0,
+    "floor": functools.partial(apply, aten.floor.default, np.floor, gives="float"),
+    "ceil": functools.partial(apply, aten.ceil.default, np.ceil, gives="float"),
+    "rint": functools.partial(apply, aten.round.default, np.rint, gives="float"),
     "minimum": functools.partial(apply, aten.minimum.default, min),
     "maximum": functools.partial(apply, aten.maximum.default, max),
 }

@@ -16,7 +16,7 @@ from trainhlo.aten import torch_private
 def _gaussian_nll_loss(
     input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
 ) -> Tensor:
-    """Compute the loss without PyTorch's check for a negative variance, which gives NaN here."""
+    """Compute the loss without PyTorch's branch on a negative variance, which gives NaN here."""
     if not isinstance(var, Tensor):
         var = torch.ones_like(input) * var
     if input.ndim and var.shape == input.shape[:-1]:

@@ -17,6 +17,7 @@ from trainhlo.eager.observers import sized_observers
 from trainhlo.eager.tensors import identity
 from trainhlo.eager.variables import variable_write
 from trainhlo.errors import ArgumentError, ExportError
+from trainhlo.handover import usable
 
 Write = Callable[[], Any]
 _COMPILED = "._orig_mod."
@@ -37,7 +38,7 @@ def restore(state: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or not isinstance(objects, Mapping):
         raise ArgumentError('restore takes two dicts: restore(state, {"model": model, "optimizer": optimizer})')
     with sized_observers(objects) as sizes:
-        writes = _checked_writes(state, objects)
+        writes = _checked_writes(usable(state), objects)
         sizes.pop_all()
     with torch.no_grad():
         for write in writes:

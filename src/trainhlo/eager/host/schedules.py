@@ -14,6 +14,7 @@ import torch
 from trainhlo.artifact.state_names import HYPER_PARAMETER, optimizer_keys
 from trainhlo.eager.naming import entries
 from trainhlo.errors import ArgumentError
+from trainhlo.handover import usable
 
 _LEFT_AT: weakref.WeakKeyDictionary[Any, Any] = (
     weakref.WeakKeyDictionary()
@@ -36,6 +37,7 @@ def step_scheduler(scheduler: Any, state: Mapping[str, Any], *metrics: Any, key:
     Raises:
         ArgumentError: The optimizer is ambiguous, or the scheduler sets a value that is not in the state.
     """
+    state = usable(state)
     keys = optimizer_keys(state)
     if key not in keys and (key is not None or len(keys) != 1):
         raise ArgumentError(f"the state has the optimizers {keys}: say which one the scheduler drives, with key=")

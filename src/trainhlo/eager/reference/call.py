@@ -19,10 +19,11 @@ from trainhlo.artifact.signature import Signature
 from trainhlo.artifact.state_names import BUFFER
 from trainhlo.eager.forms import Form
 from trainhlo.eager.reference import batches, nudges
-from trainhlo.eager.reference.runner import Moment, Runner, Tensors
+from trainhlo.eager.reference.runner import LOST_EDIT, Moment, Runner, Tensors
 from trainhlo.eager.reference.sketch import sketch_of_gap
 from trainhlo.eager.reference.waypoint import Waypoint
 from trainhlo.eager.tensors import copies, is_inexact, is_same, norm, plain, read_only, widened
+from trainhlo.errors import ExportError
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,11 @@ class Call:
         self.before = _copies(runner.state(moment), earlier)
         self.start = Waypoint(runner.step, self.before)
         try:
-            self.expected = _copies(runner.run(form, batches.copied(batch), moment), self.before)
+            tensors = tree.leaves(own := batches.copied(batch))
+            self.expected = _copies(runner.run(form, own, moment), self.before)
+            pairs = enumerate(zip(tensors, tree.leaves(batch), strict=True))
+            if not all(i in form.written or is_same(plain(after), plain(before)) for i, (after, before) in pairs):
+                raise ExportError(LOST_EDIT)
         except BaseException:
             self.start.put_back()
             raise

@@ -12,13 +12,14 @@ import torch
 
 from trainhlo.artifact.arrays import to_numpy
 from trainhlo.artifact.nesting import flatten
-from trainhlo.artifact.signature import FAILED_CHECK, Signature
+from trainhlo.artifact.signature import FAILED_CHECK, Edited, Signature
 from trainhlo.artifact.state_names import EXISTS, RNG, STEPPED
 from trainhlo.aten.convert import to_torch
 from trainhlo.aten.randomness import draws, threefry
 from trainhlo.aten.randomness.ordinals import Ordinals
 from trainhlo.eager import naming
 from trainhlo.eager.backends import plain_kernels
+from trainhlo.eager.effects.arguments import Arguments
 from trainhlo.eager.forms import Form
 from trainhlo.eager.step_function import Step
 from trainhlo.eager.tensors import copies, plain
@@ -26,6 +27,7 @@ from trainhlo.errors import ExportError
 from trainhlo.run import malloc
 
 Tensors = dict[str, torch.Tensor]
+LOST_EDIT = "the step changes an argument, and this program would not pass that on: copy the argument in the step first"
 _LARGE_STATE = 2**24  # bytes
 
 
@@ -69,6 +71,7 @@ class Runner:
         """Call the step, under `mode` if one is given. The results may share the memory of the step's objects."""
         if self._is_large:
             malloc.give_back()
+        given = Arguments(batch)
         with contextlib.ExitStack() as stack:
             ordinals = stack.enter_context(Ordinals(self.step.usage.spares_generator()))
             if RNG in self.initial:
@@ -77,11 +80,14 @@ class Runner:
             if self.step.may_draw:
                 stack.enter_context(draws.Fed(functools.partial(_program_draw, self._rng(moment.keys), ordinals)))
             stack.enter_context(mode or contextlib.nullcontext())
-            outputs = self.step.call(form, *batch)
+            outputs = given.beside(self.step.call(form, *batch), form.written)
         if form not in self.signatures:
             self.signatures[form] = Signature.from_example(self.initial, *batch, outputs=outputs)
         found, signature = self.state(moment.after(form)), self.signatures[form]
-        values = flatten(signature.nesting["outputs"], outputs, "outputs")
+        parts = outputs._asdict() if isinstance(outputs, Edited) else {"outputs": outputs}
+        if ("edits" in parts) != ("edits" in signature.nesting):
+            raise ExportError(LOST_EDIT)
+        values = [value for key, part in parts.items() for value in flatten(signature.nesting[key], part, key)]
         for spec, value in zip(signature.outputs, values, strict=True):
             found[spec.name] = plain(to_torch(value)).to("cpu", getattr(torch, spec.dtype))
         if signature.checks:
