@@ -32,7 +32,7 @@ class Handover:
         self._names = self._old_ids = self._new = ()
 
     def was_cut_short(self) -> bool:
-        """Return whether the caller may lack the new state. Ctrl-C can also come between a return and its assignment."""
+        """Return whether the caller may lack the new state. Ctrl-C can also come between return and assignment."""
         return not self.is_complete or _interrupt() not in (None, self._earlier_interrupt)
 
     def successors(self, state: Mapping[str, Any]) -> dict[str, Any]:

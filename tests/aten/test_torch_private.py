@@ -85,8 +85,24 @@ def test_radam_is_traced_with_its_parameters_on_a_gpu_and_its_step_counts_on_the
     assert not torch.compiler.is_compiling()
 
 
+def test_a_distributions_validation_can_be_switched():
+    normal = torch.distributions.Normal(0.0, 1.0, validate_args=False)
+    assert torch_private.set_validation(normal, None) and not torch_private.asks_for_validation(normal)
+    assert torch_private.set_validation(normal, True) and torch_private.asks_for_validation(normal)
+    seen = []
+    setattr(normal, torch_private.SAMPLE_VALIDATOR, seen.append)
+    normal.log_prob(torch.ones(()))
+    assert seen == [1]
+
+
+def test_vmap_can_be_looked_through():
+    shapes = []
+    torch.vmap(torch.func.grad(lambda x: shapes.append(torch_private.innermost(x).shape) or x.sum()))(torch.ones(4, 2))
+    assert shapes == [(4, 2)]
+
+
 def test_switches_exist():
-    assert all(hasattr(holder, name) for holder, name, _ in torch_private.tracing_overrides())
+    assert all(hasattr(holder, name) for holder, name, _ in torch_private.file_writers())
     assert all(hasattr(holder, name) for holder, name, _ in torch_private.as_if_unwatched(print))
     was_enabled = torch.backends.mkldnn.enabled
     torch_private.set_flag(torch.backends.mkldnn, "enabled", not was_enabled)

@@ -26,7 +26,7 @@ def read(tmp_path, text):
         '{"supported": ["add", "not"], "not_supported": ["sqrt"]}',
         "Supported ops:\n\n- add\n- `not`  # sqrt is next\nmy.kernel",
         "op\nadd\nnot",
-        "op,supported,notes\nadd,yes,\"fast, too\"\nsqrt,no,tanh\nnewer,yes,\nnot,yes,",
+        'op,supported,notes\nadd,yes,"fast, too"\nsqrt,no,tanh\nnewer,yes,\nnot,yes,',
         "add: supported\nsqrt: not supported\nnot: supported",
         "1. add\n2. not",
         "0,add\n1,not\n2,add",

@@ -55,15 +55,5 @@ def test_a_large_constant_does_not_become_an_argument():
     assert len(ir.body(ir.main_function(module)).arguments) == 1
 
 
-@pytest.mark.parametrize("is_on", [False, True])
-def test_the_compilation_cache_is_noticed(is_on, tmp_path):
-    before = jax.config.jax_compilation_cache_dir
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path) if is_on else None)
-    try:
-        assert jax_private.is_compilation_cache_on() == is_on
-    finally:
-        jax.config.update("jax_compilation_cache_dir", before)
-
-
 def test_a_back_end_describes_itself():
     assert "cpu" in jax_private.platform_version(jax.devices("cpu")[0]).lower()

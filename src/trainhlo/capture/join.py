@@ -266,7 +266,7 @@ class _Join:
 
 
 def _by_place(checks: list[Check]) -> dict[Any, Check]:
-    """Key a stage's checks so that those of other stages have the same keys: by their line, and how often it has run."""
+    """Key a stage's checks as those of the other stages are keyed: by their line, and how often it has run."""
     counts: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
     return {(check.message, check.fails if check.stands else next(counts[check.message])): check for check in checks}
 

@@ -26,8 +26,8 @@ def unify_outputs(graph: Graph, traces: Sequence[Trace]) -> Any:
                 _convert(graph, trace, row, dtypes)
     if not _have_one_layout(traces):
         refuse(
-            "the step's outputs, or the items that it sets in its arguments, differ from call to call in their nesting, "
-            "their shapes or a Python value",
+            "the step's outputs, or the items that it sets in its arguments, differ from call to call in their "
+            "nesting, their shapes or a Python value",
             "Return tensors of fixed shapes, also from a branch that skips the update.",
         )
     return traces[-1].outputs

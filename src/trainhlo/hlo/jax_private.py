@@ -90,12 +90,6 @@ def constants_embedded() -> Iterator[None]:
         yield
 
 
-def is_compilation_cache_on() -> bool:
-    """Return whether JAX saves the executables that it compiles to disk."""
-    settings = jax.config.values
-    return bool(settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"])
-
-
 def platform_version(device: Any) -> str:
     """Return how a device's back end describes itself, which tells a CUDA GPU from a ROCm one."""
     return device.client.platform_version

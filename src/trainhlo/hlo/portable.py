@@ -69,7 +69,7 @@ def _downgrade(bytecode: bytes, version: str) -> bytes:
 
 
 def _legalize(module: ir.Module) -> None:
-    """Rewrite the few ops of other dialects that have a meaning in plain StableHLO."""
+    """Rewrite the few ops of other dialects, or of new versions, that have a meaning in plain StableHLO 1.0."""
     has_chlo = False
     for op in ir.walk(module):
         name = op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else op.name
@@ -78,6 +78,9 @@ def _legalize(module: ir.Module) -> None:
             ir.replace(op, list(op.operands))
         elif name == "sdy.mesh":
             op.erase()
+        elif name == "stablehlo.fma":  # JAX's polynomials use it, and it needs StableHLO 1.24
+            with mlir.InsertionPoint(op), op.location:
+                ir.replace(op, [stablehlo.add(stablehlo.multiply(op.operands[0], op.operands[1]), op.operands[2])])
         elif name == "mhlo.erf":
             with mlir.InsertionPoint(op), op.location:
                 ir.replace(op, [chlo.erf(op.operands[0])])

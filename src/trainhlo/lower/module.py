@@ -22,8 +22,8 @@ from trainhlo.hlo.jax_private import constants_embedded, mlir, module_of
 from trainhlo.hlo.tidy import tidy
 from trainhlo.lower import metadata
 from trainhlo.lower.conditionals import cases_as_ifs
-from trainhlo.lower.divisions import keep_divisions
 from trainhlo.lower.interpreter import REGION, SCOPE, Interpreter, spec_of
+from trainhlo.lower.roundings import keep_roundings
 from trainhlo.lower.subnormals import widen_subnormals
 from trainhlo.run.xla.gpu import leave_memory_for_pytorch
 
@@ -54,8 +54,9 @@ def _module(interpreter: Interpreter, program: Program, traced: list[Any], with_
     for module in modules:
         with module.context:
             inline_calls(module)
+            keep_roundings(widen_subnormals(cases_as_ifs(module)), _node_number)
             _locate(module, names)
-            tidy(keep_divisions(widen_subnormals(cases_as_ifs(module))))
+            tidy(module)
     with modules[0].context, mlir.Location.unknown():
         _link_composites(modules[0], interpreter.regions, [ir.bytecode(body) for body in modules[1:]])
         return ir.bytecode(modules[0])
@@ -142,6 +143,12 @@ def _attribute(value: Any) -> Any:
     return mlir.FloatAttr.get_f64(value) if isinstance(value, float) else mlir.StringAttr.get(value)
 
 
+def _node_number(op: ir.Op) -> int | None:
+    """Return the index of the node that an op was lowered from."""
+    numbers = re.findall(rf"{SCOPE}(\d+)", ir.location_name(op.location))
+    return int(numbers[-1]) if numbers else None
+
+
 def _locate(module: Any, names: dict[int, str]) -> None:
     """Give each op the location that `names` has for its node's index. Without names, remove all locations."""
     if not names:
@@ -150,8 +157,7 @@ def _locate(module: Any, names: dict[int, str]) -> None:
     # Users before operands: a constant that JAX hoisted out of its scope takes the place of the op that follows it.
     latest = next(iter(names.values()))
     for op in reversed(ir.walk(module)):
-        numbers = re.findall(rf"{SCOPE}(\d+)", ir.location_name(op.location))
-        latest = names[int(numbers[-1])] if numbers else latest
+        latest = latest if (number := _node_number(op)) is None else names[number]
         op.location = mlir.Location.name(latest)
 
 

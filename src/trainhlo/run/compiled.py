@@ -82,11 +82,15 @@ class CompiledStep:
         values = self.signature.flatten_state(state)
         return self.run(state, values, self.signature.flatten_inputs(args, kwargs), (args, kwargs))
 
-    def run(self, state: Mapping[str, Any], values: list[Any], inputs: list[Any], batch: Any) -> tuple[dict[str, Any], Any]:
+    def run(
+        self, state: Mapping[str, Any], values: list[Any], inputs: list[Any], batch: Any
+    ) -> tuple[dict[str, Any], Any]:
         """Run on the state's `values` and the `batch`'s `inputs`, in order. The rest of `state` is passed on."""
         signature, handover = self.signature, self._returned.handover
         known = map(self._returned.arrays.get, self._names)
-        fresh = [position for position, (value, last) in enumerate(zip(values, known, strict=True)) if value is not last]
+        fresh = [
+            position for position, (value, last) in enumerate(zip(values, known, strict=True)) if value is not last
+        ]
         if any(is_used_up(values[position]) for position in fresh):
             state = usable(state)
             return self.run(state, [state[name] for name in self._names], inputs, batch)

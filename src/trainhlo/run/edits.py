@@ -59,6 +59,6 @@ def _item_edit(batch: Any, path: Sequence[Any], is_set: bool) -> Edit:
     if dataclasses.is_dataclass(holder) and key in (field.name for field in dataclasses.fields(holder)):
         return functools.partial(setattr, holder, key)
     raise ArgumentError(
-        f"the step changes the item {key!r} of an argument, and {describe(holder)} cannot take that: pass the type that "
-        "the step was exported with"
+        f"the step changes the item {key!r} of an argument, and {describe(holder)} cannot take that: pass the type "
+        "that the step was exported with"
     )

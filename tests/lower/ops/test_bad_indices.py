@@ -1,4 +1,4 @@
-"""Where PyTorch raises on an index that is out of range, the program gives NaN: it never wraps or clamps."""
+"""Under `validate=False`, an index that is out of range gives NaN: the program never wraps or clamps it."""
 
 import numpy as np
 import pytest
@@ -64,7 +64,7 @@ def run():
         results["one_hot"] = F.one_hot(index, 3)
         return results | {"integers read": integers[index], "integers written": integers.index_fill(0, index, 1)}
 
-    exported = trainhlo.export(everything, (MATRIX, torch.tensor([0, 1, 0])), reference=False)
+    exported = trainhlo.export(everything, (MATRIX, torch.tensor([0, 1, 0])), reference=False, validate=False)
     step = exported.compile()
     return lambda *index: {name: np.asarray(x) for name, x in step({}, MATRIX, torch.tensor(index))[1].items()}
 
@@ -111,6 +111,6 @@ def test_other_values_that_pytorch_rejects():
             torch.fmod(torch.tensor(7), n),
         )
 
-    step = trainhlo.export(results, (torch.ones(2), torch.tensor([1, 1])), reference=False).compile()
+    step = trainhlo.export(results, (torch.ones(2), torch.tensor([1, 1])), reference=False, validate=False).compile()
     _, got = step({}, torch.tensor([1.0, -1.0]), torch.tensor([1, 0]))
     np.testing.assert_array_equal(list(map(np.ravel, got)), [[0.5, np.nan], [0, np.nan], [0, np.nan], [7, -1], [0, 7]])

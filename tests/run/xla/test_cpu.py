@@ -1,23 +1,17 @@
 """The CPU runner's passes and compiler options have the effects that they exist for."""
 
-import os
-import platform
 import re
-import subprocess
-import sys
-import threading
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-import toy_steps
 from toy_steps import portable
 
 import trainhlo
 from trainhlo.hlo import ir
-from trainhlo.run import malloc
 from trainhlo.run.xla import cpu
 from trainhlo.run.xla.executable import XlaExecutable
 
@@ -83,66 +77,6 @@ def test_an_xla_without_our_options_still_compiles(monkeypatch):
     assert XlaExecutable(portable(jnp.negative, np.float32(1)))(np.array(3, np.float32)) == [-3]
 
 
-COUNT_FAULTS = """
-import resource, statistics, jax, numpy as np
-from toy_steps import portable
-from trainhlo.run.xla.executable import XlaExecutable
-from trainhlo.run import malloc
-
-malloc.drop_other_copies = lambda: None  # what that costs depends on timing
-
-def step(x, w):
-    layers = [x]
-    for _ in range(24):  # 4 MiB each
-        layers.append(layers[-1] @ w)
-    return sum(layer.T @ layers[-1] for layer in layers)
-
-arrays = jax.device_put((np.ones((1 << 16, 16), np.float32), np.eye(16, dtype=np.float32)))
-executable, faults = XlaExecutable(portable(step, *arrays)), []
-for _ in range(15):
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    jax.block_until_ready(executable(*arrays))
-    faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
-print(statistics.median(faults) * resource.getpagesize() / executable.compiled.memory_analysis().temp_size_in_bytes)
-"""
-
-
-def count_faults(**settings):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")} | settings
-    command = [sys.executable, "-W", "error::UserWarning", "-c", COUNT_FAULTS]
-    return float(subprocess.check_output(command, env=environment, cwd=os.path.dirname(toy_steps.__file__)))
-
-
-def test_a_step_with_much_scratch_memory_is_cached(tmp_path):
-    count_faults(JAX_COMPILATION_CACHE_DIR=str(tmp_path), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
-    assert list(tmp_path.glob("jit_train_step-*"))
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's malloc is tuned")
-def test_scratch_memory_is_not_mapped_anew_at_each_step():
-    assert count_faults() < 0.1  # as a share of its pages
-
-
-@pytest.mark.parametrize("name", ["TRAINHLO_TUNE_MALLOC", "MALLOC_TOP_PAD_"])
-def test_malloc_is_left_alone_when_the_user_says_so(monkeypatch, name):
-    monkeypatch.setattr(malloc, "_IS_GLIBC", True)
-    assert malloc.would_keep(50 << 20)
-    monkeypatch.setenv(name, "0")
-    assert not malloc.would_keep(50 << 20)
-
-
-def test_a_step_that_needs_much_of_the_memory_keeps_none(monkeypatch):
-    monkeypatch.setattr(malloc, "_IS_GLIBC", True)
-    monkeypatch.setattr(malloc, "_memory_limit", lambda: 1 << 30)
-    assert malloc.would_keep(100 << 20) and not malloc.would_keep(200 << 20)
-
-
-def test_other_copies_of_the_scratch_go_when_a_step_has_started(monkeypatch):
-    trimmed = threading.Event()
-    monkeypatch.setattr(malloc, "would_keep", lambda _: True)
-    monkeypatch.setattr(malloc, "WORTH_TRIMMING_BYTES", 1)
-    x = np.eye(64, dtype=np.float32)
-    executable = XlaExecutable(portable(lambda x: x @ x @ x, x))
-    monkeypatch.setattr(malloc, "give_back", trimmed.set)
-    np.testing.assert_array_equal(executable(x)[0], x)
-    assert trimmed.wait(60)
+def test_the_runner_leaves_malloc_alone():
+    sources = "".join(file.read_text() for file in Path(trainhlo.__file__).parent.rglob("*.py"))
+    assert "def compile_for_cpu" in sources and not re.search("mallopt|malloc_trim", sources)

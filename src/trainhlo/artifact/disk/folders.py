@@ -32,10 +32,10 @@ def replace(
 
     `index` is the file that is written last. `is_ours` says which names our other files can have.
     """
-    new, theirs = None, set[str]()
+    own_folders, theirs = list[Path](), set[str]()
 
     def clear(hidden: Path) -> None:
-        if hidden != new and not folder.exists() and (hidden / index).exists():
+        if hidden not in own_folders and not folder.exists() and (hidden / index).exists():
             hidden.rename(folder)  # a save was killed between two renames
             return
         for entry in hidden.iterdir():
@@ -44,6 +44,7 @@ def replace(
         hidden.rmdir()
 
     with staging.beside(folder, clear) as new:
+        own_folders.append(new)
         ours = set(old_names())
         others = set(os.listdir(folder)) - ours if folder.exists() else set()
         files.keep_permissions(folder, new)  # first, so that a private folder's new files are never open

@@ -32,7 +32,9 @@ def _outside_regions(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
     return [rebuilt.get(node, node) for node in nodes]
 
 
-def unless_failed(graph: Graph, failed: Node, state: dict[Node, Node], conditions: Collection[Node]) -> dict[Node, Node]:
+def unless_failed(
+    graph: Graph, failed: Node, state: dict[Node, Node], conditions: Collection[Node]
+) -> dict[Node, Node]:
     """Return the new `state`, by its inputs, as it is when a failure keeps the old one.
 
     An update reads the slots that it has just computed. Here it reads them after their selects, which is the same

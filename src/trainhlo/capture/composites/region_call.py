@@ -19,6 +19,7 @@ from trainhlo.aten.graph import Node
 from trainhlo.aten.source import refuse
 from trainhlo.capture.composites.spec import Composite
 from trainhlo.capture.trace.dispatch_mode import Tracer
+from trainhlo.capture.trace.eager_paths import has_own_rules, with_class
 
 Tensor = torch.Tensor
 Gradients = Sequence[Tensor | None]
@@ -59,6 +60,10 @@ class RegionCall:
         self._marks = [self._mark(tracer.node(tensor), self.spec.name, i) for i, tensor in enumerate(outer)]
         self._differentiable = [i for i, tensor in enumerate(outer) if _needs_gradient(tensor)]
         inner = self._cross(outer, self._marks, self._leave_backward)
+        for tensor, stand_in in zip(outer, inner, strict=True):
+            if has_own_rules(type(tensor)):
+                vars(stand_in).update(vars(tensor) | vars(stand_in))
+                with_class(stand_in, type(tensor))
         stand_ins = {id(real): fake for real, fake in zip(outer[len(given) :], inner[len(given) :], strict=True)}
 
         touched: set[Node] = set()

@@ -41,7 +41,11 @@ class ThreadGuard:
         # Events, semaphores, barriers and queues all wake a thread through a condition.
         wakers = ((threading.Thread, "start"), (threading.Condition, "notify"), (ThreadPoolExecutor, "submit"))
         takers = ((queue.Queue, "get"), (multiprocessing.queues.Queue, "get"))
-        givers = ((queue.Queue, "put"), (multiprocessing.queues.Queue, "put"), (multiprocessing.queues.SimpleQueue, "put"))
+        givers = (
+            (queue.Queue, "put"),
+            (multiprocessing.queues.Queue, "put"),
+            (multiprocessing.queues.SimpleQueue, "put"),
+        )
         return [
             (cls, name, _preceded_by(notice, getattr(cls, name)))
             for methods, notice in ((wakers, self._hand_over), (takers, self._take), (givers, self._give))

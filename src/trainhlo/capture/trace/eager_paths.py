@@ -28,6 +28,12 @@ def as_subclass(tensor: Tensor, cls: type) -> Tensor:
     return with_class(alias, cls) if isinstance(alias, torch_private.FakeTensor) else _AS_SUBCLASS(tensor, cls)
 
 
+def has_own_rules(cls: Any) -> bool:
+    """Return whether a subclass of `Tensor` has its own `__torch_function__`."""
+    own = (each for each in cls.__mro__ if each not in (Tensor, nn.Parameter, torch_private.FakeTensor))
+    return issubclass(cls, Tensor) and any("__torch_function__" in vars(each) for each in own)
+
+
 def with_class(fake: Tensor, cls: Any) -> Tensor:
     """Make a fake tensor an instance of a subclass of `Tensor`, whose methods and `__torch_function__` then run."""
     if cls not in (Tensor, nn.Parameter):

@@ -68,7 +68,9 @@ class FunctionMode(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         interrupts.check()
-        if types and (handlers := [cls for cls in types if hasattr(cls, "stands_for")]):
+        # A region sees plain tensors only, so a real subclass must have its say first too, as a causal mask does.
+        is_region = function in self._wrappers
+        if handlers := [x for x in types if hasattr(x, "stands_for") or (is_region and eager_paths.has_own_rules(x))]:
             with self:  # a subclass goes first, as in eager, and its own calls come back here
                 for cls in handlers:
                     if (result := cls.__torch_function__(function, types, args, kwargs or {})) is not NotImplemented:

@@ -25,7 +25,7 @@ from unittest import mock
 from trainhlo.aten import torch_private
 from trainhlo.aten.source import refuse
 
-_WAY_OUT = "Do that in your loop, between two calls of the step. If a library does it only once, take one eager step first."
+_WAY_OUT = "Do that in your loop, between two steps. If a library does it only once, take one eager step first."
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _NATIVE_WRITE, _PROCESS = "trainhlo.write", "trainhlo.process"
 # For each event: what it does, and for each path that it changes the positions of that and of its `dir_fd`.
@@ -187,7 +187,9 @@ def sealed(objects: Iterable[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for file in {id(each): each for each in objects if _is_open_file(each)}.values():
             for name in ("write", "writelines", "truncate"):
-                stack.enter_context(mock.patch.object(file, name, functools.partial(guarded, file, getattr(file, name))))
+                stack.enter_context(
+                    mock.patch.object(file, name, functools.partial(guarded, file, getattr(file, name)))
+                )
         yield
 
 

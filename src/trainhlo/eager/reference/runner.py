@@ -24,11 +24,9 @@ from trainhlo.eager.forms import Form
 from trainhlo.eager.step_function import Step
 from trainhlo.eager.tensors import copies, plain
 from trainhlo.errors import ExportError
-from trainhlo.run import malloc
 
 Tensors = dict[str, torch.Tensor]
 LOST_EDIT = "the step changes an argument, and this program would not pass that on: copy the argument in the step first"
-_LARGE_STATE = 2**24  # bytes
 
 
 def _program_draw(rng: np.ndarray, ordinals: Ordinals, shape: tuple[int, ...], device: Any) -> torch.Tensor:
@@ -61,7 +59,6 @@ class Runner:
     def __init__(self, step: Step, initial: Tensors, signatures: Mapping[Form, Signature]) -> None:
         self.step, self.initial, self.signatures = step, initial, dict(signatures)
         self._may_vanish = {*step.entries(), *(name for name in self.initial if f"{name}.{EXISTS}" in self.initial)}
-        self._is_large = sum(each.nbytes for each in initial.values()) > _LARGE_STATE
         self.is_half = False  # whether a call was seen to compute in half precision
         # A step that communicates must be called equally often in all processes. These two see to that.
         self.anywhere: Callable[[bool], bool] = bool  # whether something holds in any process
@@ -69,8 +66,6 @@ class Runner:
 
     def run(self, form: Form, batch: Any, moment: Moment, mode: Any = None) -> Tensors:
         """Call the step, under `mode` if one is given. The results may share the memory of the step's objects."""
-        if self._is_large:
-            malloc.give_back()
         given = Arguments(batch)
         with contextlib.ExitStack() as stack:
             ordinals = stack.enter_context(Ordinals(self.step.usage.spares_generator()))

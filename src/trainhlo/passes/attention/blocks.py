@@ -104,7 +104,7 @@ def _heads(call: Call, rows: int, stages: list[tuple[int, Any]], operands: Seque
     by_key, start = [jnp.zeros(each.shape, wide) for each in (key, value) if call.gradients], np.int32(0)
 
     def advance(keys: int, index: Array, totals: list[Array]) -> list[Array]:
-        first_row = index * rows
+        first_row = index.astype(np.int32) * rows  # beside float64, JAX counts in 64 bits
         queries, masks, gradients = (_cut(x, {1: (first_row, rows)}) for x in (query, mask, gradient))
         masks = None if mask is None else masks[..., :keys]
         found, *more = _block(call, first_row, (queries, key[:, :keys], value[:, :keys], masks, gradients))

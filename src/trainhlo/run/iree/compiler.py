@@ -18,6 +18,7 @@ from trainhlo.passes.fusion import limit_fused_reads, separate_concatenated_part
 from trainhlo.passes.legalize import expand_max_pool_gradients, fold_empty_operands, trim_convolution_inputs
 from trainhlo.passes.precision import sum_in_float64
 from trainhlo.passes.simplify import drop_aliasing, inline_composites, merge_equal_ops
+from trainhlo.run.iree.allocations import without_pool
 
 _MAX_PATCH_BYTES = 128 << 20  # a layer's patches stay in memory until its backward
 
@@ -95,10 +96,12 @@ def compile_vmfb(module: bytes, backend: str, flags: Sequence[str] = ()) -> byte
         defaults["--iree-stream-resource-alias-mutable-bindings"] = "true"
     given = {flag.partition("=")[0] for flag in flags}
     arguments = [f"{name}={value}" for name, value in defaults.items() if name not in given] + list(flags)
+    run = functools.partial(tools.compile_str, input_type="stablehlo", target_backends=[backend])
     try:
-        return tools.compile_str(
-            adapt_for_iree(module, backend), input_type="stablehlo", target_backends=[backend], extra_args=arguments
-        )
+        if backend != "llvm-cpu" or "--compile-to" in given:
+            return run(adapt_for_iree(module, backend), extra_args=arguments)
+        text = run(adapt_for_iree(module, backend), extra_args=[*arguments, "--compile-to=stream"])
+        return run(without_pool(text), extra_args=[*arguments, "--compile-from=stream"])
     except tools.CompilerToolError as error:
         if backend not in (known := tools.query_available_targets()):
             raise ArgumentError(f"IREE has no back end {backend!r}; it has {', '.join(known)}") from None

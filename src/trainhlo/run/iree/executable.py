@@ -74,7 +74,9 @@ class IreeExecutable:
         self._runtime = runtime = import_iree("runtime")
         self._device = runtime.get_device(device)
         with ir.opened(module) as parsed:
-            self._results = ir.main_types(parsed)[1]
+            self._results, main = ir.main_types(parsed)[1], ir.main_function(parsed)
+            state = {*ir.donated_arguments(main), *ir.passed_on(main)}
+            self._outputs = set(range(len(self._results))) - state if state else set()
         instance = runtime.VmInstance()
         program = runtime.VmModule.copy_buffer(instance, compile_vmfb(module, _BACKENDS[driver], flags))
         self._context = runtime.VmContext(instance, [runtime.create_hal_module(instance, self._device), program])
@@ -89,10 +91,13 @@ class IreeExecutable:
         for array in arrays:
             arguments.push_ref(self._place(array))
         self._context.invoke(self._main, arguments, results)
-        return [
+        returned = [
             IreeArray(self._device, results.get_as_object(i, runtime.HalBufferView), shape, dtype)
             for i, (shape, dtype) in enumerate(self._results)
         ]
+        for i in self._outputs:  # results share one allocation, so a loss that is kept would keep a whole state
+            returned[i].view = self._place(np.asarray(returned[i]))
+        return returned
 
     def _place(self, array: Any) -> Any:
         if isinstance(array, IreeArray) and array.device is self._device:

@@ -10,11 +10,8 @@ from typing import Any
 
 import jax
 
-from trainhlo.hlo import ir
 from trainhlo.hlo.conv_attributes import Convolution
 from trainhlo.hlo.inline import inline_calls
-from trainhlo.hlo.jax_private import is_compilation_cache_on
-from trainhlo.hlo.lifetimes import peak_bytes
 from trainhlo.passes import Pass, apply_passes, convolutions
 from trainhlo.passes.attention.blocks import attend_in_blocks
 from trainhlo.passes.channels_last import move_channels_last
@@ -22,9 +19,8 @@ from trainhlo.passes.fusion import compute_once, keep_kernels_vectorized
 from trainhlo.passes.one_hot import look_up_one_hot_sums
 from trainhlo.passes.simplify import erase_unused_ops, inline_composites, merge_equal_ops
 from trainhlo.passes.views import shorten_views
-from trainhlo.run import malloc
 
-_SMALL_BYTES = 1 << 20  # of scratch. The compiler leaves little of such a step, and giving back takes time
+_MAX_PATCH_BYTES = 30 << 20
 COMPILER_OPTIONS: dict[str, Any] = {
     # Without it, each weight is copied before its update, in case the backward pass still reads it.
     "xla_cpu_copy_insertion_use_region_analysis": True,
@@ -55,7 +51,7 @@ def faster_form(conv: Convolution) -> convolutions.Form | None:
         return convolutions.group_by_group if conv.batch_groups > 1 else None
     is_mostly_zeros = any(axis.size <= 4 or axis.kernel > axis.size or axis.input_dilation > 1 for axis in conv.axes)
     # XLA's kernel is slow on very few or very many channels, and on volumes. But patches are many times their input.
-    patches_pay = patch_bytes <= malloc.BLOCK_BYTES and (not 4 < channels < 256 or len(conv.axes) > 2)
+    patches_pay = patch_bytes <= _MAX_PATCH_BYTES and (not 4 < channels < 256 or len(conv.axes) > 2)
     return convolutions.product_form(conv) if is_mostly_zeros or patches_pay or taps == 1 or conv.groups > 1 else None
 
 
@@ -82,38 +78,10 @@ def tune_for_cpu(bytecode: bytes, is_partitioned: bool = False) -> bytes:
     return apply_passes(bytecode, PASSES if is_partitioned else [attend_in_blocks, *PASSES])
 
 
-def compile_for_cpu(lowered: jax.stages.Lowered, tuned: bytes) -> tuple[jax.stages.Compiled, int]:
-    """Compile a `tuned` step. Also return the bytes of scratch memory that malloc will keep between its calls."""
-    with ir.opened(tuned) as module:
-        main = ir.main_function(module)
-        scratch = peak_bytes(ir.body(main), list(ir.operations(main)[-1].operands))
-        # XLA cannot save an executable whose scratch memory is in blocks, and warns of each tensor that outgrows one.
-        in_blocks = (
-            malloc.would_keep(scratch)
-            and not is_compilation_cache_on()
-            and _largest_tensor_bytes(module) <= malloc.BLOCK_BYTES
-        )
-    options = dict(COMPILER_OPTIONS)
-    if in_blocks:
-        options["xla_multiheap_size_constraint_per_heap"] = malloc.BLOCK_BYTES
+def compile_for_cpu(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     try:
-        compiled = lowered.compile(options)
+        return lowered.compile(COMPILER_OPTIONS)
     except jax.errors.JaxRuntimeError as error:
         if "No such compile option" not in str(error):
             raise
-        compiled = lowered.compile()  # the options only buy speed, and a later XLA may drop them
-    if scratch > _SMALL_BYTES:
-        malloc.give_back()
-    if in_blocks:
-        malloc.keep_scratch(scratch)
-    return compiled, scratch if in_blocks else 0
-
-
-def _largest_tensor_bytes(module: ir.Module) -> int:
-    types = {value.type for op in ir.walk(module) for value in (*op.results, *ir.block_arguments(op))}
-    # XLA computes 16-bit floats in 32 bits.
-    sizes = (
-        math.prod(shape) * (8 if dtype.endswith("64") else 16 if dtype == "complex128" else 4)
-        for shape, dtype in map(ir.shape_and_dtype, types)
-    )
-    return max(sizes, default=0)
+        return lowered.compile()  # a later XLA may drop an option

@@ -13,7 +13,6 @@ from trainhlo.hlo.collectives import Replicas
 from trainhlo.hlo.jax_private import call_module
 from trainhlo.passes import apply_passes
 from trainhlo.passes.simplify import drop_aliasing
-from trainhlo.run import malloc
 from trainhlo.run.xla import cpu, gpu, replicas
 from trainhlo.run.xla.parallel import Placement
 
@@ -89,9 +88,8 @@ class XlaExecutable:
         with jax.enable_x64(True):
             lowered = jitted.lower(*(jax.ShapeDtypeStruct(*argument) for argument in arguments))
             if platforms == {"cpu"}:
-                self.compiled, self._kept_bytes = cpu.compile_for_cpu(lowered, module)
+                self.compiled = cpu.compile_for_cpu(lowered)
             else:
-                self._kept_bytes = 0
                 self.compiled = lowered.compile(gpu.COMPILER_OPTIONS if platforms == {"gpu"} else None)
 
     def upload_argument(self, position: int, array: np.ndarray) -> jax.Array:
@@ -108,14 +106,6 @@ class XlaExecutable:
             return jax.device_put(placed, self._shardings[position]) if isinstance(placed, np.ndarray) else placed
 
     def __call__(self, *arrays: Any) -> list[jax.Array]:
-        if self._kept_bytes < malloc.WORTH_TRIMMING_BYTES:
-            return self._start(arrays)
-        jax.block_until_ready(arrays)  # so that this step starts at once, and is not queued behind the last
-        results = self._start(arrays)
-        malloc.drop_other_copies()
-        return results
-
-    def _start(self, arrays: tuple[Any, ...]) -> list[jax.Array]:
         # Without x64, JAX narrows NumPy's int64 and float64 on the way in.
         with jax.enable_x64(True):
             if len(set(map(id, arrays))) < len(arrays):
