@@ -141,6 +141,8 @@ def mismatches(calls: Sequence[Call], runtime: str = "xla") -> list[str]:
         return [call.run(*each) for call, each in zip(calls, inputs, strict=True)]
 
     exported = trainhlo.export(step, (inputs,), reference=False)
+    if exported.stablehlo_version != "1.0.0":
+        return [f"{call}: a call of its program needs StableHLO {exported.stablehlo_version}" for call in calls]
     _, outputs = exported.compile(runtime=runtime)(exported.initial_state, inputs)
     eager = expected = step(inputs)
     if "rng" in exported.initial_state:  # eager has to be given the program's draws

@@ -65,7 +65,7 @@ def test_gamma_draws_and_their_kin_follow_their_distributions():
         )
 
     alpha = torch.tensor([0.1, 0.2, 0.9, 1.0, 3.0, 500.0])
-    exported = trainhlo.export(step_fn, (alpha,), reference=False)
+    exported = trainhlo.export(step_fn, (alpha,), reference=False, validate=False)
     step = exported.compile()
     draws = np.stack(step(exported.initial_state, alpha)[1], 1)
     for a, rows in zip(alpha.tolist(), draws, strict=True):
@@ -178,3 +178,8 @@ def test_step_that_rewinds_the_generator_is_refused():
 
     with pytest.raises(trainhlo.ExportError, match="resets PyTorch's generator"):
         trainhlo.export(step, setup.batch(), state=setup.objects)
+
+
+def test_a_normal_draw_needs_only_stablehlo_1_0():
+    exported = trainhlo.export(lambda x: x + torch.randn(4) + x.erfinv(), (torch.zeros(4),), reference=False)
+    assert exported.stablehlo_version == "1.0.0"

@@ -86,6 +86,7 @@ def test_radam_is_traced_with_its_parameters_on_a_gpu_and_its_step_counts_on_the
 
 
 def test_a_distributions_validation_can_be_switched():
+    torch.distributions.Distribution.set_default_validate_args(True)
     normal = torch.distributions.Normal(0.0, 1.0, validate_args=False)
     assert torch_private.set_validation(normal, None) and not torch_private.asks_for_validation(normal)
     assert torch_private.set_validation(normal, True) and torch_private.asks_for_validation(normal)

@@ -330,3 +330,42 @@ def test_a_variable_of_two_closures_is_one_tensor_of_the_state():
 
     exported = trainhlo.export(lambda x: (count(), x * calls)[1], (torch.ones(2),))
     assert exported.compile()({"calls": 4}, torch.ones(2))[1].tolist() == [5, 5]
+
+
+@pytest.mark.parametrize("holder", [torch.nn.Module, types.SimpleNamespace])
+@pytest.mark.parametrize(
+    ("start", "update"),
+    [
+        (torch.zeros(()), lambda old, x: old + x.sum()),
+        (torch.tensor(0), lambda old, x: old + x.sum()),
+        (torch.zeros(()), lambda old, x: old + x),
+        (torch.zeros(3), lambda old, x: x * 2),
+        (torch.zeros(1), lambda old, x: x * 2),
+    ],
+    ids=["a sum", "another dtype", "another shape", "never read", "never read, another shape"],
+)
+def test_a_rebound_tensor_is_restored_although_no_result_reads_it(holder, start, update):
+    (metric := holder()).total, want = start, start
+
+    def step_fn(x):
+        metric.total = update(metric.total, x)
+        return x.sum()
+
+    exported = trainhlo.export(step_fn, (torch.ones(3),), state={"metric": metric})
+    step, state = exported.compile(), exported.initial_state
+    assert metric.total is start
+    for x in torch.arange(9.0).view(3, 3) / 2:
+        (state, _), want = step(state, x), update(want, x)
+    metric.total = start.clone()
+    trainhlo.restore(state, {"metric": metric})
+    torch.testing.assert_close(metric.total, want)
+
+
+def test_a_rebound_tensor_that_grows_is_refused_and_a_jobs_may_change_its_shape():
+    (metric := torch.nn.Module()).seen = torch.zeros(0)
+    with pytest.raises(trainhlo.ExportError, match=r"metric\.seen"):
+        trainhlo.export(lambda x: setattr(metric, "seen", torch.cat([metric.seen, x])), (torch.ones(3),))
+    metric.seen = torch.zeros(3)
+    examples = [(torch.ones(3),), (torch.ones(2),)]
+    job = trainhlo.export_steps({"step": (lambda x: setattr(metric, "seen", x * 2) or x + 1, examples)})
+    trainhlo.verify(job)

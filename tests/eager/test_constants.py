@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import math
+import os
 import warnings
 import weakref
 
@@ -57,7 +58,7 @@ def warned(step, state):
 def test_what_the_step_reads_is_listed_saved_and_shown(trainer, tmp_path, capsys):
     trainhlo.export(trainer.step_fn, BATCH).save(tmp_path / "step")
     constants = trainhlo.load(tmp_path / "step").constants
-    own = {"WEIGHT": 0.5, "Trainer.smoothing": 0.25, "settings.limit": math.inf, "settings.mode": "plain"}
+    own = {"WEIGHT": 0.5, "Trainer.smoothing": 0.25, "settings.limit": math.inf, "settings.mode": "<text>"}
     layers = {"model.3.negative_slope": 0.2, "optimizer.param_groups.0.momentum": 0}
     assert own | layers == {path: constants[path] for path in own | layers}
     assert not {"step", "epoch", "settings.best", "optimizer.param_groups.0.lr", "model.training"} & constants.keys()
@@ -99,3 +100,23 @@ def test_the_export_keeps_none_of_the_users_objects_alive():
     gc.collect()
     assert [each() for each in gone] == [None] * 4
     assert warned(exported.compile(), exported.initial_state) == []
+
+
+def test_no_text_and_no_path_of_the_users_is_saved(tmp_path):
+    settings = {"token": "SECRET", "both": ("SECRET", 1), str(tmp_path): 2}
+
+    def step(x, mode):
+        if x.sum() < 0:
+            message = f"{mode} with {settings}"
+            raise_later = ValueError(message)
+            print("stopping")
+            raise raise_later
+        assert x.isfinite().all(), f"{settings}"
+        return x[x.argmax()] * len(list(settings.values()))
+
+    trainhlo.export(step, (torch.ones(3), "plain"), export_node_metadata=True).save(tmp_path / "step")
+    saved = b"".join(path.read_bytes() for path in (tmp_path / "step").iterdir())
+    assert [text for text in ("SECRET", str(tmp_path), os.path.dirname(__file__)) if text.encode() in saved] == []
+    loaded = trainhlo.load(tmp_path / "step")
+    assert loaded.constants == {"settings.token": "<text>", "settings.both": ("<text>", 1)}
+    assert b'"plain"' in saved and "test_constants.py" in loaded.mlir_module() and len(loaded.signature.checks) == 3

@@ -4,7 +4,6 @@ import math
 
 import jax
 import numpy as np
-import pytest
 
 from trainhlo.hlo import ir, jax_private
 from trainhlo.hlo.jax_private import chlo, func, mlir, stablehlo

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from harness import Setup, seeded
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 from toy_steps import rewritten
 
@@ -200,3 +201,23 @@ def test_the_trial_of_a_kernel_runs_small():
         module, lambda module: cudnn.use_attention_kernel(module, lambda q, k, v, **_: q[..., :4], compile_module)
     )
     assert seen == {(2, 4, 256 + 6, 8)}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "make_mask"),
+    [(torch.float32, causal_upper_left), (torch.float32, causal_lower_right), (torch.float64, lambda *_: None)],
+)
+@pytest.mark.parametrize("region", ["attention", "the user's function"])
+def test_long_attention_under_pytorchs_own_masks_and_in_float64(dtype, make_mask, region):
+    query, key = (torch.randn(1, 1, length, 4, dtype=dtype) for length in (512, 600))
+    mask, attend = make_mask(512, 600), lambda *operands: torch.nn.functional.scaled_dot_product_attention(*operands)
+    attend = attend if region == "attention" else trainhlo.composite("my.attend")(attend)
+
+    def gradient(query, key):
+        query = query.detach().requires_grad_()
+        return torch.autograd.grad(attend(query, key, key, mask).sin().sum(), query)[0]
+
+    exported = trainhlo.export(gradient, (query, key), reference=False)
+    got, tolerance = exported.compile()(exported.initial_state, query, key)[1], 100 * torch.finfo(dtype).eps
+    assert "stablehlo.composite" in exported.op_counts()
+    np.testing.assert_allclose(got, gradient(query, key), atol=tolerance)

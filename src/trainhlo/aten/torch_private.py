@@ -263,6 +263,11 @@ def file_writers() -> list[tuple[Any, str, int]]:
     return [(torch.serialization, "_open_zipfile_writer", 0), (torch.jit.RecursiveScriptModule, "save", 1)]
 
 
+def is_assertion(code: types.CodeType) -> bool:
+    """Return whether this is the code that raises for `torch._assert`."""
+    return code is torch._assert.__code__
+
+
 def branching_updates() -> list[tuple[dict[str, Any], str]]:
     """List the optimizers' functions, as (namespace, name), that branch on the step count unless they are compiled."""
     return [

@@ -257,7 +257,8 @@ def _read_only_tensors(session: Session, live: set[Node], names: set[str]) -> li
     found = []
     for each in session.tracer.real_tensors.stand_ins.values():
         if each.start.target == g.INPUT and each.start in live and each.start not in declared:
-            name = each.path or "tensor"
+            # A variable that has changed its shape or dtype began as this tensor, which `restore` has no place for.
+            name = f"initial.{each.path}" if each.path in session.step.variables else each.path or "tensor"
             while name in taken:
                 name += "_"
             taken.add(name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +35,20 @@ class Lifter:
             written = (path for path, (_, place) in heaps[-1].places.items() if self._became_traced(path, place))
             found |= {path: variable for path in written if (variable := self._variable(path, heaps))}
         self._add({self._name(path): variable for path, variable in found.items()})
+
+    def lift_replaced(self, heap: HeapWalk, is_computed: Callable[[str], bool]) -> None:
+        """Lift each place where a call has left a result in place of a tensor, so that `restore` can give it back.
+
+        One that still hangs on autograd's graph is an activation or a derived weight, and is for that call only.
+        """
+
+        def is_replaced(path: str, new: Any) -> bool:
+            is_result = isinstance(new, torch_private.FakeTensor) and not new.requires_grad
+            old = self._heap.places.get(path, (None, None))[1] if is_result else None
+            return old is not None and isinstance(old.value, torch.Tensor) and old.link.label != GRADIENT
+
+        replaced = (path for path, (_, found) in heap.places.items() if is_replaced(path, found.value))
+        self.lift(filter(is_computed, replaced), [heap])
 
     def lift_tensor(self, tensor: torch.Tensor) -> None:
         """Lift a tensor that the step writes to, unless it is a weight or belongs to a module or an optimizer."""

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from trainhlo.aten import torch_private
 from trainhlo.aten.source import RefusalScope, lines_of, refuse, written_by
 from trainhlo.capture.decisions.bytecode import flow_of
 from trainhlo.eager.usage import THREAD_WAY_OUT, Usage
@@ -19,6 +20,7 @@ def is_raised_on_purpose(error: BaseException) -> bool:
         entry = entry.tb_next
     frame = entry.tb_frame
     is_public = frame.f_globals.get("__name__", "").startswith(("torch.optim.", "torch.nn.utils."))
+    is_public |= torch_private.is_assertion(frame.f_code)
     is_raise = flow_of(frame.f_code).instruction(entry.tb_lasti).opname == "RAISE_VARARGS"
     return isinstance(error, SystemExit) or (
         is_raise and (is_public or written_by(frame.f_code.co_filename) != "framework")

@@ -160,9 +160,12 @@ class Stages:
         """Find the stage in which a call has ended, and add it if it is new."""
         session, step, present = self._session, self._session.step, frozenset(trace.state)
         again = functools.partial(session.trace, trace.form, Fork(), present)
+        if reshaped := [piece.name for piece, node in trace.state.items() if node is None and piece.entry.is_attribute]:
+            session.lifter.lift(reshaped, [step.walk()])  # as when `total = total + loss` makes a float of a 0
         session.state.rewind(present)
         heap = step.walk()
-        held = held_values(self._tracer, heap)
+        held, varies = held_values(self._tracer, heap), session.varying(self.changed)
+        session.lifter.lift_replaced(heap, lambda path: path in held and not is_cache(held[path][1], varies))
         self._keeps_gradients |= any(leaf.grad is gradient for leaf, (gradient, *_) in start.gradients.items())
         changes = [] if start is self.all[0] else guard.changes(heap, held)
         idle_calls = start.idle_calls + 1 if present == start.present and start is not self.all[0] else 0

@@ -34,16 +34,18 @@ def keep_roundings(module: ir.Module, aten_op_of: Callable[[ir.Op], Any]) -> ir.
     """
     ops = ir.walk(module)
     constants, delicate = ir.constant_values(ops), _delicate_values(ops, aten_op_of)
-    arithmetic = (op for op in ops if op.name in _SUMS | _FACTORS)
     hidden = []
-    for op in (op for op in arithmetic if op.result in delicate and op.result not in constants):
+    for op in (op for op in ops if op.name in _SUMS | _FACTORS and op.result in delicate):
+        sources = list(map(_source, op.operands))
+        is_own = [source is None or aten_op_of(source) == aten_op_of(op) for source in sources]
+        own_ops = [source.name for source, own in zip(sources, is_own, strict=True) if own and source is not None]
+        if op.name in _SUMS and "stablehlo.multiply" in own_ops:
+            continue  # as in `addcmul` and `lerp`
         for position, operand in enumerate(op.operands):
             if operand in constants:
                 is_regrouped = op.name == "stablehlo.divide" and position == 1 and not _is_power_of_two(operand)
             else:
-                source = _source(operand)
-                is_apart = source is not None and aten_op_of(source) != aten_op_of(op)
-                is_regrouped = is_apart and _regroups(source, op, position, constants)
+                is_regrouped = not is_own[position] and _regroups(sources[position], op, position, constants)
             if is_regrouped:
                 hidden.append((op, position))
     for op, position in hidden:

@@ -51,7 +51,7 @@ def test_a_failed_check_names_its_line_and_loses_nothing(guard, runtime, tmp_pat
     state, _ = step(exported.initial_state, *loop.batch(0))
     before = {name: np.array(value) for name, value in state.items()}
     with pytest.raises(
-        trainhlo.StepError, match=rf"(?s){__file__}:\d+: the step stops here.* in {guard.__name__}"
+        trainhlo.StepError, match=rf"(?s)^test_checks.py:\d+: the step stops here.* in {guard.__name__}"
     ) as caught:
         step(state, *loop.batch(1))
     for name, value in before.items():
@@ -75,12 +75,12 @@ def test_the_first_check_that_fails_is_reported_and_one_under_a_branch_only_ther
     assert pickle.loads(pickle.dumps(caught.value)).state == {}
 
 
-def test_only_a_step_with_checks_needs_format_2(tmp_path):
-    versions = []
+def test_only_a_step_with_checks_names_that_feature(tmp_path):
+    features = []
     for guard in (lambda _: None, raises):
         guarded_by(guard).export(reference=False).save(tmp_path / "step")
-        versions.append(json.loads((tmp_path / "step" / "signature.json").read_text())["format_version"])
-    assert versions == [1, 2]
+        features.append(json.loads((tmp_path / "step" / "signature.json").read_text())["features"])
+    assert features == [[], ["checks"]]
 
 
 def test_an_example_that_fails_its_check_is_refused():

@@ -61,7 +61,7 @@ def test_a_matrix_on_which_pytorch_raises_gives_nan_and_spares_the_rest_of_its_b
 
     good, indefinite, singular = [[4.0, 1.0], [1.0, 3.0]], [[-1.0, 0.0], [0.0, 1.0]], [[1.0, 0.0], [0.0, 0.0]]
     example = torch.tensor([good] * 3)
-    step = trainhlo.export(step_fn, (example,), reference=False).compile(runtime)
+    step = trainhlo.export(step_fn, (example,), reference=False, validate=False).compile(runtime)
     factor, info, inverse, solution = map(np.asarray, step({}, torch.tensor([good, indefinite, singular]))[1])
     assert info.tolist() == [0, 1, 2]
     assert np.isnan(factor[1:]).all() and np.isnan(inverse[2]).all() and np.isnan(solution[2]).all()

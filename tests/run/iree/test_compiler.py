@@ -9,6 +9,8 @@ import toy_steps
 from against_eager import Call, mismatches
 
 import trainhlo
+from trainhlo.run.iree.compiler import compile_vmfb
+from trainhlo.run.iree.executable import IreeExecutable
 
 
 def test_gradient_clipping_stacks_more_norms_than_a_dispatch_binds():
@@ -115,3 +117,21 @@ def test_half_precision_convolutions_compile_as_products():
 
     exported = trainhlo.export(step_fn, (torch.randn(2, 3, 16, 16).bfloat16(),))
     assert trainhlo.verify(exported, "iree").comparisons
+
+
+def test_a_module_takes_nothing_from_the_pool_that_leaks():
+    def step(x):
+        x = jax.lax.optimization_barrier(x @ x) + x
+        return jax.lax.while_loop(lambda x: x.sum() < 1e4, lambda x: x @ x + 1, x)
+
+    x = np.eye(8, dtype=np.float32)
+    bytecode = toy_steps.portable(step, x)
+    assert b"device.queue.alloca" not in compile_vmfb(bytecode, "llvm-cpu")
+    assert b"device.queue.execute" in compile_vmfb(bytecode, "llvm-cpu")
+    np.testing.assert_allclose(IreeExecutable(bytecode)(x)[0], step(x))
+
+
+def test_an_output_that_is_kept_does_not_keep_the_state():
+    exported = toy_steps.regression()
+    _, loss = exported.compile("iree")(exported.initial_state, *toy_steps.regression_batch())
+    assert loss.view.get_buffer().byte_length() == 4

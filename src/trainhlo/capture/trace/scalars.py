@@ -368,8 +368,11 @@ def _elementary(name: str) -> Callable[..., Any]:
     return lambda x, *more: NotImplemented if more else apply(op, python, x, gives="float")
 
 
+_NATURAL_LOGARITHM = _elementary("log")
+
+
 def _logarithm(x: Any, base: Any = None) -> Any:
-    return _elementary("log")(x) if base is None else math.log(x) / math.log(base)
+    return _NATURAL_LOGARITHM(x) if base is None else math.log(x) / math.log(base)
 
 
 _ELEMENTARY = ("sqrt", "exp", "expm1", "log1p", "log2", "log10", "cos", "sin", "tan", "tanh", "atan", "erf")

@@ -7,9 +7,11 @@ file at all. Python's audit events announce most such calls; the writers in nati
 from __future__ import annotations
 
 import contextlib
+import csv
 import functools
 import gc
 import io
+import logging
 import multiprocessing.process
 import os
 import stat
@@ -48,6 +50,7 @@ _CHANGES: dict[str, tuple[str, list[tuple[int, int | None]]]] = {
 _STARTS_PROCESS = {_PROCESS, "subprocess.Popen", "os.system", "os.exec", "os.fork", "os.forkpty", "os.posix_spawn"}
 _STARTS_PROCESS |= {"os.spawn", "os.startfile"}
 _STARTS_THREAD = {"_thread.start_new_thread", "_thread.start_joinable_thread"}
+_TABLES = (type(csv.writer(io.StringIO())), csv.DictWriter)
 _EVENTS = {*_CHANGES, *_STARTS_PROCESS, *_STARTS_THREAD}
 
 _on_duty: list[FileGuard] = []
@@ -84,9 +87,11 @@ class FileGuard:
                 stack.enter_context(mock.patch.object(holder, name, announced))
             process = multiprocessing.process.BaseProcess  # `spawn` and `forkserver` have no audit event
             stack.enter_context(mock.patch.object(process, "start", _announcing(process.start, _PROCESS, 0)))
-            for registry, item in ((gc.callbacks, self._on_collection), (_on_duty, self)):
-                registry.append(item)  # type: ignore[attr-defined]
-                stack.callback(registry.remove, item)  # type: ignore[attr-defined]
+            stack.enter_context(mock.patch.object(logging.FileHandler, "handle", self._unless_watched()))
+            gc.callbacks.append(self._on_collection)
+            stack.callback(gc.callbacks.remove, self._on_collection)
+            _on_duty.append(self)
+            stack.callback(_on_duty.remove, self)
             yield
 
     @contextlib.contextmanager
@@ -97,6 +102,11 @@ class FileGuard:
             yield
         finally:
             self._watched.discard(thread)
+
+    def _unless_watched(self) -> Callable[..., Any]:
+        """Keep the calls' log records out of log files. Libraries log too, so that is no reason to refuse a step."""
+        handle = logging.FileHandler.handle
+        return lambda *args: threading.current_thread() not in self._watched and handle(*args)
 
     def _on_collection(self, phase: str, _: Any) -> None:
         self._is_collecting = phase == "start"  # a finalizer that removes its temporary files is not the step
@@ -184,8 +194,17 @@ def sealed(objects: Iterable[Any]) -> Iterator[None]:
             _refuse(f"writes to {getattr(file, 'name', 'an open file')}")
         return method(*args)
 
+    def on_call(frame: Any, event: str, function: Any) -> None:
+        if event == "c_call" and id(getattr(function, "__self__", None)) in tables:
+            _refuse("writes a row to a CSV file")
+
+    objects = list(objects)
+    tables = {id(each.writer if type(each) is csv.DictWriter else each) for each in objects if type(each) in _TABLES}
     with contextlib.ExitStack() as stack:
-        for file in {id(each): each for each in objects if _is_open_file(each)}.values():
+        if tables:  # a writer holds its file's own `write`, and its methods cannot be replaced
+            stack.callback(sys.setprofile, sys.getprofile())
+            sys.setprofile(on_call)
+        for file in filter(_is_open_file, objects):
             for name in ("write", "writelines", "truncate"):
                 stack.enter_context(
                     mock.patch.object(file, name, functools.partial(guarded, file, getattr(file, name)))

@@ -139,6 +139,9 @@ def _write(name: str, value: Any, entries: dict[str, Entry], owner: Any) -> Writ
         raise ArgumentError(f"the state has {name}, which the {type(owner).__name__} given for it does not")
     entry = entries[name]
     target = entry.get()
+    is_rebound = entry.is_attribute and (tensor.shape != target.shape or not torch.can_cast(tensor.dtype, target.dtype))
+    if is_rebound:
+        return functools.partial(entry.set, tensor.to(target.device, copy=True))
     if isinstance(target, torch.Tensor):
         if tensor.shape != target.shape:
             raise ArgumentError(
