@@ -47,3 +47,8 @@ def test_llamas_step_has_about_as_many_ops_as_in_jax():
     output = subprocess.check_output([sys.executable, BENCHMARKS / "op_counts.py"], text=True)
     _, _, ratio, _, with_metadata = output.splitlines()[-1].strip("|").split("|")
     assert float(ratio) < 1.1 and float(with_metadata.split()[0]) < 4
+
+
+def test_validation_cost_gives_a_ratio(tmp_path):
+    ((_, checks, ratio, _),) = rows("validation_cost.py", "mlp", "--pairs=2", folder=tmp_path)
+    assert checks == "1" and float(ratio.split()[0]) > 0

@@ -78,5 +78,5 @@ def test_an_xla_without_our_options_still_compiles(monkeypatch):
 
 
 def test_the_runner_leaves_malloc_alone():
-    sources = "".join(file.read_text() for file in Path(trainhlo.__file__).parent.rglob("*.py"))
+    sources = "".join(file.read_text() for file in Path(cpu.__file__).parents[1].rglob("*.py"))
     assert "def compile_for_cpu" in sources and not re.search("mallopt|malloc_trim", sources)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import platform
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -26,6 +28,8 @@ from trainhlo.eager.tensors import copies, plain
 from trainhlo.errors import ExportError
 
 Tensors = dict[str, torch.Tensor]
+_LARGE_STATE = 2**24  # bytes
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
 LOST_EDIT = "the step changes an argument, and this program would not pass that on: copy the argument in the step first"
 
 
@@ -59,6 +63,7 @@ class Runner:
     def __init__(self, step: Step, initial: Tensors, signatures: Mapping[Form, Signature]) -> None:
         self.step, self.initial, self.signatures = step, initial, dict(signatures)
         self._may_vanish = {*step.entries(), *(name for name in self.initial if f"{name}.{EXISTS}" in self.initial)}
+        self._is_large = sum(each.nbytes for each in initial.values()) > _LARGE_STATE
         self.is_half = False  # whether a call was seen to compute in half precision
         # A step that communicates must be called equally often in all processes. These two see to that.
         self.anywhere: Callable[[bool], bool] = bool  # whether something holds in any process
@@ -66,6 +71,9 @@ class Runner:
 
     def run(self, form: Form, batch: Any, moment: Moment, mode: Any = None) -> Tensors:
         """Call the step, under `mode` if one is given. The results may share the memory of the step's objects."""
+        if self._is_large and _IS_GLIBC:
+            # PyTorch's aligned blocks leave holes that are just too small for the next tensor of the same size.
+            ctypes.CDLL(None).malloc_trim(0)
         given = Arguments(batch)
         with contextlib.ExitStack() as stack:
             ordinals = stack.enter_context(Ordinals(self.step.usage.spares_generator()))
