@@ -44,10 +44,10 @@ def exported(with_check):
         optimizer.step()
         return loss, x.sum(0)
 
-    return trainhlo.export(step, (torch.randn(16, 3), torch.randint(4, (16,))), reference=False)
+    return trainhlo.export(step, (torch.randn(16, 3), torch.randint(4, (16,))), reference=False, validate=with_check)
 
 
-@pytest.mark.parametrize("with_check", [False, True], ids=["format 1", "format 2"])
+@pytest.mark.parametrize("with_check", [False, True], ids=["bare", "with checks"])
 def test_it_ends_in_the_python_runners_state(train, tmp_path, with_check):
     step, rng = exported(with_check), np.random.default_rng(0)
     batches = {"x": rng.normal(size=(5, 16, 3)).astype(np.float32), "y": rng.integers(4, size=(5, 16))}

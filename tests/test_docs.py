@@ -15,7 +15,7 @@ from trainhlo.lower.ops.registry import LOWERINGS
 
 ROOT = Path(__file__).parents[1]
 DOCS, LIBRARY = ROOT / "docs", ROOT / "src" / "trainhlo"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 
 
 def python_blocks(page):

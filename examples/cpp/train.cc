@@ -67,6 +67,12 @@ Number As(const std::string& bytes) {
   return number;
 }
 
+// Returns an artifact's text with its control characters escaped, so that it cannot steer the terminal.
+std::string Printable(const std::string& text) {
+  const std::string quoted = json(text).dump(-1, ' ', /*ensure_ascii=*/true, json::error_handler_t::replace);
+  return quoted.substr(1, quoted.size() - 2);
+}
+
 void Train(const std::string& plugin, const std::string& folder, const std::string& data, const std::string& out) {
   const json program = ReadProgram(folder);
   const std::vector<Spec> arguments(program.at("arguments").begin(), program.at("arguments").end());
@@ -94,10 +100,10 @@ void Train(const std::string& plugin, const std::string& folder, const std::stri
 
     const int32_t failed = results.back().role == "check" ? As<int32_t>(device.Download(buffers.back(), 0, 4)) : 0;
     std::cout << "step " << step + 1 << ":";
-    if (failed) std::cout << " skipped: " << program.at("checks").at(failed - 1).get<std::string>();
+    if (failed) std::cout << " skipped: " << Printable(program.at("checks").at(failed - 1));
     for (size_t i = count; i < results.size(); ++i) {
       if (!failed && results[i].shape.empty() && results[i].element.in_safetensors == "F32")
-        std::cout << " " << results[i].name << " " << As<float>(device.Download(buffers[i], 0, 4));
+        std::cout << " " << Printable(results[i].name) << " " << As<float>(device.Download(buffers[i], 0, 4));
       device.Free(buffers[i]);
     }
     std::cout << "\n";
@@ -114,7 +120,7 @@ int main(int argc, char** argv) {
     if (argc != 5) throw std::runtime_error("give PLUGIN.so ARTIFACT BATCHES.safetensors OUT.safetensors");
     Train(argv[1], argv[2], argv[3], argv[4]);
   } catch (const std::exception& error) {
-    std::cerr << "train: " << error.what() << "\n";
+    std::cerr << "train: " << Printable(error.what()) << "\n";
     return 1;
   }
 }

@@ -84,7 +84,7 @@ class ExportedStep:
 
     @property
     def constants(self) -> dict[str, Any]:
-        """The Python numbers, strings and flags that the step reads and the program has frozen, by their paths."""
+        """The Python values that the program has frozen, by their paths. A string's value is not kept."""
         return dict(self.signature.constants)
 
     @property

@@ -16,7 +16,7 @@ from typing import Any
 
 from trainhlo.artifact import tree
 from trainhlo.artifact.arrays import describe
-from trainhlo.errors import ArgumentError
+from trainhlo.errors import ArgumentError, printable
 
 Nesting = dict[str, Any]
 _ITEMS_SHOWN = 6
@@ -113,12 +113,13 @@ def text_of(nesting: Nesting, of_tensor: Callable[[str], str]) -> str:
     if "kind" not in nesting:
         return of_tensor(nesting["tensor"]) if "tensor" in nesting else describe(_constant(nesting))
     opening, closing = {"dict": ("{", "}"), "list": ("[", "]")}.get(nesting["kind"], ("(", ")"))
-    return f"{nesting.get('type', '')}{opening}{', '.join(_items_text(nesting, of_tensor))}{closing}"
+    return printable(f"{nesting.get('type', '')}{opening}{', '.join(_items_text(nesting, of_tensor))}{closing}")
 
 
 def arguments_text(nesting: dict[str, Nesting], of_tensor: Callable[[str], str]) -> str:
     """Show the "args" and "kwargs" of a call."""
-    return f"({', '.join(_items_text(nesting['args'], of_tensor) + _items_text(nesting['kwargs'], of_tensor))})"
+    items = _items_text(nesting["args"], of_tensor) + _items_text(nesting["kwargs"], of_tensor)
+    return printable(f"({', '.join(items)})")
 
 
 def _items_text(nesting: Nesting, of_tensor: Callable[[str], str]) -> list[str]:

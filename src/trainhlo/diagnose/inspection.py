@@ -104,7 +104,7 @@ def format_job_summary(summary: dict[str, Any], in_detail: bool) -> str:
     lines += [_memory_text(summary), _contents_text(summary["state"], sum(x["reference_cases"] for x in programs))]
     if in_detail:
         lines += [
-            f"\nProgram {x['number']}: {x['step']!r} {printable(x['call'])}\n{format_summary(x)}" for x in programs
+            f"\nProgram {x['number']}: {x['step']!r} {x['call']}\n{format_summary(x)}" for x in programs
         ]
         return "\n".join(lines)
     rows = [

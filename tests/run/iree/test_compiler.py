@@ -134,4 +134,4 @@ def test_a_module_takes_nothing_from_the_pool_that_leaks():
 def test_an_output_that_is_kept_does_not_keep_the_state():
     exported = toy_steps.regression()
     _, loss = exported.compile("iree")(exported.initial_state, *toy_steps.regression_batch())
-    assert loss.view.get_buffer().byte_length() == 4
+    assert isinstance(loss, np.ndarray) and loss.flags.owndata

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from trainhlo.artifact.reference import Case, Reference
-from trainhlo.artifact.signature import Signature
+from trainhlo.artifact.signature import COPY, Signature, edits_of
 from trainhlo.aten import torch_private
 from trainhlo.aten.randomness.ordinals import Ordinals
 from trainhlo.aten.source import RefusalScope, lines_of, refuse
@@ -57,6 +57,8 @@ def record_reference(
 
 def reference_of(step: Step, initial_state: Mapping[str, Any], signature: Signature | None) -> Reference:
     cases: list[Case] = []
+    if signature:
+        step.forms[0].written |= {place for how, place, _ in edits_of(signature, signature.outputs) if how == COPY}
     runner = Runner(step, copy_of_state(initial_state), dict.fromkeys(step.forms, signature) if signature else {})
     take_calls(runner, lambda call, _: cases.append(call.case(call.signature)))
     return Reference(tuple(cases))

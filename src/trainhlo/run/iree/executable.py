@@ -1,5 +1,6 @@
 """Runs a module that IREE has compiled, with the state kept on the device."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,15 @@ _BACKENDS = {
     "vulkan": "vulkan-spirv",
 }
 _ELEMENT_TYPES = {"bool": "BOOL_8", "bfloat16": "BFLOAT_16", "complex64": "COMPLEX_64", "complex128": "COMPLEX_128"}
+
+
+@functools.cache  # the programs of a job must share it
+def _device(name: str) -> Any:
+    runtime = import_iree("runtime")
+    if not name.startswith("local-"):
+        return runtime.get_device(name)
+    # It keeps up to 64 freed buffers for the next call, which would otherwise take a page fault for every 4 KiB.
+    return runtime.get_driver(name.partition(":")[0]).create_device_by_uri(name, allocators=["caching"])
 
 
 class IreeArray:
@@ -72,7 +82,7 @@ class IreeExecutable:
                 "such as an AMD GPU, give save_vmfb the back end and the chip's flags, and use IREE's own tools"
             )
         self._runtime = runtime = import_iree("runtime")
-        self._device = runtime.get_device(device)
+        self._device = _device(device)
         with ir.opened(module) as parsed:
             self._results, main = ir.main_types(parsed)[1], ir.main_function(parsed)
             state = {*ir.donated_arguments(main), *ir.passed_on(main)}
@@ -85,7 +95,7 @@ class IreeExecutable:
     def upload_argument(self, position: int, array: np.ndarray) -> IreeArray:
         return IreeArray(self._device, self._place(array), array.shape, array.dtype.name)
 
-    def __call__(self, *arrays: Any) -> list[IreeArray]:
+    def __call__(self, *arrays: Any) -> list[Any]:
         runtime = self._runtime
         arguments, results = runtime.VmVariantList(len(arrays)), runtime.VmVariantList(len(self._results))
         for array in arrays:
@@ -95,9 +105,8 @@ class IreeExecutable:
             IreeArray(self._device, results.get_as_object(i, runtime.HalBufferView), shape, dtype)
             for i, (shape, dtype) in enumerate(self._results)
         ]
-        for i in self._outputs:  # results share one allocation, so a loss that is kept would keep a whole state
-            returned[i].view = self._place(np.asarray(returned[i]))
-        return returned
+        # Results share one allocation, so a loss that stayed there and was kept would keep a whole state.
+        return [np.asarray(array) if i in self._outputs else array for i, array in enumerate(returned)]
 
     def _place(self, array: Any) -> Any:
         if isinstance(array, IreeArray) and array.device is self._device:
