@@ -103,9 +103,7 @@ def format_job_summary(summary: dict[str, Any], in_detail: bool) -> str:
     lines = [f"State: {len(summary['state'])} tensors, {scaled(summary['state_bytes'], 'B')}", f"Frozen: {frozen}"]
     lines += [_memory_text(summary), _contents_text(summary["state"], sum(x["reference_cases"] for x in programs))]
     if in_detail:
-        lines += [
-            f"\nProgram {x['number']}: {x['step']!r} {x['call']}\n{format_summary(x)}" for x in programs
-        ]
+        lines += [f"\nProgram {x['number']}: {x['step']!r} {x['call']}\n{format_summary(x)}" for x in programs]
         return "\n".join(lines)
     rows = [
         (x["number"], repr(x["step"]), x["call"], scaled(x["flops"], "FLOP"), f"{len(x['state'])} state tensors")
