@@ -10,7 +10,7 @@ from trainhlo.artifact.arrays import to_numpy, type_text
 from trainhlo.artifact.disk.files import PathLike
 from trainhlo.artifact.narrowing import narrow
 from trainhlo.artifact.reference import Reference, checked_arrays
-from trainhlo.artifact.signature import Signature, TensorSpec, call_text, outputs_text, state_text, stored
+from trainhlo.artifact.signature import FAILED_CHECK, Signature, TensorSpec, call_text, outputs_text, state_text, stored
 from trainhlo.artifact.state_names import HYPER_PARAMETER
 from trainhlo.errors import ArgumentError, ArtifactError
 from trainhlo.hlo import ir, location, portable
@@ -306,12 +306,14 @@ def _check_module(module: ir.Module, signature: Signature) -> None:
     portable.check_plain(module)
     main_type = ir.function_type(ir.main_function(module))
     _check_types(main_type.inputs, list(map(signature.share, signature.arguments)), "argument")
-    _check_types(main_type.results, list(map(signature.share, signature.results)), "result")
+    _check_types(list(main_type.results), list(map(signature.share, signature.results)), "result")
 
 
 def _check_types(types: Sequence[Any], specs: Sequence[TensorSpec], kind: str) -> None:
     if len(types) != len(specs):
         advice = " (jax.jit drops unused ones without keep_unused=True)" if kind == "argument" else ""
+        if kind == "result" and types[len(specs) :] == [tensor_type(FAILED_CHECK.shape, FAILED_CHECK.dtype)]:
+            advice = " (export adds one for its checks: give Route.finish the step itself, or pass validate=False)"
         raise ArtifactError(f"@main has {len(types)} {kind}s, but the signature has {len(specs)}{advice}")
     for i, (found, spec) in enumerate(zip(types, specs, strict=True)):
         if found != tensor_type(spec.shape, spec.dtype):

@@ -8,11 +8,9 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from trainhlo import progress
-from trainhlo.artifact.reference import Case, Reference
-from trainhlo.artifact.signature import FAILED_CHECK, Signature
+from trainhlo.artifact.reference import Case, Reference, fitted
+from trainhlo.artifact.signature import Signature
 from trainhlo.artifact.state_names import PARAMETER
 from trainhlo.aten.program import Program
 from trainhlo.capture import weightless
@@ -296,23 +294,5 @@ def _judge(
         progress.note("running eager PyTorch")
         take_calls(runner, use, awaited=written & weights)
     if isinstance(given, Reference):
-        return {form: _fitted(given, signature) for form, signature in signatures.items()}
+        return {form: fitted(given, signature) for form, signature in signatures.items()}
     return {form: Reference(tuple(own)) for form, own in cases.items()}
-
-
-def _fitted(reference: Reference, signature: Signature) -> Reference:
-    """Fit a reference that was recorded from a function with other argument names, and that passed its checks."""
-    names = [spec.name for spec in signature.inputs]
-    if any(len(case.inputs) != len(names) for case in reference.cases):
-        raise ExportError(f"the reference was not recorded with the step's {len(names)} input tensors")
-    checks = [FAILED_CHECK.name] if signature.checks else []
-    cases = (
-        dataclasses.replace(
-            case,
-            inputs=dict(zip(names, case.inputs.values(), strict=True)),
-            expected=case.expected | dict.fromkeys(checks, np.zeros((), FAILED_CHECK.dtype)),
-            tolerance=case.tolerance | dict.fromkeys(checks, 0.0),
-        )
-        for case in reference.cases
-    )
-    return Reference(tuple(cases))

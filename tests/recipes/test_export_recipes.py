@@ -1,5 +1,6 @@
 """The export recipes as commands: each saves an artifact that verifies, and trains from it."""
 
+import dataclasses
 import re
 
 import pytest
@@ -34,7 +35,8 @@ def test_route_trains_as_eager_does_with_the_signature_of_the_lazy_route(tmp_pat
     assert run.result == pytest.approx(100 * accuracy(trainer.model, data.held_out), abs=0.5)
 
     exported = trainhlo.load(tmp_path / "my step")
-    assert exported.signature == lazy.signature
+    assert dataclasses.replace(exported.signature, checks=()) == lazy.signature
+    assert bool(exported.signature.checks) == (route == "fx")
     names = {"optimizer.param_groups.0.lr", "model.1.running_var", "optimizer.state.0.weight.momentum_buffer"}
     assert names < exported.initial_state.keys()
     assert "f64" not in exported.mlir_module()

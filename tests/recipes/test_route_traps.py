@@ -3,6 +3,7 @@
 import contextlib
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch_xla
@@ -97,6 +98,15 @@ def test_a_route_refuses_a_batch_on_which_nothing_can_be_judged():
     trainer, (data, target) = small()
     with pytest.raises(trainhlo.ExportError, match="can judge nothing"):
         lazy.export_step(trainer, (data * torch.nan, target))
+
+
+def test_fx_route_raises_on_a_bad_label_and_keeps_the_state():
+    trainer, (data, target) = small()
+    exported = fx.export_step(trainer, (data, target))
+    with pytest.raises(trainhlo.StepError, match="a label is out of range") as raised:
+        exported.compile()(exported.initial_state, data, target + 1)
+    for name, before in exported.initial_state.items():
+        np.testing.assert_array_equal(raised.value.state[name], before)
 
 
 def after_a_sync(x):

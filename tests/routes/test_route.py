@@ -51,6 +51,21 @@ def test_finish_gives_a_checked_step_in_pytorchs_precision():
     assert "precision = [HIGHEST, HIGHEST]" in exported.mlir_module()
 
 
+def test_finish_keeps_the_checks_of_an_exported_graph():
+    def pure(state, x):
+        assert x.min() > 0
+        return {"w": state["w"] - state[LR] * x, LR: state[LR]}, x @ state["w"]
+
+    route, x = linear_route(), torch.tensor([3.0, 4.0])
+    graph = trainhlo.export(pure, (route.state, x), carry=1, reference=False)
+    exported = route.finish(graph)
+    with pytest.raises(trainhlo.StepError, match=r"assert x\.min"):
+        exported.compile()(exported.initial_state, -x)
+    with pytest.raises(trainhlo.ArtifactError, match=r"give Route\.finish the step itself"):
+        route.finish(graph.module)
+    assert trainhlo.verify(trainhlo.export(pure, (route.state, x), carry=1, reference=route.reference)).comparisons
+
+
 def test_finish_refuses_a_wrong_module_by_its_worst_tensor():
     sentence = r"^the test route cannot export this step as PyTorch computes it \(w is off by .*: use trainhlo\.export$"
     with pytest.raises(trainhlo.ExportError, match=sentence), linear_route() as route:

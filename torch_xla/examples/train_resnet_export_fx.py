@@ -79,7 +79,7 @@ def export_step(trainer: Trainer, batch: Batch) -> trainhlo.ExportedStep:
         # On a CPU, attention and LSTMs would each be one fused op, with no lowering.
         with sdpa_kernel(SDPBackend.MATH), mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
             graph = make_fx(step, tracing_mode="fake")(state, *batch)
-        return route.finish(trainhlo.export(graph, (state, *batch), carry=1, reference=False).module)
+        return route.finish(trainhlo.export(graph, (state, *batch), carry=1, reference=False))
 
 
 def train(args: Namespace) -> None:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from trainhlo.artifact.arrays import describe, frozen
-from trainhlo.artifact.signature import Signature, TensorSpec
+from trainhlo.artifact.signature import FAILED_CHECK, Signature, TensorSpec
 from trainhlo.errors import ArgumentError
 
 
@@ -73,6 +73,24 @@ class Reference:
         if not self.cases:
             raise ArgumentError("a reference needs at least one case")
         return Reference(tuple(_checked_case(case, signature, i) for i, case in enumerate(self.cases)))
+
+
+def fitted(reference: Reference, signature: Signature) -> Reference:
+    """Fit a reference that was recorded from a function with other argument names, and that passed its checks."""
+    names = [spec.name for spec in signature.inputs]
+    if any(len(case.inputs) != len(names) for case in reference.cases):
+        raise ArgumentError(f"the reference was not recorded with the step's {len(names)} input tensors")
+    checks = [FAILED_CHECK.name] if signature.checks else []
+    cases = (
+        replace(
+            case,
+            inputs=dict(zip(names, case.inputs.values(), strict=True)),
+            expected=case.expected | dict.fromkeys(checks, np.zeros((), FAILED_CHECK.dtype)),
+            tolerance=case.tolerance | dict.fromkeys(checks, 0.0),
+        )
+        for case in reference.cases
+    )
+    return Reference(tuple(cases))
 
 
 def _checked_case(case: Case, signature: Signature, index: int) -> Case:

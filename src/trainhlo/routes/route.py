@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, NoReturn
 
 import torch
 
-from trainhlo.artifact.reference import Reference
+from trainhlo.artifact.reference import Reference, fitted
 from trainhlo.artifact.state_names import RNG
 from trainhlo.aten import torch_private
 from trainhlo.diagnose.verification import compare, require_judgement
@@ -108,14 +109,15 @@ class Route:
             self.refuse(self._first.beyond_updates)
         return self._first.updates
 
-    def finish(self, module: str | bytes) -> ExportedStep:
+    def finish(self, module: str | bytes | ExportedStep) -> ExportedStep:
         """Make the traced module an exported step, and check it on XLA against the reference.
 
         Products and convolutions get the precision that PyTorch computes with. Left at `DEFAULT`, as tracers write
         them, they would be rounded to bfloat16 on a TPU and to TF32 on a GPU.
 
         Args:
-            module: MLIR text or bytecode, whose `@main` takes and returns what `signature` lists.
+            module: MLIR text or bytecode, whose `@main` takes and returns what `signature` lists. Or what
+                `export` has made of the traced function, whose checks on data are then kept.
 
         Returns:
             The step, which passes `verify`.
@@ -125,7 +127,12 @@ class Route:
             VerificationError: The reference can judge nothing.
             ArtifactError: The module cannot be read, or contradicts the signature.
         """
-        exported = ExportedStep(_with_pytorchs_precision(module), self.signature, self.state, self.reference)
+        signature = self.signature
+        if isinstance(module, ExportedStep):
+            signature = replace(signature, checks=module.signature.checks)
+            module = module.module
+        reference = fitted(self.reference, signature)
+        exported = ExportedStep(_with_pytorchs_precision(module), signature, self.state, reference)
         report = compare(exported, "xla")
         if mismatches := report.mismatches:
             only_at_first = all(each.case == 0 for each in mismatches)
