@@ -36,7 +36,7 @@ def test_ctrl_c_at_any_moment_of_a_call(exported, runtime, tmp_path):
     first, _ = step(exported.initial_state, *BATCH)
     start, weights = {name: np.array(value) for name, value in first.items()}, {1: np.array(first["weight"])}
     weights[2] = np.array(step(first, *BATCH)[0]["weight"])
-    for moment in itertools.count(0, 3):
+    for moment in itertools.count():
         state, events = step(exported.initial_state, *BATCH)[0], itertools.count()
 
         def press(frame, event, _, moment=moment, events=events):
@@ -46,10 +46,11 @@ def test_ctrl_c_at_any_moment_of_a_call(exported, runtime, tmp_path):
         try:
             sys.setprofile(press)
             step(state, *BATCH)
+            sys.setprofile(None)  # or the lines below would count as moments of the call
         except KeyboardInterrupt:
             pass
         else:
-            assert next(events) <= moment + 1, "Ctrl-C was swallowed"
+            assert next(events) <= moment, "Ctrl-C was swallowed"
             break
         finally:
             sys.setprofile(None)
