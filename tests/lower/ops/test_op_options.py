@@ -152,7 +152,14 @@ def bags(rng):
     return Call(F.embedding_bag, (torch.randint(4, (count,)), ties(4, 3), offsets), options)
 
 
+def padded_labels(rng):
+    shape = some(rng, rng.randint(0, 2), 1, 5)
+    labels = torch.randint(-1, shape[-1] if shape else 1, shape)
+    return Call(F.multilabel_margin_loss, (floats(*shape), labels), {"reduction": rng.choice(["none", "mean", "sum"])})
+
+
 GENERATORS = [convolution, max_pool, average_pool, adaptive_pool, resize, read, write, accumulate, along_an_axis, bags]
+GENERATORS += [padded_labels]
 
 
 def valid_calls(generate, seed):

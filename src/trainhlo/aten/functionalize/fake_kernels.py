@@ -74,6 +74,10 @@ def _ctc_results(log_probs: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]
     return log_probs.new_empty(batch), log_probs.new_empty(batch, steps, 1)
 
 
+def _multilabel_results(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    return x.new_empty(() if reduction else x.shape[:-1]), x.new_empty(target.shape)
+
+
 def _grouped_product(a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
     groups = () if a.ndim != b.ndim else (len(a if offs is None else offs),)
     return a.new_empty((*groups, a.shape[-2], b.shape[-1]), dtype=out_dtype)
@@ -109,7 +113,7 @@ def _observed(x: Tensor, observes: Tensor, quantizes: Tensor, least: Tensor, *_:
 # On a GPU, ctc_loss asks these whether to use the vendor's kernel. torch 2.9 has only the first.
 _CTC_CHOICES = [getattr(aten, name) for name in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss") if hasattr(aten, name)]
 
-# What these ops return, in place of a fake kernel that is missing, reads the data or refuses float32.
+# What these ops return, in place of a fake kernel that is missing or wrong, reads the data or refuses float32.
 _OWN_KERNELS: dict[Any, Callable[..., Any]] = {
     **{op: lambda *_: False for packet in _CTC_CHOICES for op in (packet.default, packet.Tensor)},
     aten._convolution.default: lambda *args: aten.convolution(*args[:9]),
@@ -129,4 +133,5 @@ _OWN_KERNELS: dict[Any, Callable[..., Any]] = {
     aten.histc.default: lambda x, bins=100, *_: x.new_empty(bins),
     aten.multi_margin_loss_backward.default: _like_input,
     aten.multilabel_margin_loss_backward.default: _like_input,
+    aten.multilabel_margin_loss_forward.default: _multilabel_results,
 }

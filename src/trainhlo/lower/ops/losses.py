@@ -99,18 +99,33 @@ def multi_margin_loss_backward(
     return where(valid, slopes, math.nan).reshape(out.shape)
 
 
-@lowering(aten.multilabel_margin_loss_backward)
-def multilabel_margin_loss_backward(
-    out: Out, grad: Array, x: Array, target: Array, reduction: int, is_target: Array
-) -> Array:
-    grad, rows = promote(out, grad, x.reshape(-1, x.shape[-1] if x.ndim else 1))
+def _label_pairs(rows: Array, target: Array) -> tuple[Array, Array, Array]:
+    """Return how often each class is a label, by how much it fails to lead each other class, and the bad rows."""
     target = target.reshape(rows.shape)
     listed = lax.cumsum(cast(target < 0, np.int32), 1) == 0  # a row's labels end at its first -1
     # A label that is listed twice counts twice.
     matches = listed[:, None, :] & (target[:, None, :] == lax.iota(target.dtype, rows.shape[1])[:, None])
     times = lax.reduce_sum(cast(matches, rows.dtype), (2,))
-    active = (1 - rows[:, :, None] + rows[:, None, :] > 0) & (times == 0)[:, None, :]
-    pairs = where(active, times[:, :, None], 0)
+    excess = 1 - rows[:, :, None] + rows[:, None, :]
+    counts = (excess > 0) & (times > 0)[:, :, None] & (times == 0)[:, None, :]
+    return times, where(counts, excess, 0), lax.reduce_or((target < -1) | (target >= rows.shape[1]), (1,))
+
+
+# In torch 2.9, the decomposition takes the padding after a row's labels for class 0.
+@lowering(aten.multilabel_margin_loss_forward)
+def multilabel_margin_loss(out: Out, x: Array, target: Array, reduction: int) -> tuple[Array, Array]:
+    [rows] = promote(out[0], x.reshape(-1, x.shape[-1] if x.ndim else 1))
+    times, excess, bad = _label_pairs(rows, target)
+    losses = where(bad, math.nan, lax.reduce_sum(times[:, :, None] * excess, (1, 2)) / rows.shape[1])
+    return _reduce(losses, reduction).reshape(out[0].shape), (times > 0).reshape(out[1].shape)
+
+
+@lowering(aten.multilabel_margin_loss_backward)
+def multilabel_margin_loss_backward(
+    out: Out, grad: Array, x: Array, target: Array, reduction: int, is_target: Array
+) -> Array:
+    grad, rows = promote(out, grad, x.reshape(-1, x.shape[-1] if x.ndim else 1))
+    times, excess, bad = _label_pairs(rows, target)
+    pairs = where(excess > 0, times[:, :, None], 0)
     slopes = (lax.reduce_sum(pairs, (1,)) - lax.reduce_sum(pairs, (2,))) * _margin_slope(grad, rows, reduction)
-    bad = lax.reduce_or((target < -1) | (target >= rows.shape[1]), (1,))
     return where(bad[:, None], math.nan, slopes).reshape(out.shape)
