@@ -10,6 +10,7 @@ import threading
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
@@ -28,8 +29,7 @@ def replaced(replacements: Iterable[Replacement]) -> Iterator[None]:
                 originals[id(value)] = getattr(holder, name)
                 properties[holder][name] = _module_attribute(name, value, thread)
             else:
-                choice = _ClassAttribute(inspect.getattr_static(holder, name), value, thread)
-                stack.enter_context(mock.patch.object(holder, name, choice))
+                stack.enter_context(replaced_where(lambda: threading.get_ident() == thread, holder, name, value))
         for module, attributes in properties.items():
             stack.callback(setattr, module, "__class__", type(module))
             module.__class__ = type("module", (type(module),), attributes)
@@ -43,6 +43,11 @@ def replaced(replacements: Iterable[Replacement]) -> Iterator[None]:
                     key: originals[id(each)] for key, each in list(namespace.items()) if id(each) in originals
                 }:
                     namespace.update(copied)
+
+
+def replaced_where(applies: Callable[[], bool], cls: type, name: str, value: Any) -> AbstractContextManager[Any]:
+    """Replace a class's attribute inside the block, on the threads on which `applies()`."""
+    return mock.patch.object(cls, name, _ClassAttribute(inspect.getattr_static(cls, name), value, applies))
 
 
 def only_here(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
@@ -64,11 +69,11 @@ def _module_attribute(name: str, value: Any, thread: int) -> property:
 
 
 class _ClassAttribute:
-    """A class's attribute that is `value` on one thread and `original` on all others."""
+    """A class's attribute that is `value` on some threads and `original` on all others."""
 
-    def __init__(self, original: Any, value: Any, thread: int) -> None:
-        self._original, self._value, self._thread = original, value, thread
+    def __init__(self, original: Any, value: Any, applies: Callable[[], bool]) -> None:
+        self._original, self._value, self._applies = original, value, applies
 
     def __get__(self, instance: Any, cls: type) -> Any:
-        found = self._value if threading.get_ident() == self._thread else self._original
+        found = self._value if self._applies() else self._original
         return found.__get__(instance, cls) if hasattr(found, "__get__") else found

@@ -32,6 +32,11 @@ def on_a_thread(path):
     thread.join()
 
 
+def on_a_threads_thread(path):
+    (thread := threading.Thread(target=lambda: on_a_thread(path))).start()
+    thread.join()
+
+
 def swallowed(path):
     with contextlib.suppress(Exception):
         path.write_text("new")
@@ -70,7 +75,8 @@ CHANGES = {
     "subprocess": lambda path: subprocess.run(["rm", path]),
     "system": lambda path: os.system(f"rm {path}"),
     "multiprocessing": lambda path: multiprocessing.get_context("spawn").Process(target=path.unlink).start(),
-    **{each.__name__: each for each in (swallowed, on_a_thread, through_a_temporary_file, through_a_link)},
+    **{each.__name__: each for each in (swallowed, through_a_temporary_file, through_a_link)},
+    **{each.__name__: each for each in (on_a_thread, on_a_threads_thread)},
 }
 
 

@@ -24,12 +24,12 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from trainhlo.aten import torch_private
+from trainhlo.aten import per_thread, torch_private
 from trainhlo.aten.source import refuse
 
 _WAY_OUT = "Do that in your loop, between two steps. If a library does it only once, take one eager step first."
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-_NATIVE_WRITE, _PROCESS = "trainhlo.write", "trainhlo.process"
+_NATIVE_WRITE, _PROCESS, _THREAD = "trainhlo.write", "trainhlo.process", "trainhlo.thread"
 # For each event: what it does, and for each path that it changes the positions of that and of its `dir_fd`.
 _CHANGES: dict[str, tuple[str, list[tuple[int, int | None]]]] = {
     "open": ("writes to", [(0, None)]),
@@ -49,9 +49,8 @@ _CHANGES: dict[str, tuple[str, list[tuple[int, int | None]]]] = {
 }
 _STARTS_PROCESS = {_PROCESS, "subprocess.Popen", "os.system", "os.exec", "os.fork", "os.forkpty", "os.posix_spawn"}
 _STARTS_PROCESS |= {"os.spawn", "os.startfile"}
-_STARTS_THREAD = {"_thread.start_new_thread", "_thread.start_joinable_thread"}
 _TABLES = (type(csv.writer(io.StringIO())), csv.DictWriter)
-_EVENTS = {*_CHANGES, *_STARTS_PROCESS, *_STARTS_THREAD}
+_EVENTS = {*_CHANGES, *_STARTS_PROCESS, _THREAD}
 
 _on_duty: list[FileGuard] = []
 
@@ -81,12 +80,19 @@ class FileGuard:
         """Wrap the whole export, since a call's threads may outlast it."""
         _listen()
         self._temporary = Path(tempfile.gettempdir()).resolve()
+        exporter = threading.current_thread()
+
+        def is_ours() -> bool:
+            return threading.current_thread() in (exporter, *self._watched)
+
         with contextlib.ExitStack() as stack:
             for holder, name, position in _native_writers():
                 announced = _announcing(getattr(holder, name), _NATIVE_WRITE, position)
                 stack.enter_context(mock.patch.object(holder, name, announced))
-            process = multiprocessing.process.BaseProcess  # `spawn` and `forkserver` have no audit event
-            stack.enter_context(mock.patch.object(process, "start", _announcing(process.start, _PROCESS, 0)))
+            # `spawn` and `forkserver` have no audit event, nor has a thread on some releases of Python 3.11.
+            for kind, event in ((multiprocessing.process.BaseProcess, _PROCESS), (threading.Thread, _THREAD)):
+                announced = _announcing(kind.start, event, 0)
+                stack.enter_context(per_thread.replaced_where(is_ours, kind, "start", announced))
             stack.enter_context(mock.patch.object(logging.FileHandler, "handle", self._unless_watched()))
             gc.callbacks.append(self._on_collection)
             stack.callback(gc.callbacks.remove, self._on_collection)
@@ -116,8 +122,8 @@ class FileGuard:
             return
         if threading.current_thread() not in self._watched or _is_importing():
             return
-        if event in _STARTS_THREAD:
-            self._watched.add(getattr(args[0], "__self__", threading.current_thread()))
+        if event == _THREAD:
+            self._watched.add(args[0])
         elif event in _STARTS_PROCESS:
             refuse("the step starts a process, which the export would do many times and the program never", _WAY_OUT)
         elif event in _CHANGES:
