@@ -83,7 +83,7 @@ class FileGuard:
         exporter = threading.current_thread()
 
         def is_ours() -> bool:
-            return threading.current_thread() in (exporter, *self._watched)
+            return threading.current_thread() is exporter or self._is_watched()
 
         with contextlib.ExitStack() as stack:
             for holder, name, position in _native_writers():
@@ -93,7 +93,9 @@ class FileGuard:
             for kind, event in ((multiprocessing.process.BaseProcess, _PROCESS), (threading.Thread, _THREAD)):
                 announced = _announcing(kind.start, event, 0)
                 stack.enter_context(per_thread.replaced_where(is_ours, kind, "start", announced))
-            stack.enter_context(mock.patch.object(logging.FileHandler, "handle", self._unless_watched()))
+            # Libraries log too, so a record for a log file is dropped, and is no reason to refuse a step.
+            dropping = per_thread.replaced_where(self._is_watched, logging.FileHandler, "handle", lambda *_: False)
+            stack.enter_context(dropping)
             gc.callbacks.append(self._on_collection)
             stack.callback(gc.callbacks.remove, self._on_collection)
             _on_duty.append(self)
@@ -109,10 +111,8 @@ class FileGuard:
         finally:
             self._watched.discard(thread)
 
-    def _unless_watched(self) -> Callable[..., Any]:
-        """Keep the calls' log records out of log files. Libraries log too, so that is no reason to refuse a step."""
-        handle = logging.FileHandler.handle
-        return lambda *args: threading.current_thread() not in self._watched and handle(*args)
+    def _is_watched(self) -> bool:
+        return threading.current_thread() in self._watched
 
     def _on_collection(self, phase: str, _: Any) -> None:
         self._is_collecting = phase == "start"  # a finalizer that removes its temporary files is not the step
@@ -120,7 +120,7 @@ class FileGuard:
     def notice(self, event: str, args: tuple[Any, ...]) -> None:
         if (event == "open" and not args[2] & _WRITING) or self._is_collecting:
             return
-        if threading.current_thread() not in self._watched or _is_importing():
+        if not self._is_watched() or _is_importing():
             return
         if event == _THREAD:
             self._watched.add(args[0])
