@@ -305,15 +305,15 @@ def check_saved_module(bytecode: bytes, signature: Signature) -> None:
 def _check_module(module: ir.Module, signature: Signature) -> None:
     portable.check_plain(module)
     main_type = ir.function_type(ir.main_function(module))
-    _check_types(main_type.inputs, list(map(signature.share, signature.arguments)), "argument")
-    _check_types(list(main_type.results), list(map(signature.share, signature.results)), "result")
+    arguments, results = list(map(signature.share, signature.arguments)), list(map(signature.share, signature.results))
+    _check_types(main_type.inputs, arguments, "argument", " (jax.jit drops unused ones without keep_unused=True)")
+    has_checks = list(main_type.results)[len(results) :] == [tensor_type(FAILED_CHECK.shape, FAILED_CHECK.dtype)]
+    advice = " (export adds one for its checks: give Route.finish the step itself, or pass validate=False)"
+    _check_types(main_type.results, results, "result", advice if has_checks else "")
 
 
-def _check_types(types: Sequence[Any], specs: Sequence[TensorSpec], kind: str) -> None:
+def _check_types(types: Sequence[Any], specs: Sequence[TensorSpec], kind: str, advice: str) -> None:
     if len(types) != len(specs):
-        advice = " (jax.jit drops unused ones without keep_unused=True)" if kind == "argument" else ""
-        if kind == "result" and types[len(specs) :] == [tensor_type(FAILED_CHECK.shape, FAILED_CHECK.dtype)]:
-            advice = " (export adds one for its checks: give Route.finish the step itself, or pass validate=False)"
         raise ArtifactError(f"@main has {len(types)} {kind}s, but the signature has {len(specs)}{advice}")
     for i, (found, spec) in enumerate(zip(types, specs, strict=True)):
         if found != tensor_type(spec.shape, spec.dtype):
