@@ -80,6 +80,11 @@ def nll_loss_backward(
     return where(positions(x.shape, axis) == label, slope, 0)
 
 
+def _as_rows(x: Array) -> Array:
+    """Return a margin loss's scores with one row for each sample, also if they have no batch axis."""
+    return x.reshape(-1, x.shape[-1] if x.ndim else 1)
+
+
 def _margin_slope(grad: Array, rows: Array, reduction: int) -> Array:
     """Return the factor that each row's hinge terms get in the gradient."""
     return grad.reshape(-1, 1) / (rows.size if reduction == MEAN else rows.shape[1])
@@ -89,7 +94,7 @@ def _margin_slope(grad: Array, rows: Array, reduction: int) -> Array:
 def multi_margin_loss_backward(
     out: Out, grad: Array, x: Array, target: Array, p: int, margin: float, weight: Array, reduction: int
 ) -> Array:
-    grad, rows, weight = promote(out, grad, x.reshape(-1, x.shape[-1] if x.ndim else 1), weight)
+    grad, rows, weight = promote(out, grad, _as_rows(x), weight)
     label, valid = checked(target.reshape(-1, 1), rows.shape[1])
     is_label = positions(rows.shape, 1) == label
     excess = margin - take_along(rows, label, 1) + rows
@@ -114,7 +119,7 @@ def _label_pairs(rows: Array, target: Array) -> tuple[Array, Array, Array]:
 # In torch 2.9, the decomposition takes the padding after a row's labels for class 0.
 @lowering(aten.multilabel_margin_loss_forward)
 def multilabel_margin_loss(out: Out, x: Array, target: Array, reduction: int) -> tuple[Array, Array]:
-    [rows] = promote(out[0], x.reshape(-1, x.shape[-1] if x.ndim else 1))
+    [rows] = promote(out[0], _as_rows(x))
     times, excess, bad = _label_pairs(rows, target)
     losses = where(bad, math.nan, lax.reduce_sum(times[:, :, None] * excess, (1, 2)) / rows.shape[1])
     return _reduce(losses, reduction).reshape(out[0].shape), (times > 0).reshape(out[1].shape)
@@ -124,7 +129,7 @@ def multilabel_margin_loss(out: Out, x: Array, target: Array, reduction: int) ->
 def multilabel_margin_loss_backward(
     out: Out, grad: Array, x: Array, target: Array, reduction: int, is_target: Array
 ) -> Array:
-    grad, rows = promote(out, grad, x.reshape(-1, x.shape[-1] if x.ndim else 1))
+    grad, rows = promote(out, grad, _as_rows(x))
     times, excess, bad = _label_pairs(rows, target)
     pairs = where(excess > 0, times[:, :, None], 0)
     slopes = (lax.reduce_sum(pairs, (1,)) - lax.reduce_sum(pairs, (2,))) * _margin_slope(grad, rows, reduction)
