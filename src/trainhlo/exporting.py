@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from trainhlo import progress
-from trainhlo.artifact.reference import Case, Reference, fitted
+from trainhlo.artifact.reference import Case, Reference, for_signature
 from trainhlo.artifact.signature import Signature
 from trainhlo.artifact.state_names import PARAMETER
 from trainhlo.aten.program import Program
@@ -294,5 +294,5 @@ def _judge(
         progress.note("running eager PyTorch")
         take_calls(runner, use, awaited=written & weights)
     if isinstance(given, Reference):
-        return {form: fitted(given, signature) for form, signature in signatures.items()}
+        return {form: for_signature(given, signature) for form, signature in signatures.items()}
     return {form: Reference(tuple(own)) for form, own in cases.items()}

@@ -75,8 +75,8 @@ class Reference:
         return Reference(tuple(_checked_case(case, signature, i) for i, case in enumerate(self.cases)))
 
 
-def fitted(reference: Reference, signature: Signature) -> Reference:
-    """Fit a reference that was recorded from a function with other argument names, and that passed its checks."""
+def for_signature(reference: Reference, signature: Signature) -> Reference:
+    """Adapt a reference that was recorded from a function with other argument names, and that passed its checks."""
     names = [spec.name for spec in signature.inputs]
     if any(len(case.inputs) != len(names) for case in reference.cases):
         raise ArgumentError(f"the reference was not recorded with the step's {len(names)} input tensors")

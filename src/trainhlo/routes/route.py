@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from trainhlo.artifact.reference import Reference, fitted
+from trainhlo.artifact.reference import Reference, for_signature
 from trainhlo.artifact.state_names import RNG
 from trainhlo.aten import torch_private
 from trainhlo.diagnose.verification import compare, require_judgement
@@ -131,7 +131,7 @@ class Route:
         if isinstance(module, ExportedStep):
             signature = replace(signature, checks=module.signature.checks)
             module = module.module
-        reference = fitted(self.reference, signature)
+        reference = for_signature(self.reference, signature)
         exported = ExportedStep(_with_pytorchs_precision(module), signature, self.state, reference)
         report = compare(exported, "xla")
         if mismatches := report.mismatches:
