@@ -14,7 +14,7 @@ from work import WORK, make_step
 
 import trainhlo
 from trainhlo.hlo import ir
-from trainhlo.hlo.inline import inline_calls
+from trainhlo.passes.inline import inline_calls
 
 Weights = dict[str, jax.Array]
 

@@ -14,7 +14,7 @@ from toy_jobs import Job, export_for, rows
 
 import trainhlo
 from trainhlo import progress
-from trainhlo.eager.snapshot import Snapshot
+from trainhlo.objects.snapshot import Snapshot
 
 
 class Terminal(io.StringIO):

@@ -21,60 +21,60 @@ if TYPE_CHECKING:  # so that editors and type checkers see what `__getattr__` gi
     from trainhlo.artifact.signature import TensorSpec as TensorSpec
     from trainhlo.artifact.state import load_state as load_state
     from trainhlo.artifact.state import save_state as save_state
-    from trainhlo.capture.composites.spec import Composite as Composite
-    from trainhlo.capture.composites.spec import composite as composite
-    from trainhlo.capture.composites.spec import standard_composites as standard_composites
-    from trainhlo.diagnose.bisection import bisect as bisect
-    from trainhlo.diagnose.bisection import find_faults as find_faults
-    from trainhlo.diagnose.verification import verify as verify
-    from trainhlo.eager.forms import Example as Example
-    from trainhlo.eager.host.restore import restore as restore
-    from trainhlo.eager.host.schedules import step_scheduler as step_scheduler
-    from trainhlo.eager.naming import named_state as named_state
-    from trainhlo.eager.reference.record import record_reference as record_reference
     from trainhlo.exported import ExportedStep as ExportedStep
     from trainhlo.exporting import export as export
     from trainhlo.exporting import export_steps as export_steps
+    from trainhlo.features.composites.spec import Composite as Composite
+    from trainhlo.features.composites.spec import composite as composite
+    from trainhlo.features.composites.spec import standard_composites as standard_composites
     from trainhlo.job import ExportedJob as ExportedJob
     from trainhlo.job import JobStep as JobStep
     from trainhlo.job import load as load
-    from trainhlo.routes.arguments import arrange_arguments as arrange_arguments
-    from trainhlo.routes.first_step import Update as Update
-    from trainhlo.routes.keyed_draws import keyed_draws as keyed_draws
-    from trainhlo.routes.route import Route as Route
+    from trainhlo.objects.forms import Example as Example
+    from trainhlo.objects.naming import named_state as named_state
+    from trainhlo.reference.record import record_reference as record_reference
+    from trainhlo.restoring import restore as restore
     from trainhlo.run.xla.parallel import DataParallel as DataParallel
+    from trainhlo.schedules import step_scheduler as step_scheduler
+    from trainhlo.tools.bisection import bisect as bisect
+    from trainhlo.tools.bisection import find_faults as find_faults
+    from trainhlo.tools.routes.arguments import arrange_arguments as arrange_arguments
+    from trainhlo.tools.routes.first_step import Update as Update
+    from trainhlo.tools.routes.keyed_draws import keyed_draws as keyed_draws
+    from trainhlo.tools.routes.route import Route as Route
+    from trainhlo.tools.verification import verify as verify
 
 # Imported on first use: loading, verifying and training must work where torch is not installed.
 _HOMES = {
     "Case": "artifact.reference",
-    "Composite": "capture.composites.spec",
+    "Composite": "features.composites.spec",
     "DataParallel": "run.xla.parallel",
-    "Example": "eager.forms",
+    "Example": "objects.forms",
     "ExportedJob": "job",
     "ExportedStep": "exported",
     "JobStep": "job",
     "Reference": "artifact.reference",
-    "Route": "routes.route",
+    "Route": "tools.routes.route",
     "Signature": "artifact.signature",
     "TensorSpec": "artifact.signature",
-    "Update": "routes.first_step",
-    "arrange_arguments": "routes.arguments",
-    "bisect": "diagnose.bisection",
+    "Update": "tools.routes.first_step",
+    "arrange_arguments": "tools.routes.arguments",
+    "bisect": "tools.bisection",
     "check_destination": "artifact.folder",
-    "composite": "capture.composites.spec",
+    "composite": "features.composites.spec",
     "export": "exporting",
     "export_steps": "exporting",
-    "find_faults": "diagnose.bisection",
-    "keyed_draws": "routes.keyed_draws",
+    "find_faults": "tools.bisection",
+    "keyed_draws": "tools.routes.keyed_draws",
     "load": "job",
     "load_state": "artifact.state",
-    "named_state": "eager.naming",
-    "record_reference": "eager.reference.record",
-    "restore": "eager.host.restore",
+    "named_state": "objects.naming",
+    "record_reference": "reference.record",
+    "restore": "restoring",
     "save_state": "artifact.state",
-    "standard_composites": "capture.composites.spec",
-    "step_scheduler": "eager.host.schedules",
-    "verify": "diagnose.verification",
+    "standard_composites": "features.composites.spec",
+    "step_scheduler": "schedules",
+    "verify": "tools.verification",
 }
 
 __all__ = ["ArgumentError", "ArtifactError", "CompileError", "Error", "ExportError", "VerificationError"]

@@ -31,8 +31,8 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _inspect(args: argparse.Namespace) -> int:
-    from trainhlo.diagnose import inspection, supported
     from trainhlo.job import targets
+    from trainhlo.tools import inspection, supported
 
     if args.mlir and args.supported:
         raise trainhlo.ArgumentError("--mlir prints the module alone: leave out --supported")
@@ -57,10 +57,9 @@ def _inspect(args: argparse.Namespace) -> int:
 
 def _convert(args: argparse.Namespace) -> int:
     from trainhlo.artifact.disk import files
-    from trainhlo.converting import fitting, replicas
-    from trainhlo.diagnose import supported
     from trainhlo.exported import with_module
     from trainhlo.job import rewritten, targets
+    from trainhlo.tools import fitting, replicas, supported
 
     if args.replicas is None and (args.shardy or args.replicate):
         raise trainhlo.ArgumentError("--shardy and --replicate need --replicas N")

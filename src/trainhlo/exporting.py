@@ -14,25 +14,25 @@ from trainhlo.artifact.signature import Signature
 from trainhlo.artifact.state_names import PARAMETER
 from trainhlo.aten.program import Program
 from trainhlo.capture import weightless
-from trainhlo.capture.composites.attention import FlashAttention
 from trainhlo.capture.driver import capture
 from trainhlo.capture.refusal import UNKNOWN
-from trainhlo.capture.replicas.joining import Replicas, communicates
-from trainhlo.capture.self_check import check_call
-from trainhlo.eager.constants import FrozenValues
-from trainhlo.eager.forms import Example, Form, forms_of
-from trainhlo.eager.observers import sized_observers
-from trainhlo.eager.reference import together
-from trainhlo.eager.reference.call import Call
-from trainhlo.eager.reference.record import check_runs_in_eager, take_calls
-from trainhlo.eager.reference.runner import Runner
-from trainhlo.eager.step_function import Step
-from trainhlo.eager.tensors import read_only
-from trainhlo.eager.usage import Usage
 from trainhlo.errors import ArgumentError, ArtifactError, ExportError
 from trainhlo.exported import ExportedStep, watching
+from trainhlo.features.collectives.replicas import Replicas, communicates
+from trainhlo.features.composites.attention import FlashAttention
 from trainhlo.job import ExportedJob
 from trainhlo.lower.module import check_ops, lower
+from trainhlo.objects.forms import Example, Form, forms_of
+from trainhlo.objects.frozen_values import FrozenValues
+from trainhlo.objects.observers import sized_observers
+from trainhlo.objects.step import Step
+from trainhlo.objects.tensors import read_only
+from trainhlo.objects.usage import Usage
+from trainhlo.reference import together
+from trainhlo.reference.call import Call
+from trainhlo.reference.record import check_runs_in_eager, take_calls
+from trainhlo.reference.runner import Runner
+from trainhlo.reference.self_check import check_call
 
 
 def export(

@@ -11,7 +11,7 @@ from torch.optim.radam import radam
 
 from trainhlo.artifact.tree import registered_types
 from trainhlo.aten import per_thread, torch_private
-from trainhlo.capture.trace import patches
+from trainhlo.capture import patches
 
 aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ from harness import around, descend, mlp, seeded, supervised
 from torch import nn
 
 import trainhlo
-from trainhlo.capture import self_check
+from trainhlo.reference import self_check
 
 ON_IREE = ("cosine_of_an_item", "floor_of_a_quotient", "entropy_with_a_subnormal_floor", "odd_power_of_a_residual")
 

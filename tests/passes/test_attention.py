@@ -16,8 +16,9 @@ from toy_steps import rewritten
 
 import trainhlo
 from trainhlo.hlo import ir
-from trainhlo.passes.attention import blocks, cudnn
-from trainhlo.passes.attention.calls import BACKWARD, FORWARD
+from trainhlo.passes.attention_calls import BACKWARD, FORWARD
+from trainhlo.passes.cpu import attention
+from trainhlo.passes.gpu import use_attention_kernel
 from trainhlo.run.xla import executable, gpu
 
 PADDED = torch.arange(6) < torch.tensor([6, 3]).view(2, 1, 1, 1)
@@ -59,9 +60,7 @@ def composites(bytecode):
 
 
 def swapped(exported, kernel=jax.nn.dot_product_attention):
-    return rewritten(
-        exported.module, lambda module: cudnn.use_attention_kernel(module, kernel, executable.XlaExecutable)
-    )
+    return rewritten(exported.module, lambda module: use_attention_kernel(module, kernel, executable.XlaExecutable))
 
 
 @pytest.mark.parametrize("form", SUITED)
@@ -166,11 +165,11 @@ LONG = {
 
 @pytest.mark.parametrize("form", LONG)
 def test_long_sequences_run_in_blocks(form, monkeypatch):
-    monkeypatch.setattr(blocks.os, "cpu_count", lambda: 1)
+    monkeypatch.setattr(attention.os, "cpu_count", lambda: 1)
     step, batch = LONG[form]()
     exported = trainhlo.export(step, batch, reference=False)
     assert composites(exported.module) == [FORWARD, BACKWARD]
-    assert composites(rewritten(exported.module, blocks.attend_in_blocks)) == []
+    assert composites(rewritten(exported.module, attention.attend_in_blocks)) == []
     program = exported.compile()
     with sdpa_kernel(SDPBackend.MATH):  # the fused kernel's backward is wrong for a row that an offset hides
         expected = step(*batch)
@@ -185,7 +184,7 @@ def test_long_sequences_run_in_blocks(form, monkeypatch):
     [(sees_back(16), [1, 2, 3, 4]), (hiding(sees_back(16)), [1, 2, 3, 4]), (sees_back(16, (5, 11)), [1, 1, 3, 4])],
 )
 def test_blocks_leave_out_the_keys_that_a_mask_hides(mask, ends):
-    stages = blocks._stages(False, jax.numpy.asarray(mask[None, None].numpy()), keys=16, rows=4, blocks=4)
+    stages = attention._stages(False, jax.numpy.asarray(mask[None, None].numpy()), keys=16, rows=4, blocks=4)
     assert [(keys, int(end)) for keys, end in stages] == list(zip((4, 8, 12, 16), ends, strict=True))
 
 
@@ -197,9 +196,7 @@ def test_the_trial_of_a_kernel_runs_small():
         return lambda *arrays: seen.add(arrays[0].shape) or arrays
 
     module = trainhlo.export(step, tuple(halves), reference=False).module
-    rewritten(
-        module, lambda module: cudnn.use_attention_kernel(module, lambda q, k, v, **_: q[..., :4], compile_module)
-    )
+    rewritten(module, lambda module: use_attention_kernel(module, lambda q, k, v, **_: q[..., :4], compile_module))
     assert seen == {(2, 4, 256 + 6, 8)}
 
 

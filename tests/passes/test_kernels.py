@@ -9,7 +9,7 @@ import pytest
 import toy_steps
 
 import trainhlo
-from trainhlo.diagnose.verification import compare
+from trainhlo.tools.verification import compare
 
 
 @pytest.fixture(scope="module")

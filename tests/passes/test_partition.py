@@ -11,7 +11,7 @@ from jax import lax
 
 import trainhlo
 from trainhlo.cli import main
-from trainhlo.diagnose.inspection import summarize
+from trainhlo.tools.inspection import summarize
 
 RNG = np.random.default_rng(0)
 

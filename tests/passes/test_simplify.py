@@ -5,7 +5,7 @@ import pytest
 from toy_steps import run_untuned
 
 from trainhlo.hlo import ir
-from trainhlo.hlo.inline import inline_calls
+from trainhlo.passes.inline import inline_calls
 from trainhlo.passes.simplify import drop_aliasing, erase_unused_ops, inline_composites, merge_equal_ops
 
 TEXT = """

@@ -16,7 +16,7 @@ from torch_xla.examples.support.output import plain_errors
 from torch_xla.examples.trainer import Trainer
 
 import trainhlo
-from trainhlo.diagnose.verification import compare
+from trainhlo.tools.verification import compare
 
 
 class Call(nn.Module):
@@ -51,7 +51,9 @@ def test_export_verifies_and_leaves_the_trainer_alone(route):
 def test_the_routes_own_batch_norm_is_refused(monkeypatch, route, wrong):
     monkeypatch.setattr(route, "PlainBatchNorm", contextlib.nullcontext)
     reports = []  # the sentence names only the worst tensor
-    monkeypatch.setattr("trainhlo.routes.route.compare", lambda *given: reports.append(compare(*given)) or reports[0])
+    monkeypatch.setattr(
+        "trainhlo.tools.routes.route.compare", lambda *given: reports.append(compare(*given)) or reports[0]
+    )
     with pytest.raises(trainhlo.ExportError, match=r"as PyTorch computes it \(model\.2\.running_var is off"):
         route.export_step(*small(nn.BatchNorm1d(6)))
     assert f"model.2.{wrong} is off" in str(reports[0])

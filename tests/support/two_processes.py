@@ -14,7 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 import trainhlo
-from trainhlo.eager.reference import together
+from trainhlo.reference import together
 
 STEPS = 4
 

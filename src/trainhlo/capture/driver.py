@@ -19,22 +19,22 @@ from trainhlo.aten.graph import Function, Node
 from trainhlo.aten.program import Program
 from trainhlo.aten.randomness import threefry
 from trainhlo.aten.source import RefusalScope, note, user_level
-from trainhlo.capture.checks import outcome
-from trainhlo.capture.decisions.fork import TOO_MANY
-from trainhlo.capture.decisions.lessons import Lessons, Need, TraceAgain
-from trainhlo.capture.guards.arguments import check_apart_from_state
-from trainhlo.capture.guards.hidden_state import carried_gradients
+from trainhlo.capture import outcome
+from trainhlo.capture.arguments import check_apart_from_state
+from trainhlo.capture.fork import TOO_MANY
+from trainhlo.capture.hidden_state import carried_gradients
+from trainhlo.capture.inputs import StateInput
 from trainhlo.capture.join import Joined, join
 from trainhlo.capture.leftovers import Leftovers, holding_nothing, make_real
+from trainhlo.capture.lessons import Lessons, Need, TraceAgain
 from trainhlo.capture.session import Session
 from trainhlo.capture.stages import Stage, Stages
-from trainhlo.capture.trace.inputs import StateInput
-from trainhlo.capture.trace.stand_ins import conversions_recorded
-from trainhlo.eager import naming
-from trainhlo.eager.forms import Form
-from trainhlo.eager.snapshot import Snapshot
-from trainhlo.eager.step_function import Step
+from trainhlo.capture.stand_ins import conversions_recorded
 from trainhlo.errors import ExportError
+from trainhlo.objects import naming
+from trainhlo.objects.forms import Form
+from trainhlo.objects.snapshot import Snapshot
+from trainhlo.objects.step import Step
 
 CheckOps = Callable[[Function, Mapping[int, str]], None]
 

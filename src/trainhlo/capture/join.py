@@ -21,15 +21,15 @@ from trainhlo.aten import graph as g
 from trainhlo.aten.evaluate import evaluate
 from trainhlo.aten.graph import Meta, Node
 from trainhlo.aten.source import refuse
-from trainhlo.capture.branches.overlay import Pair, merge, overlay
-from trainhlo.capture.composites.updates import Update, outline_updates
-from trainhlo.capture.decisions.answers import Check
-from trainhlo.capture.decisions.fork import folded
+from trainhlo.capture.answers import Check
+from trainhlo.capture.fork import folded
+from trainhlo.capture.inputs import StateInput
 from trainhlo.capture.outputs import unify_outputs
+from trainhlo.capture.overlay import Pair, merge, overlay
 from trainhlo.capture.session import Session
 from trainhlo.capture.stages import Stage, Stages
-from trainhlo.capture.trace.inputs import StateInput
-from trainhlo.eager.forms import Form
+from trainhlo.features.composites.updates import Update, outline_updates
+from trainhlo.objects.forms import Form
 
 aten = torch.ops.aten
 Row = list[Node]  # for each form: the new state, the outputs, and whether each of its checks fails

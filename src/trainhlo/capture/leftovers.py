@@ -18,7 +18,7 @@ import torch
 from trainhlo.aten import graph as g
 from trainhlo.aten import torch_private
 from trainhlo.aten.evaluate import evaluate_all
-from trainhlo.aten.functionalize.storage import Memory
+from trainhlo.aten.storage import Memory
 
 
 @dataclass

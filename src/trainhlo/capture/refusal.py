@@ -6,9 +6,9 @@ from typing import Any
 
 from trainhlo.aten import torch_private
 from trainhlo.aten.source import RefusalScope, lines_of, refuse, written_by
-from trainhlo.capture.decisions.bytecode import flow_of
-from trainhlo.eager.usage import THREAD_WAY_OUT, Usage
+from trainhlo.capture.bytecode import flow_of
 from trainhlo.errors import ExportError
+from trainhlo.objects.usage import THREAD_WAY_OUT, Usage
 
 UNKNOWN = "The cause is unknown; the original error is chained to this one."
 

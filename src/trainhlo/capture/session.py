@@ -19,40 +19,38 @@ from trainhlo.aten.graph import Meta, Node
 from trainhlo.aten.randomness import threefry
 from trainhlo.aten.randomness.ordinals import Ordinals
 from trainhlo.aten.source import RefusalScope, lines_of, refuse
-from trainhlo.capture.branches import cond
-from trainhlo.capture.branches.absent_gradients import AbsentGradients
-from trainhlo.capture.branches.statements import Statements
-from trainhlo.capture.checks import distributions
-from trainhlo.capture.composites.regions import Regions
-from trainhlo.capture.composites.updates import Update
-from trainhlo.capture.decisions.fork import Fork
-from trainhlo.capture.decisions.lessons import Lessons, Need
-from trainhlo.capture.guards import arguments, clock
-from trainhlo.capture.guards.aliasing import AliasingGuard
-from trainhlo.capture.guards.threads import ThreadGuard
+from trainhlo.capture import arguments, clock, eager_paths, patches, stand_ins
+from trainhlo.capture.aliasing import AliasingGuard
+from trainhlo.capture.fork import Fork
+from trainhlo.capture.function_mode import FunctionMode, Rewrite
+from trainhlo.capture.inputs import StateInput
 from trainhlo.capture.leftovers import Leftovers
-from trainhlo.capture.lifting import Lifter
-from trainhlo.capture.recurrent import as_loops
+from trainhlo.capture.lessons import Lessons, Need
 from trainhlo.capture.refusal import errors_as_refusals, is_raised_on_purpose
-from trainhlo.capture.replicas.collectives import Collectives
-from trainhlo.capture.shapes.packed import PackedSequences
-from trainhlo.capture.shapes.padding import Paddings
-from trainhlo.capture.shapes.selections import Selections, size_replacements
-from trainhlo.capture.shapes.slices import Slices
-from trainhlo.capture.shapes.sparse import Sparse
 from trainhlo.capture.state_inputs import StateInputs
-from trainhlo.capture.trace import eager_paths, patches, stand_ins
-from trainhlo.capture.trace.dispatch_mode import Tracer
-from trainhlo.capture.trace.function_mode import FunctionMode, Rewrite
-from trainhlo.capture.trace.inputs import StateInput
-from trainhlo.eager import naming
-from trainhlo.eager.effects import files
-from trainhlo.eager.effects.arguments import Arguments
-from trainhlo.eager.forms import Form
-from trainhlo.eager.snapshot import Snapshot
-from trainhlo.eager.step_function import Step
-from trainhlo.eager.tensors import unusable
+from trainhlo.capture.threads import ThreadGuard
+from trainhlo.capture.tracer import Tracer
 from trainhlo.errors import Error
+from trainhlo.features import distributions
+from trainhlo.features.branches import cond
+from trainhlo.features.branches.absent_gradients import AbsentGradients
+from trainhlo.features.branches.statements import Statements
+from trainhlo.features.collectives.stand_ins import Collectives
+from trainhlo.features.composites.regions import Regions
+from trainhlo.features.composites.updates import Update
+from trainhlo.features.python_state.lifting import Lifter
+from trainhlo.features.recurrent import as_loops
+from trainhlo.features.selections.functions import Selections, size_replacements
+from trainhlo.features.selections.packed import PackedSequences
+from trainhlo.features.selections.padding import Paddings
+from trainhlo.features.selections.slices import Slices
+from trainhlo.features.sparse import Sparse
+from trainhlo.objects import files, naming
+from trainhlo.objects.arguments import Arguments
+from trainhlo.objects.forms import Form
+from trainhlo.objects.snapshot import Snapshot
+from trainhlo.objects.step import Step
+from trainhlo.objects.tensors import unusable
 
 
 @dataclass

@@ -16,24 +16,24 @@ import torch
 
 from trainhlo import progress
 from trainhlo.artifact import tree
-from trainhlo.aten.functionalize.storage import Storage
 from trainhlo.aten.graph import Node
 from trainhlo.aten.source import RefusalScope, refuse
-from trainhlo.capture.decisions.answers import Check
-from trainhlo.capture.decisions.fork import TOO_MANY, Answers, Fork
-from trainhlo.capture.decisions.lessons import Need
-from trainhlo.capture.guards.hidden_state import Held, HiddenStateGuard, carried_gradients, held_values
-from trainhlo.capture.kept_gradients import check_companies
+from trainhlo.aten.storage import Storage
+from trainhlo.capture import patches
+from trainhlo.capture.answers import Check
+from trainhlo.capture.earlier_values import is_cache
+from trainhlo.capture.fork import TOO_MANY, Answers, Fork
+from trainhlo.capture.hidden_state import Held, HiddenStateGuard, carried_gradients, held_values
+from trainhlo.capture.inputs import StateInput
+from trainhlo.capture.lessons import Need
+from trainhlo.capture.numbers import Number
 from trainhlo.capture.session import Session, Trace
-from trainhlo.capture.trace import patches
-from trainhlo.capture.trace.earlier_values import is_cache
-from trainhlo.capture.trace.inputs import StateInput
-from trainhlo.capture.trace.scalars import Number
-from trainhlo.eager.forms import Form
-from trainhlo.eager.heap_links import generator_state
-from trainhlo.eager.heap_walk import HeapWalk
-from trainhlo.eager.snapshot import Snapshot
-from trainhlo.eager.variables import is_number
+from trainhlo.features.python_state.kept_gradients import check_companies
+from trainhlo.objects.forms import Form
+from trainhlo.objects.links import generator_state
+from trainhlo.objects.snapshot import Snapshot
+from trainhlo.objects.variables import is_number
+from trainhlo.objects.walk import HeapWalk
 
 MAX_STAGES, MAX_STAGES_OF_A_JOB = 16, 64
 

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 from trainhlo.artifact.state_names import HYPER_PARAMETER, SLOT
-from trainhlo.aten.functionalize.storage import Storage
 from trainhlo.aten.graph import Meta, Node
 from trainhlo.aten.source import refuse
-from trainhlo.capture.kept_gradients import KeptGradient
-from trainhlo.capture.trace.dispatch_mode import Tracer
-from trainhlo.capture.trace.inputs import StateInput
-from trainhlo.capture.trace.scalars import Number
-from trainhlo.eager import naming
-from trainhlo.eager.step_function import Step
-from trainhlo.eager.tensors import identity, is_sparse_constant, unusable
-from trainhlo.eager.variables import NUMBER_DTYPES, is_number, number_dtype
+from trainhlo.aten.storage import Storage
+from trainhlo.capture.inputs import StateInput
+from trainhlo.capture.numbers import Number
+from trainhlo.capture.tracer import Tracer
+from trainhlo.features.python_state.kept_gradients import KeptGradient
+from trainhlo.objects import naming
+from trainhlo.objects.step import Step
+from trainhlo.objects.tensors import identity, is_sparse_constant, unusable
+from trainhlo.objects.variables import NUMBER_DTYPES, is_number, number_dtype
 
 
 class StateInputs:

@@ -7,9 +7,9 @@ import torch
 from trainhlo.artifact import tree
 from trainhlo.artifact.signature import Signature, TensorSpec, stored
 from trainhlo.aten.program import Program
-from trainhlo.eager.reference.runner import copy_of_state
-from trainhlo.eager.step_function import Step
 from trainhlo.errors import ExportError
+from trainhlo.objects.step import Step
+from trainhlo.reference.runner import copy_of_state
 
 
 def check_has_values(step: Step) -> None:

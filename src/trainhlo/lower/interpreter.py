@@ -19,9 +19,9 @@ from trainhlo.artifact import tree
 from trainhlo.artifact.arrays import to_numpy
 from trainhlo.aten import graph as g
 from trainhlo.aten.convert import numpy_dtype
-from trainhlo.aten.functionalize.recorder import Recorder
 from trainhlo.aten.randomness import threefry
 from trainhlo.aten.randomness.draws import is_random
+from trainhlo.aten.recorder import Recorder
 from trainhlo.aten.recurrence import History, Layer, Operands
 from trainhlo.aten.schemas import with_lists
 from trainhlo.hlo import collectives

@@ -17,14 +17,14 @@ from trainhlo.aten import graph as g
 from trainhlo.aten.program import Program
 from trainhlo.aten.source import own_line, refuse, user_level
 from trainhlo.hlo import ir
-from trainhlo.hlo.inline import inline_calls
 from trainhlo.hlo.jax_private import constants_embedded, mlir, module_of
-from trainhlo.hlo.tidy import tidy
 from trainhlo.lower import metadata
 from trainhlo.lower.conditionals import cases_as_ifs
 from trainhlo.lower.interpreter import REGION, SCOPE, Interpreter, spec_of
 from trainhlo.lower.roundings import keep_roundings
 from trainhlo.lower.subnormals import widen_subnormals
+from trainhlo.passes.inline import inline_calls
+from trainhlo.passes.tidy import tidy
 from trainhlo.run.xla.gpu import leave_memory_for_pytorch
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from trainhlo.artifact.narrowing import NARROWER_IN_MODULE, narrow_array
 from trainhlo.errors import ArgumentError
 from trainhlo.hlo import ir
-from trainhlo.hlo.inline import inline_calls
 from trainhlo.hlo.jax_private import tensor_type, to_attribute
 from trainhlo.hlo.location import Origin
-from trainhlo.hlo.tidy import tidy
+from trainhlo.passes.inline import inline_calls
+from trainhlo.passes.tidy import tidy
 
 # These read or make the bits of a value, so they mean something else on a narrower one.
 _DEPEND_ON_WIDTH = {

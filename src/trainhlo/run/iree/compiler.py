@@ -11,14 +11,15 @@ from trainhlo.errors import ArgumentError, ArtifactError, CompileError
 from trainhlo.hlo import ir, portable
 from trainhlo.hlo.collectives import Replicas
 from trainhlo.hlo.conv_attributes import Convolution
-from trainhlo.hlo.inline import inline_calls
-from trainhlo.passes import Pass, apply_passes, convolutions, miscompiles
+from trainhlo.passes import Pass, apply_passes, convolutions
 from trainhlo.passes.elementary import complete_powers, expand_in_float64
 from trainhlo.passes.fusion import limit_fused_reads, separate_concatenated_parts
+from trainhlo.passes.inline import inline_calls
+from trainhlo.passes.iree import miscompiles
+from trainhlo.passes.iree.allocations import without_pool
 from trainhlo.passes.legalize import expand_max_pool_gradients, fold_empty_operands, trim_convolution_inputs
 from trainhlo.passes.precision import sum_in_float64
 from trainhlo.passes.simplify import drop_aliasing, inline_composites, merge_equal_ops
-from trainhlo.run.iree.allocations import without_pool
 
 _MAX_PATCH_BYTES = 128 << 20  # a layer's patches stay in memory until its backward
 

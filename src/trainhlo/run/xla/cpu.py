@@ -11,12 +11,12 @@ from typing import Any
 import jax
 
 from trainhlo.hlo.conv_attributes import Convolution
-from trainhlo.hlo.inline import inline_calls
 from trainhlo.passes import Pass, apply_passes, convolutions
-from trainhlo.passes.attention.blocks import attend_in_blocks
-from trainhlo.passes.channels_last import move_channels_last
+from trainhlo.passes.cpu.attention import attend_in_blocks
+from trainhlo.passes.cpu.channels_last import move_channels_last
+from trainhlo.passes.cpu.one_hot import look_up_one_hot_sums
 from trainhlo.passes.fusion import compute_once, keep_kernels_vectorized
-from trainhlo.passes.one_hot import look_up_one_hot_sums
+from trainhlo.passes.inline import inline_calls
 from trainhlo.passes.simplify import erase_unused_ops, inline_composites, merge_equal_ops
 from trainhlo.passes.views import shorten_views
 

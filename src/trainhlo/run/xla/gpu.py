@@ -9,7 +9,7 @@ import jax
 
 from trainhlo.hlo.jax_private import platform_version
 from trainhlo.passes import Pass, apply_passes
-from trainhlo.passes.attention.cudnn import Compile, Kernel, use_attention_kernel
+from trainhlo.passes.gpu import Compile, Kernel, use_attention_kernel
 from trainhlo.passes.precision import drop_needless_precision, round_products_at_once
 
 PASSES: list[Pass] = [round_products_at_once, drop_needless_precision]

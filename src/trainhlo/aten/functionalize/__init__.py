@@ -1,1 +1,0 @@
-"""Records PyTorch code that has views and in-place writes as a graph that has neither."""

@@ -1,1 +1,0 @@
-"""Makes checks of what eager PyTorch raises on, and keeps the state as it was when one fails."""

@@ -1,1 +1,0 @@
-"""Answers the questions that Python asks about data while a step is traced. Start with `answers.py`."""

@@ -1,1 +1,0 @@
-"""Checks that refuse a step which a pure program could not follow."""

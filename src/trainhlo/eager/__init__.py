@@ -1,1 +1,0 @@
-"""Finds, names, runs and restores the user's live PyTorch objects. Nothing is traced here."""

@@ -1,1 +1,0 @@
-"""What a training loop does between calls, with both a state and the PyTorch objects at hand."""

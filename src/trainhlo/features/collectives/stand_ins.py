@@ -1,0 +1,167 @@
+"""Stands in for `torch.distributed`'s collectives and for `DistributedDataParallel` while a step is traced.
+
+Both hand their tensors to C++ and to other threads, where no mode can follow.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from trainhlo.aten import graph as g
+from trainhlo.aten import torch_private
+from trainhlo.aten.evaluate import REDUCTIONS
+from trainhlo.aten.per_thread import Replacement
+from trainhlo.aten.source import refuse
+from trainhlo.capture.tracer import Tracer
+
+
+class _Done:
+    """What a collective returns with `async_op=True`."""
+
+    def wait(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    is_completed = wait
+
+
+class Collectives:
+    """The stand-ins of one export.
+
+    Attributes:
+        branches: For each collective, the conditions of the branches that led to it.
+    """
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer, self._awaiting = tracer, dict[DistributedDataParallel, None]()
+        self.branches: dict[g.Node, set[g.Node]] = {}
+
+    def replacements(self) -> list[Replacement]:
+        self._awaiting.clear()
+        if not (dist.is_available() and dist.is_initialized()):
+            return []
+        own: dict[str, Callable[..., None]] = {
+            "all_reduce": lambda tensor, op, **_: _write(tensor, self._reduced(g.ALL_REDUCE, tensor, op)),
+            "broadcast": self._broadcast,
+            "barrier": lambda **_: None,
+            **dict.fromkeys(("all_gather", "all_gather_into_tensor", "all_gather_single"), self._all_gather),
+            **dict.fromkeys(("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"), self._reduce_scatter),
+        }
+        stand_ins = {name: _like(getattr(dist, name), each) for name, each in own.items() if hasattr(dist, name)}
+        found = [(home, name, each) for name, each in stand_ins.items() for home in (dist, dist.distributed_c10d)]
+        return [*found, (DistributedDataParallel, "forward", lambda *args, **kwargs: self._forward(*args, **kwargs))]
+
+    def _node(self, kind: str, tensor: Tensor, option: Any, shape: Any = None) -> Tensor:
+        tracer, count = self._tracer, dist.get_world_size()
+        with torch_private.without_function_modes():
+            meta = g.Meta(tuple(tensor.shape if shape is None else shape), tensor.dtype)
+            node = tracer.node(tensor)
+            if count > 1:
+                node = tracer.position.located_graph().add(kind, (node, option, count), meta)
+                self.branches.setdefault(node, set()).update(tracer.decisions.known())
+            return tracer.tensor(node, tensor.device)
+
+    def _reduced(self, kind: str, tensor: Tensor, op: Any, shape: Any = None) -> Tensor:
+        if op == dist.ReduceOp.AVG:
+            return self._node(kind, tensor, "add", shape) / dist.get_world_size()
+        combiner = next((own for own, name in REDUCTIONS.items() if op == getattr(dist.ReduceOp, name)), None)
+        if combiner is None:
+            refuse(f"the step reduces with {op}, which StableHLO lacks", "Scale the tensor, and use ReduceOp.SUM.")
+        return self._node(kind, tensor, combiner, shape)
+
+    def _broadcast(self, tensor: Tensor, src: int | None, group_src: int | None = None, **_: Any) -> None:
+        _write(tensor, self._node(g.BROADCAST, tensor, group_src if src is None else src))
+
+    def _all_gather(self, target: Any, tensor: Tensor, **_: Any) -> None:
+        rows = self._node(g.ALL_GATHER, tensor.unsqueeze(0), 0, (dist.get_world_size(), *tensor.shape))
+        for own, value in [(target, rows)] if isinstance(target, Tensor) else zip(target, rows, strict=True):
+            if own.numel() != value.numel():
+                refuse("the step gathers tensors of different sizes", "Pad them to one size.")
+            _write(own, value)
+
+    def _reduce_scatter(self, target: Tensor, given: Any, op: Any, **_: Any) -> None:
+        rows = (given if isinstance(given, Tensor) else torch.stack(given)).reshape(
+            dist.get_world_size(), *target.shape
+        )
+        _write(target, self._reduced(g.REDUCE_SCATTER, rows, op, (1, *target.shape)))
+
+    def _forward(self, wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+        _check_group(wrapper.process_group)
+        if ways := torch_private.own_ways_of(wrapper):
+            refuse(
+                f"DistributedDataParallel has {ways[0]}, which cannot be traced",
+                "Leave it out. To reduce gradients in your own way, call all_reduce on them after backward().",
+            )
+        self._tracer.has_reducer |= wrapper.find_unused_parameters
+        if wrapper.will_sync_module_buffers():
+            for name, buffer in wrapper.module.named_buffers():
+                if name not in wrapper.parameters_to_ignore:
+                    self._broadcast(buffer, 0)
+        wrapper.require_forward_param_sync = torch.is_grad_enabled() and wrapper.require_backward_grad_sync
+        if wrapper.require_forward_param_sync:
+            self._awaiting[wrapper] = None
+        return wrapper.module(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def averaging(self, accumulates: bool) -> Iterator[None]:
+        """Wrap a backward pass, after which the wrappers that it went through average their gradients."""
+        if not (accumulates and self._awaiting) or torch_private.running_autograd_node() is not None:
+            yield
+            return
+        reached: dict[DistributedDataParallel, None] = {}
+        with contextlib.ExitStack() as stack:
+            for wrapper in self._awaiting:
+                note = functools.partial(lambda own, _: reached.update({own: None}), wrapper)
+                with torch_private.without_modes():
+                    for weight in _weights(wrapper):
+                        stack.enter_context(torch.autograd.graph.get_gradient_edge(weight).node.register_prehook(note))
+            yield
+        for wrapper in reached:
+            del self._awaiting[wrapper]
+            with torch.no_grad(), torch_private.without_function_modes():
+                for gradient in (weight.grad for weight in _weights(wrapper) if weight.grad is not None):
+                    if self._tracer.gradients.presence(gradient) is not True:
+                        refuse(
+                            "under DistributedDataParallel, a weight has a gradient only for some batches",
+                            "Use torch.where in place of the branch, so that every replica has the same gradients.",
+                        )
+                    _write(gradient, self._node(g.ALL_REDUCE, gradient / dist.get_world_size(), "add"))
+
+
+def _weights(wrapper: DistributedDataParallel) -> list[Tensor]:
+    named = wrapper.module.named_parameters()
+    return [weight for name, weight in named if weight.requires_grad and name not in wrapper.parameters_to_ignore]
+
+
+def _write(target: Tensor, value: Tensor) -> None:
+    target.data.copy_(value.reshape(target.shape))  # autograd does not see a collective's writes either
+
+
+def _check_group(group: Any) -> None:
+    if group is not None and dist.get_process_group_ranks(group) != list(range(dist.get_world_size())):
+        refuse("the step communicates within a group of some processes", "Use a group of all, such as the default one.")
+
+
+def _like(original: Callable[..., Any], stand_in: Callable[..., None]) -> Callable[..., Any]:
+    """Give a stand-in the original's parameters. It gets the tensors by position, and the rest by name."""
+    signature = inspect.signature(original)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        _check_group(bound.arguments["group"])
+        names = [name for name in bound.arguments if "tensor" in name or name.startswith(("input", "output"))]
+        tensors = list(map(bound.arguments.pop, names))
+        with torch.no_grad():
+            stand_in(*tensors, **bound.arguments)
+        return _Done() if bound.arguments["async_op"] else None
+
+    return call

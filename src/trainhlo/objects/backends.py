@@ -1,0 +1,62 @@
+"""Makes PyTorch run the same ordinary ops when a step is traced and when its reference is recorded."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from trainhlo.aten import per_thread, torch_private
+from trainhlo.objects.usage import trace_function
+
+
+@contextlib.contextmanager
+def _flag(backend: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(backend, name)
+    torch_private.set_flag(backend, name, value)
+    try:
+        yield
+    finally:
+        torch_private.set_flag(backend, name, before)
+
+
+@contextlib.contextmanager
+def plain_kernels(of_attention: bool = True) -> Iterator[None]:
+    """Turn off the back ends that make one opaque op of an RNN or of attention."""
+    math_only = sdpa_kernel(SDPBackend.MATH) if of_attention else contextlib.nullcontext()
+    with _flag(torch.backends.mkldnn, "enabled", False), _flag(torch.backends.cudnn, "enabled", False), math_only:
+        yield
+
+
+@contextlib.contextmanager
+def exact_cudnn() -> Iterator[None]:
+    """Keep cuDNN from rounding float32 to TF32, which it does by default. The program does not."""
+    cudnn: Any = torch.backends.cudnn
+    with contextlib.ExitStack() as stack:
+        # The older switch cannot be read once the newer ones disagree with it, so it is moved where it can be.
+        with contextlib.suppress(RuntimeError):
+            if cudnn.allow_tf32:
+                stack.enter_context(_flag(cudnn, "allow_tf32", False))
+        for kind in (cudnn.conv, cudnn.rnn):
+            if kind.fp32_precision == "tf32":
+                stack.enter_context(_flag(kind, "fp32_precision", "ieee"))
+        yield
+
+
+@contextlib.contextmanager
+def compiled_cond(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """Let `torch.cond` compile its sides, also where the user has imported it. Otherwise it drops gradients."""
+    original = torch.cond
+
+    def cond(*args: Any, **kwargs: Any) -> Any:
+        # The compiler would take a trace function for part of the step.
+        with trace_function(None), torch_private.without_modes(), torch.compiler.set_stance("default"):
+            return original(*args, **kwargs)
+
+    with per_thread.replaced([(torch, "cond", cond)]), contextlib.ExitStack() as stack:
+        for namespace in namespaces:
+            for name in [name for name, value in namespace.items() if value is original]:
+                stack.callback(namespace.__setitem__, name, original)
+                namespace[name] = per_thread.only_here(cond, original)
+        yield

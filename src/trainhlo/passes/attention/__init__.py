@@ -1,1 +1,0 @@
-"""Replacements for the attention composites that never store the whole matrix of scores."""

@@ -1,0 +1,1 @@
+"""Passes that make a step fast on XLA's CPU back end."""

@@ -1,0 +1,1 @@
+"""Passes that IREE alone needs."""

@@ -1,0 +1,208 @@
+"""Takes one eager call, and measures how far rounding alone moves each of its results."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trainhlo.artifact import tree
+from trainhlo.artifact.arrays import to_numpy
+from trainhlo.artifact.reference import Case
+from trainhlo.artifact.signature import Signature
+from trainhlo.artifact.state_names import BUFFER
+from trainhlo.errors import ExportError
+from trainhlo.objects.forms import Form
+from trainhlo.objects.tensors import copies, is_inexact, is_same, norm, plain, read_only, widened
+from trainhlo.reference import batches, nudges
+from trainhlo.reference.runner import LOST_EDIT, Moment, Runner, Tensors
+from trainhlo.reference.sketch import sketch_of_gap
+from trainhlo.reference.waypoint import Waypoint
+
+
+@dataclass(frozen=True)
+class _Allowance:
+    """The figures that set the tolerances, for one precision."""
+
+    nudge: float  # how far each weight is moved, relative to its size, to see eager's own noise
+    wide_nudge: float  # the same for results that move in jumps, such as an argmax
+    of_update: float
+
+
+# The nudge is several times a runtime's rounding error, and is tried in both directions. A ReLU that a runtime could
+# flip is thus flipped here too, and what that does to a gradient counts as noise.
+_FULL_PRECISION = _Allowance(2**-19, 2**-13, 1e-3)
+_HALF_PRECISION = _Allowance(2**-8, 2**-5, 3e-2)
+_NUDGE_PAIRS = 2
+_NOISE_FACTOR = 4
+_OF_VALUE = 2**-22
+
+
+class Call:
+    """One eager call: its `batch`, the state `before` it, and the `expected` results.
+
+    Noise is measured when it is first asked for, by running the call again, so call `finish` before the next one.
+    `earlier` has copies of the state that may still be right.
+    """
+
+    def __init__(self, runner: Runner, form: Form, batch: Any, moment: Moment, earlier: Tensors) -> None:
+        self.runner, self.form, self.batch, self.moment = runner, form, batch, moment
+        self.before = _copies(runner.state(moment), earlier)
+        self.start = Waypoint(runner.step, self.before)
+        try:
+            tensors = tree.leaves(own := batches.copied(batch))
+            self.expected = _copies(runner.run(form, own, moment), self.before)
+            pairs = enumerate(zip(tensors, tree.leaves(batch), strict=True))
+            if not all(i in form.written or is_same(plain(after), plain(before)) for i, (after, before) in pairs):
+                raise ExportError(LOST_EDIT)
+        except BaseException:
+            self.start.put_back()
+            raise
+        self._end = Waypoint(runner.step, self.expected)
+        self.signature = runner.signatures[form]
+        self._pairs, self._saw_ties, self._nudges_batch = 0, False, runner.may_fail_alone
+        # By name: the L2 distance or, for integers and booleans, the number of elements that differ.
+        self._from_expected: dict[str, float] = defaultdict(float)
+        self._spread: dict[str, float] = defaultdict(float)
+        self._jumps: dict[str, float] = defaultdict(float)
+
+    @property
+    def _allowance(self) -> _Allowance:
+        return _HALF_PRECISION if self.runner.is_half else _FULL_PRECISION
+
+    def finish(self) -> None:
+        """Make the step's objects as this call left them, ready for the next."""
+        self._end.put_back()
+
+    @functools.cached_property
+    def not_finite(self) -> set[str]:
+        """The names of the results that hold a NaN or an infinity."""
+        return {name for name, value in self.expected.items() if not math.isfinite(abs(widened(value).sum()))}
+
+    def update(self, name: str) -> float:
+        """Return the norm of what the call did to a tensor of the state, or of an output."""
+        value, before = self.expected[name], self.before.get(name)
+        return 0.0 if value is before else norm(value if before is None else widened(value) - widened(before))
+
+    def unset(self, names: Collection[str]) -> set[str]:
+        """Return those of the results that show memory which nothing has written."""
+        # Not measured from the expected results, which may hold NaN there.
+        zeros, size = dict.fromkeys(names, _ZERO), self._allowance.nudge
+        one, other = self._trial(0, size, zeros), self._trial(0, -size, zeros)
+        return {name for name in one.keys() & other.keys() if norm(one[name] - other[name]) >= nudges.UNSET}
+
+    def tolerance(self, name: str) -> float:
+        """Return how far a result may be off, by the noise measured so far: an L2 norm, or a count of elements."""
+        value, jump = self.expected[name], self._jumps[name]
+        # A gap that the nudged runs all share is no noise: they run under a mode, which may take another path.
+        noise = min(self._from_expected[name], 2 * self._spread[name])
+        if not is_inexact(value):
+            return min(max(2 * noise, jump) + 2, value.numel()) if noise or jump else 0
+        update, size = self.update(name), norm(value)
+        if self._saw_ties and value.numel() <= nudges.FEW and noise > self._allowance.of_update * update:
+            noise = max(noise, update)  # four runs say too little about a few numbers that hang on a tie
+        return self._allowance.of_update * update + _NOISE_FACTOR * max(noise, jump / 2) + _OF_VALUE * size + 1e-12
+
+    def case(self, signature: Signature) -> Case:
+        """Measure the noise, and return the call as a case for a signature, which may leave out idle state."""
+        self.measure_noise()
+        initial, names = self.runner.initial, [spec.name for spec in signature.results]
+        inputs = zip(signature.inputs, tree.leaves(self.batch), strict=True)
+        before = {spec.name: self.before[spec.name] for spec in signature.state}
+        tolerance = {name: self.tolerance(name) for name in names}
+        exact = [name for name in names if not is_inexact(self.expected[name])]
+        return Case(
+            {spec.name: to_numpy(plain(leaf)).copy() for spec, leaf in inputs},  # the caller may refill its batch
+            {name: read_only(value) for name, value in before.items() if not is_same(value, initial[name])},
+            {name: read_only(self.expected[name]) for name in names},
+            tolerance | dict.fromkeys(exact, 0.0),
+            leeway={name: int(tolerance[name]) for name in exact if tolerance[name]},
+            unjudged=tuple(name for name in names if self._says_nothing(name, tolerance[name])),
+        )
+
+    def _says_nothing(self, name: str, tolerance: float) -> bool:
+        value = self.expected[name]
+        if not value.numel() or value is self.runner.initial.get(name):
+            return False
+        if not is_inexact(value):
+            return tolerance >= value.numel()
+        if value.flatten()[0].isnan() and value.isnan().all():
+            return True
+        # An output that is zero within its tolerance is judged: a runtime must come as close to zero.
+        is_fixed_output = name not in self.before and not self._saw_ties and not self._jumps[name]
+        return not is_fixed_output and tolerance >= self.update(name) > 0
+
+    def measure_noise(self, pairs: int = _NUDGE_PAIRS) -> None:
+        """Repeat the call with nudged weights, until this many pairs of opposite nudges have run."""
+        is_first = not self._pairs
+        while self._pairs < pairs:
+            size = self._allowance.nudge
+            gaps = self._trial(self._pairs, size, self.expected)
+            if size != self._allowance.nudge:  # the first run has shown half precision
+                continue
+            opposite = self._trial(self._pairs, -size, self.expected)
+            for name in gaps.keys() | opposite.keys():
+                one, other = gaps.get(name, _ZERO), opposite.get(name, _ZERO)
+                self._from_expected[name] = max(
+                    self._from_expected[name], self._size(name, one), self._size(name, other)
+                )
+                self._spread[name] = max(self._spread[name], self._size(name, one - other))
+            self._pairs += 1
+        stepwise = {name: self.expected[name] for name in self._may_jump()} if is_first else {}
+        if self.runner.anywhere(bool(stepwise)):
+            for size in (self._allowance.wide_nudge, -self._allowance.wide_nudge):
+                for name, gap in self._trial(0, size, stepwise).items():
+                    self._jumps[name] = max(self._jumps[name], self._size(name, gap))
+
+    def _may_jump(self) -> list[str]:
+        """List the outputs and buffers that small nudges did not move, or that are integers. Counters aside."""
+        specs = (spec for spec in self.signature.results if spec.kind in (None, BUFFER))
+        names = (spec.name for spec in specs if self.expected[spec.name] is not self.before.get(spec.name))
+        return [
+            name
+            for name in names
+            if (not is_inexact(self.expected[name]) or not self._from_expected[name])
+            and not (name in self.before and self.expected[name].numel() == 1 and self.update(name) == 1)
+        ]
+
+    def _size(self, name: str, gap: torch.Tensor) -> float:
+        return norm(gap) if is_inexact(self.expected[name]) else int(gap.count_nonzero())
+
+    def _trial(self, seed: int, size: float, expected: Tensors) -> Tensors:
+        """Run the call with nudged weights. Return sketches of the gaps to `expected`, beyond the nudges."""
+        runner = self.runner
+        for _ in range(1 + self._nudges_batch):
+            self.start.put_back()
+            shifts = nudges.nudge_weights(runner.step, runner.initial, seed, size)
+            batch = batches.copied(self.batch)
+            if self._nudges_batch:
+                nudges.nudge_batch(batch, seed, size)
+            mode = nudges.OtherRounding(seed, size)
+            with contextlib.suppress(Exception, SystemExit):  # a step may check that its targets add up to 1
+                results = runner.run(self.form, batch, self.moment, mode)
+                runner.is_half |= mode.saw_half_precision
+                self._saw_ties |= mode.saw_ties
+                return {name: _gap(results[name], value, shifts.get(name)) for name, value in expected.items()}
+            self._nudges_batch = False
+        return {}
+
+
+_ZERO = torch.zeros(())
+
+
+def _gap(value: torch.Tensor, expected: torch.Tensor, shift: torch.Tensor | None) -> torch.Tensor:
+    gap = sketch_of_gap(value, expected)
+    return gap if shift is None else gap.sub_(shift)
+
+
+def _copies(tensors: Tensors, earlier: Tensors) -> Tensors:
+    """Copy the tensors, except those that equal their `earlier` value, which stands in for them."""
+    new = {name: value for name, value in tensors.items() if name not in earlier or not is_same(value, earlier[name])}
+    new = dict(zip(new, copies(list(new.values())), strict=True))
+    return {name: new[name] if name in new else earlier[name] for name in tensors}

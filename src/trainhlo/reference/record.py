@@ -1,0 +1,151 @@
+"""Chooses the three rounds of eager calls that judge an export, and records them as a `Reference`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+from trainhlo.artifact.reference import Case, Reference
+from trainhlo.artifact.signature import COPY, Signature, edits_of
+from trainhlo.aten import torch_private
+from trainhlo.aten.randomness.ordinals import Ordinals
+from trainhlo.aten.source import RefusalScope, lines_of, refuse
+from trainhlo.errors import Error
+from trainhlo.objects.backends import compiled_cond, exact_cudnn
+from trainhlo.objects.forms import Form
+from trainhlo.objects.snapshot import Snapshot
+from trainhlo.objects.step import Step
+from trainhlo.objects.usage import Usage
+from trainhlo.reference import batches, probe
+from trainhlo.reference.call import Call
+from trainhlo.reference.rounds import Round, Rounds
+from trainhlo.reference.runner import Runner, Tensors, copy_of_state
+
+_MAX_FURTHER_ROUNDS = 16
+
+
+def record_reference(
+    step_fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    state: Mapping[str, Any],
+    initial_state: Mapping[str, Any],
+    signature: Signature | None = None,
+) -> Reference:
+    """Record eager PyTorch's results for a step that was exported by another route, so that `verify` can judge it.
+
+    Args:
+        step_fn: The unmodified PyTorch step.
+        args: Its positional arguments for a real batch.
+        kwargs: Its keyword arguments.
+        state: The modules and optimizers by key, as they were at that export. They are left so.
+        initial_state: The exported step's initial state, by state name.
+        signature: The exported step's signature. By default, tensors are named as by `Signature.from_example`.
+
+    Returns:
+        The first step, the second and a probe, with a tolerance for each tensor.
+
+    Raises:
+        ExportError: The step fails in eager PyTorch, or `initial_state` does not fit the objects.
+    """
+    usage, form = Usage(), Form.of(step_fn, args, kwargs)
+    return usage.run(lambda: reference_of(Step.of([form], state, usage=usage), initial_state, signature))
+
+
+def reference_of(step: Step, initial_state: Mapping[str, Any], signature: Signature | None) -> Reference:
+    cases: list[Case] = []
+    if signature:
+        step.forms[0].written |= {place for how, place, _ in edits_of(signature, signature.outputs) if how == COPY}
+    runner = Runner(step, copy_of_state(initial_state), dict.fromkeys(step.forms, signature) if signature else {})
+    take_calls(runner, lambda call, _: cases.append(call.case(call.signature)))
+    return Reference(tuple(cases))
+
+
+def take_calls(runner: Runner, use: Callable[[Call, bool], None], awaited: Collection[str] = ()) -> None:
+    """Take the first round, a later one and the probe, and `use` each call. The step's objects end as they were.
+
+    `use` is also told whether the call is worth recording. A case holds all that its call changes, so a step's further
+    shapes have only the probe's.
+
+    `awaited` names weights that only some calls change. If none of the three does, further rounds look for one.
+    """
+    step, rounds, unmoved, unrecorded = runner.step, Rounds(runner), set(awaited), set(runner.step.forms)
+
+    def accept(taken: Round, records_all: bool = False) -> Round:
+        for call in taken.calls:
+            unmoved.difference_update([name for name in unmoved if call.update(name)])
+            use(call, is_recorded := records_all or call in taken.chain)
+            unrecorded.difference_update([call.form] * is_recorded)
+        rounds.go_on_from(taken)
+        return taken
+
+    with in_eager(step, runner.initial):
+        accept(rounds.take(seed=None))
+        # Other rates and other data, so that a program with either baked in does not pass.
+        probe.halve_rates(step, runner.initial)
+        accept(_probe(rounds, accept(rounds.take(seed=1, repeats=True))), records_all=True)
+        for seed in range(3, 3 + _MAX_FURTHER_ROUNDS):
+            if not unmoved and not unrecorded:
+                break
+            try:
+                taken = rounds.take(seed)
+            except (Exception, SystemExit):  # as a schedule does that has come to its end
+                break
+            if any(call.form in unrecorded or any(map(call.update, unmoved)) for call in taken.calls):
+                accept(taken, records_all=bool(unrecorded))
+                unmoved.clear()
+        for form in unrecorded.intersection(rounds.failures):
+            raise rounds.failures[form]
+
+
+def check_runs_in_eager(step: Step) -> None:
+    """Refuse the step if it raises on an example in eager PyTorch. Its objects end as they were."""
+    with in_eager(step, {}), Ordinals(step.usage.spares_generator()):
+        failed = []
+        for form in step.forms:
+            try:
+                step.call(form, *batches.copied(form.example))
+            except (Exception, SystemExit):
+                if not step.is_job:
+                    raise
+                failed.append(form)  # it may need what a later step leaves
+        for form in failed:
+            step.call(form, *batches.copied(form.example))
+
+
+@contextlib.contextmanager
+def in_eager(step: Step, copies: Tensors) -> Iterator[None]:
+    """Undo what the block does to the step's objects, and make its failure a refusal."""
+    with Snapshot(step, with_values=True, copies=copies) as snapshot, RefusalScope(step.forms[0].definition()) as scope:
+        scope.frame = sys._getframe(2)  # the function whose `with` block this is
+        try:
+            with torch_private.without_torch_compile(), exact_cudnn(), contextlib.ExitStack() as stack:
+                if step.calls_cond:
+                    stack.enter_context(compiled_cond(snapshot.heap.links.namespaces.values()))
+                yield
+        except Error:
+            raise
+        except (Exception, SystemExit) as error:
+            cause = f"the step fails in eager PyTorch on the example batch, with {type(error).__name__}: {error}"
+            refuse(cause.rstrip(". \n"), "Make it run there first, on a real batch.", lines_of(error), error)
+
+
+def _probe(rounds: Rounds, previous: Round) -> Round:
+    """Take a round in which each update and each weight decay stands clear of rounding, if eager bears that."""
+    runner, taken = rounds.runner, previous
+    with contextlib.suppress(Exception, SystemExit):
+        for attempt in range(1, probe.MAX_ATTEMPTS + 1):
+            is_last = probe.raise_rates(runner.step, *taken.before_and_after) or attempt == probe.MAX_ATTEMPTS
+            if is_last:
+                probe.raise_weight_decay(runner.step, *taken.before_and_after)
+                probe.break_ties(runner.step, runner.initial)
+            taken = rounds.take(seed=2, with_branches=is_last)
+            if is_last:
+                break
+        if all(map(rounds.spoils_nothing, taken.calls)):
+            return taken
+    rounds.go_on_from(previous)
+    return rounds.take(seed=2)
