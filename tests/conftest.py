@@ -1,5 +1,25 @@
+import importlib.util
 import os
+import sys
+
+import pytest
 
 # Without these, torch_xla and JAX may probe for a cloud TPU.
 os.environ["PJRT_DEVICE"] = "CPU"
 os.environ["JAX_PLATFORMS"] = "cpu"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("sweep"):
+            item.add_marker(pytest.mark.timeout(3600))
+
+
+@pytest.fixture(autouse=True)
+def only_the_tests_own_threads(monkeypatch):
+    """Hide pytest's threads and those of earlier tests, so that an export runs as in a plain script."""
+    if importlib.util.find_spec("torch"):
+        from trainhlo.objects import usage
+
+        earlier, find = set(sys._current_frames()), usage.other_threads
+        monkeypatch.setattr(usage, "other_threads", lambda: {k: v for k, v in find().items() if k not in earlier})

@@ -81,7 +81,7 @@ def graph():
 
 def test_imports_form_no_circle(graph):
     assert "aten.graph" in graph["capture.driver"]
-    graphlib.TopologicalSorter(graph).prepare()
+    assert find_circle(graph) is None
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,6 @@ def test_each_layer_imports_only_those_below_it(graph):
         for module, imported in graph.items()
         for other in imported
         if order.index(layer_of(other)) < order.index(layer_of(module))
-        if (layer_of(module), layer_of(other)) != ("features", "capture")
     ]
     assert upward == []
 

@@ -18,6 +18,8 @@ class Error(Exception):
 class ExportError(Error):
     """The step cannot become a program that trains as PyTorch does."""
 
+    codes: frozenset[Any] = frozenset()  # the kinds of its reasons, for the library's own use
+
 
 class ArtifactError(Error):
     """A saved step or state is missing, damaged or inconsistent, or cannot be written."""

@@ -13,13 +13,13 @@ from trainhlo.artifact.reference import Case, Reference, for_signature
 from trainhlo.artifact.signature import Signature
 from trainhlo.artifact.state_names import PARAMETER
 from trainhlo.aten.program import Program
+from trainhlo.aten.source import Code
 from trainhlo.capture import weightless
 from trainhlo.capture.driver import capture
-from trainhlo.capture.refusal import UNKNOWN
 from trainhlo.errors import ArgumentError, ArtifactError, ExportError
 from trainhlo.exported import ExportedStep, watching
+from trainhlo.features.all import all_features
 from trainhlo.features.collectives.replicas import Replicas, communicates
-from trainhlo.features.composites.attention import FlashAttention
 from trainhlo.job import ExportedJob
 from trainhlo.lower.module import check_ops, lower
 from trainhlo.objects.forms import Example, Form, forms_of
@@ -27,7 +27,6 @@ from trainhlo.objects.frozen_values import FrozenValues
 from trainhlo.objects.observers import sized_observers
 from trainhlo.objects.step import Step
 from trainhlo.objects.tensors import read_only
-from trainhlo.objects.usage import Usage
 from trainhlo.reference import together
 from trainhlo.reference.call import Call
 from trainhlo.reference.record import check_runs_in_eager, take_calls
@@ -159,29 +158,24 @@ class _Options:
 
 
 def _export(forms: Callable[[], list[Form]], objects: Mapping[str, Any] | None, options: _Options, as_job: bool) -> Any:
-    usage = Usage()  # before the thread that shows progress, which is no company of the step's
-
     def attempt() -> ExportedStep | ExportedJob:
-        step = Step.of(forms(), objects, options.carry, usage)
-        step.validates = options.validate
         with sized_observers(step.objects):
             return _export_step(step, options, as_job)
 
     try:
+        step = Step(forms(), objects, options.carry)  # before the thread that shows progress, or it would count
         with progress.shown("export"):
-            return usage.run(attempt)
+            return step.run(attempt)
     except (ArgumentError, ArtifactError) as error:
         raise ExportError(str(error)) from error
 
 
 def _export_step(step: Step, options: _Options, as_job: bool) -> ExportedStep | ExportedJob:
     version = options.stablehlo_version
-    has_composites = not str(version).startswith("0.")  # the oldest versions lack the op
-    composites = FlashAttention() if options.composites is None and has_composites else options.composites
     if options.reference:
         weightless.check_has_values(step)
     began = time.monotonic()
-    captured = _capture(step, composites, options.seed, options.lowerings, may_run=bool(options.reference))
+    captured = _capture(step, options)
     frozen = FrozenValues(step.walk(), captured[0].varying)
     if any(map(communicates, captured)):
         if as_job:
@@ -234,19 +228,18 @@ def _export_replicas(step: Step, own: Program, frozen: FrozenValues, options: _O
     return ExportedStep(*parts, stablehlo_version=options.stablehlo_version)
 
 
-def _capture(step: Step, composites: Any, seed: int, lowerings: Mapping[Any, Any], may_run: bool) -> list[Program]:
+def _capture(step: Step, options: _Options) -> list[Program]:
+    has_composites = not str(options.stablehlo_version).startswith("0.")  # the oldest versions lack the op
+    features = functools.partial(all_features, composites=options.composites, marks_attention=has_composites)
     try:
-        return capture(step, composites, seed, functools.partial(check_ops, lowerings))
-    except Exception as error:
-        if not (isinstance(composites, FlashAttention) and composites.was_marked):
-            # Eager tells a fault of the step from one of tracing. But it may wait for processes that never come.
-            if may_run and UNKNOWN in str(error) and not together.has_company():
-                check_runs_in_eager(step)
-                advice = "The step runs in eager PyTorch, so move that line out of it, or report this as a bug."
-                raise ExportError(str(error).replace(UNKNOWN, f"{UNKNOWN} {advice}")) from error.__cause__
-            raise
-    # Nobody asked for the composite, so it must not cost an export: it has no second derivative, for one.
-    return _capture(step, None, seed, lowerings, may_run)
+        return capture(step, features, options.seed, options.validate, functools.partial(check_ops, options.lowerings))
+    except ExportError as error:
+        # Eager tells a fault of the step from one of tracing. But it may wait for processes that never come.
+        if options.reference and Code.UNKNOWN_CAUSE in error.codes and not together.has_company():
+            check_runs_in_eager(step)
+            advice = "The step runs in eager PyTorch, so move that line out of it, or report this as a bug."
+            raise ExportError(f"{error}\n{advice}") from error.__cause__
+        raise
 
 
 def _signature(form: Form, program: Program, constants: dict[str, Any]) -> Signature:

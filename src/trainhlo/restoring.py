@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from trainhlo.artifact import left_out, state_names
+from trainhlo.aten import torch_private
 from trainhlo.aten.convert import to_torch
 from trainhlo.errors import ArgumentError, ExportError
 from trainhlo.handover import usable
 from trainhlo.objects import naming
-from trainhlo.objects.naming import Entry
+from trainhlo.objects.entries import NUMBER_DTYPES, Entry, is_number
 from trainhlo.objects.observers import sized_observers
+from trainhlo.objects.place import UNSET, Place, Via
+from trainhlo.objects.summaries import CONTAINERS, is_plain
 from trainhlo.objects.tensors import identity
-from trainhlo.objects.variables import variable_write
 
 Write = Callable[[], Any]
 _COMPILED = "._orig_mod."
@@ -52,7 +54,8 @@ def _checked_writes(state: Mapping[str, Any], objects: Mapping[str, Any]) -> lis
     except ExportError as error:
         raise ArgumentError(str(error)) from None
     left_out.check(state.values(), {name: entry.get() for name, entry in entries.items()} | dict(state))
-    state, exists = _without_flags(_spelled_as(entries, state))
+    state, exists = _without_flags(_spelled_as(entries, state), state_names.EXISTS)
+    state, scalar_tensors = _without_flags(state, state_names.IS_TENSOR)
     owned: dict[str, dict[str, Any]] = {key: {} for key in objects}
     for name, value in state.items():
         if key := state_names.owner_of(name, objects):
@@ -68,14 +71,18 @@ def _checked_writes(state: Mapping[str, Any], objects: Mapping[str, Any]) -> lis
             stepped = bool(to_torch(values.pop(f"{key}.{state_names.STEPPED}", True)))
             absent = [name for name in slots if exists.get(name) is False]
             writes += [
-                functools.partial(entries[name].holder.pop, entries[name].key) for name in absent if name in entries
+                functools.partial(entries[name].place.holder.pop, entries[name].key)
+                for name in absent
+                if name in entries
             ]
             writes += _slot_writes(
-                key, objects[key], objects, {k: v for k, v in slots.items() if k not in absent}, stepped
+                key, objects[key], objects, {k: v for k, v in slots.items() if k not in absent}, stepped, scalar_tensors
             )
         for name, value in values.items():
             is_variable = name in exists or name not in entries
-            write = is_variable and variable_write(name, key, objects[key], to_torch(value), exists.get(name))
+            write = is_variable and _variable_write(
+                name, key, objects[key], to_torch(value), exists.get(name), name in scalar_tensors
+            )
             writes.append(write or _write(name, value, entries, objects[key]))
     _check_complete(entries, state, objects)
     return writes
@@ -90,9 +97,9 @@ def _spelled_as(entries: dict[str, Entry], state: Mapping[str, Any]) -> dict[str
     }
 
 
-def _without_flags(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, bool]]:
-    """Take the flags `<name>.exists` out of a state, and return them by those names."""
-    flags = {name: f"{name}.{state_names.EXISTS}" for name in state if f"{name}.{state_names.EXISTS}" in state}
+def _without_flags(state: dict[str, Any], suffix: str) -> tuple[dict[str, Any], dict[str, bool]]:
+    """Take the flags `<name>.<suffix>` out of a state, and return them by those names."""
+    flags = {name: f"{name}.{suffix}" for name in state if f"{name}.{suffix}" in state}
     exists = {name: bool(to_torch(state[flag])) for name, flag in flags.items()}
     dropped = set(flags.values())
     return {name: value for name, value in state.items() if name not in dropped}, exists
@@ -141,7 +148,7 @@ def _write(name: str, value: Any, entries: dict[str, Entry], owner: Any) -> Writ
     target = entry.get()
     is_rebound = entry.is_attribute and (tensor.shape != target.shape or not torch.can_cast(tensor.dtype, target.dtype))
     if is_rebound:
-        return functools.partial(entry.set, tensor.to(target.device, copy=True))
+        return functools.partial(entry.place.set, tensor.to(target.device, copy=True))
     if isinstance(target, torch.Tensor):
         if tensor.shape != target.shape:
             raise ArgumentError(
@@ -152,7 +159,50 @@ def _write(name: str, value: Any, entries: dict[str, Entry], owner: Any) -> Writ
     if tensor.ndim:
         raise ArgumentError(f"{name} has shape {tuple(tensor.shape)} in the state, and is a number in PyTorch")
     is_unchanged = torch.tensor(target, dtype=tensor.dtype) == tensor
-    return functools.partial(entry.set, target if is_unchanged else _number(tensor))
+    return functools.partial(entry.place.set, target if is_unchanged else _number(tensor))
+
+
+def _variable_write(
+    name: str, key: str, owner: Any, value: torch.Tensor, exists: bool | None, is_tensor: bool
+) -> Write | None:
+    """Return the function that gives the variable `name` its value on `owner`, or None if that has no such place."""
+    place, rest = Place.root(key, owner), name.removeprefix(f"{key}.").split(".")
+    holder = None
+    while rest and (inner := place.get()) is not None and inner is not UNSET:
+        holder, place = inner, _place_in(place, inner, rest.pop(0))
+    target = place.get()
+    if isinstance(holder, torch.nn.Module):  # its layers and weights must be there already
+        parameters, buffers, children = torch_private.module_stores(holder)
+        label = place.label
+        if label in parameters or label in children or (exists is None and (label in buffers or target is UNSET)):
+            return None
+    is_item = len(rest) == 1 and rest[0].isdecimal()  # of a tuple that is still None, as an LSTM's state may be
+    is_usual = target is None or target is UNSET or is_number(target) or isinstance(target, torch.Tensor)
+    if is_plain(holder) or (isinstance(holder, list) and place.key not in range(len(holder))):
+        return None
+    if name == key or (rest and not is_item) or not is_usual or (isinstance(holder, Optimizer) and rest):
+        return None
+    if exists is False:
+        return lambda: place.set(None) if isinstance(target, torch.Tensor) else None
+    is_python = not value.ndim and value.dtype in NUMBER_DTYPES and not (is_tensor or isinstance(target, torch.Tensor))
+    like = holder if isinstance(holder, torch.Tensor) else target
+    new = value.item() if is_python else value.to(like.device if isinstance(like, torch.Tensor) else None, copy=True)
+    if not is_item:
+        return functools.partial(place.set, new)
+
+    def set_item() -> None:
+        items = dict(enumerate(place.get() if type(place.get()) is tuple else ())) | {int(rest[0]): new}
+        place.set(tuple(map(items.get, range(max(items) + 1))))
+
+    return set_item
+
+
+def _place_in(parent: Place, holder: Any, label: str) -> Place:
+    if isinstance(holder, dict):
+        return Place(parent, Via.ITEM, label, None, next((key for key in holder if str(key) == label), label))
+    if isinstance(holder, CONTAINERS) and label.isdecimal():
+        return Place(parent, Via.ELEMENT if isinstance(holder, tuple) else Via.ITEM, label, None, int(label))
+    return Place(parent, Via.ATTRIBUTE, label, None)
 
 
 def _number(tensor: torch.Tensor) -> Any:
@@ -160,14 +210,19 @@ def _number(tensor: torch.Tensor) -> Any:
     return float(str(tensor.cpu().numpy())) if tensor.dtype is torch.float32 else tensor.item()
 
 
-def _slot_value(tensor: torch.Tensor, device: torch.device | None) -> Any:
-    if not tensor.ndim and not tensor.is_floating_point():
+def _slot_value(tensor: torch.Tensor, device: torch.device | None, is_tensor: bool = False) -> Any:
+    if not tensor.ndim and not tensor.is_floating_point() and not is_tensor:
         return tensor.item()  # a step count that the optimizer keeps as a Python int
     return tensor.detach().to(device, copy=True)
 
 
 def _slot_writes(
-    key: str, optimizer: Optimizer, objects: Mapping[str, Any], slots: dict[str, Any], stepped: bool
+    key: str,
+    optimizer: Optimizer,
+    objects: Mapping[str, Any],
+    slots: dict[str, Any],
+    stepped: bool,
+    scalar_tensors: Collection[str],
 ) -> list[Write]:
     names = naming.parameter_names(optimizer, objects)
     names = {key: name.replace(_COMPILED[1:], "") for key, name in names.items()}
@@ -178,7 +233,7 @@ def _slot_writes(
         cut = next((i for i in range(len(parts) - 1, 0, -1) if ".".join(parts[:i]) in homes), None)
         if cut is None:
             if parts[0] in optimizer.state or len(parts) == 1:  # state of the whole optimizer
-                _insert(fresh, parts, _slot_value(to_torch(value), None))
+                _insert(fresh, parts, _slot_value(to_torch(value), None, name in scalar_tensors))
                 continue
             raise ArgumentError(
                 f"the state has {name}, but {key} has no such parameter: restore it together with its modules, "
@@ -187,7 +242,7 @@ def _slot_writes(
         parameter, group = homes[".".join(parts[:cut])]
         tensor = to_torch(value)
         stays_on_host = not tensor.ndim and not (group.get("capturable") or group.get("fused")) and parameter.ndim > 0
-        slot = _slot_value(tensor, torch.device("cpu") if stays_on_host else parameter.device)
+        slot = _slot_value(tensor, torch.device("cpu") if stays_on_host else parameter.device, name in scalar_tensors)
         if isinstance(slot, torch.Tensor) and slot.shape == parameter.shape:  # fused kernels want the same strides
             slot = torch.empty_like(parameter, dtype=slot.dtype, requires_grad=False).copy_(slot)
         _insert(fresh.setdefault(parameter, {}), parts[cut:], slot)

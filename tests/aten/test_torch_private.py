@@ -73,8 +73,8 @@ def test_unwrapping_hooks_and_module_stores():
 
 
 def test_radam_is_traced_with_its_parameters_on_a_gpu_and_its_step_counts_on_the_host(monkeypatch):
-    for namespace, name in torch_private.branching_updates():
-        monkeypatch.setitem(namespace, name, functools.partial(patches._as_if_compiled, namespace[name]))
+    for module, name in torch_private.branching_updates():
+        monkeypatch.setattr(module, name, functools.partial(patches._as_if_compiled, getattr(module, name)))
     mode = torch_private.FakeTensorMode()
     tensors = [[torch_private.fake_contiguous(mode, (2,), torch.float32, "meta")] for _ in range(4)]
     count = torch_private.fake_contiguous(mode, (), torch.float32, "cpu")

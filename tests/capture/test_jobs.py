@@ -49,6 +49,15 @@ class Averages(Job):
         super().apply()
 
 
+class AveragesIfAny(Averages):
+    def apply(self):
+        if self.count:
+            for weight in self.model.parameters():
+                weight.grad /= self.count
+            Job.apply(self)
+        self.count = 0
+
+
 class ClipsByHand(Job):
     def apply(self):
         gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
@@ -232,6 +241,7 @@ CASES = {
     "zeroed gradients": (KeepsZeros, UPDATES),
     "zeroed gradients at export": (AlreadyStepped, APPLY_FIRST),
     "a mean over the micro-batches": (Averages, UPDATES),
+    "a mean, if there is any": (AveragesIfAny, APPLY_FIRST),
     "a mean, asked for too early": (Averages, APPLY_FIRST),
     "clipping by hand": (ClipsByHand, UPDATES),
     "an optimizer of one's own": (OwnOptimizer, UPDATES),

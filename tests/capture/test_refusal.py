@@ -5,6 +5,8 @@ import datetime
 import inspect
 import io
 import itertools
+import json
+import logging
 import queue
 import random
 import secrets
@@ -18,6 +20,8 @@ import torch
 import torch.nn.functional as F
 from harness import around, assert_same_state, descend, mlp, seeded, supervised
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
+from tqdm import tqdm
 
 import trainhlo
 
@@ -96,7 +100,7 @@ def iterator(model, optimizer):
     return lambda x, y: descend(model, optimizer, x, y, next(scales))  # here
 
 
-@refused("scales.* changes")
+@refused("advances an iterator")
 def iterator_in_a_loop(model, optimizer):
     scales = itertools.cycle([1.0] * 50 + [0.1])
 
@@ -196,6 +200,9 @@ def test_fixed_dates_and_seeded_generators_export():
     def fixed():
         assert isinstance(start, date) and date(2020, 1, 3) - start == datetime.timedelta(2)
         assert np.random.Generator(np.random.PCG64(1)).random() == np.random.default_rng(1).random()
+        return seeded_ones()
+
+    def seeded_ones():  # apart, since pytest's own rewrite of `assert` leaves a function without its source
         return time.gmtime(0), random.Random(0).random(), np.random.RandomState(0).rand()
 
     trainhlo.verify(around(reading(fixed)).export())
@@ -229,6 +236,39 @@ def branch_on_a_weight(model, optimizer):
 @refused("print it in your loop")
 def printing(model, optimizer):
     return lambda x, y: print(f"{descend(model, optimizer, x, y).item():.3f}")  # here
+
+
+@refused("log, save or print it in your loop")
+def logging_a_loss(model, optimizer):
+    logger = logging.Logger("training")
+    logger.addHandler(logging.StreamHandler(io.StringIO()))
+    return lambda x, y: logger.warning("loss %.3f", descend(model, optimizer, x, y).item())  # here
+
+
+@refused("in your loop")
+def progress_bar(model, optimizer):
+    bar = tqdm(file=io.StringIO())
+    return lambda x, y: bar.set_postfix(loss=descend(model, optimizer, x, y).item())  # here
+
+
+@refused("log, save or print it in your loop")
+def saving_to_memory(model, optimizer):
+    return lambda x, y: torch.save(descend(model, optimizer, x, y), io.BytesIO())  # here
+
+
+@refused("log, save or print it in your loop")
+def saving_as_json(model, optimizer):
+    return lambda x, y: json.dumps({"loss": descend(model, optimizer, x, y).item()})  # here
+
+
+@refused("calls flex_attention")
+def flexible_attention(model, optimizer):
+    return lambda x, y: flex_attention(*[model(x)[None, None].detach()] * 3)  # here
+
+
+@refused("calls while_loop")
+def loop_operator(model, optimizer):
+    return lambda x, y: torch.while_loop(lambda x: x.sum() < 9, lambda x: (x.abs() + 1,), (x,))  # here
 
 
 @refused("shape of a result")

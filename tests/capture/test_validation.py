@@ -110,6 +110,29 @@ def test_the_program_raises_where_eager_does(name, runtime):
             step(exported.initial_state, batch)
 
 
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case[2]])
+def test_a_step_that_catches_an_error_is_given_eagers_class(name):
+    function, good, (bad, *_) = CASES[name]
+    with pytest.raises(Exception) as in_eager:
+        function(torch.tensor(bad))
+    kind = in_eager.type
+
+    def step(x):
+        try:
+            function(x)
+        except kind:
+            return torch.ones(())
+        return torch.zeros(())
+
+    if name in ("index_select", "index_add", "index_copy", "repeats", "int"):
+        with pytest.raises(trainhlo.ExportError, match="whose class depends on"):
+            trainhlo.export(step, (torch.tensor(good),), reference=False)
+    else:
+        exported = trainhlo.export(step, (torch.tensor(good),), reference=False)
+        run = exported.compile()
+        assert [float(run(exported.initial_state, torch.tensor(x))[1]) for x in (good, bad)] == [0, 1]
+
+
 def test_a_division_by_zero_does_not_end_irees_process():
     step = trainhlo.export(lambda n: (7 // n, 7 % n, n[:1] // (n[1:] - 2)), (torch.tensor([1, 3]),)).compile("iree")
     with pytest.raises(trainhlo.StepError, match="divided by zero"):

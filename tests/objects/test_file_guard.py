@@ -109,7 +109,7 @@ def test_a_file_that_is_open_already(path):
 def test_a_csv_writer(path):
     with path.open("a") as file:
         for writer, row in ((csv.writer(file), [1]), (csv.DictWriter(file, ["loss"]), {"loss": 1})):
-            with pytest.raises(trainhlo.ExportError, match="writes a row to a CSV file"):
+            with pytest.raises(trainhlo.ExportError, match="writerow, which is written in C"):
                 trainhlo.export(lambda x, writer=writer, row=row: writer.writerow(row) and x, (X,))
 
 

@@ -8,7 +8,6 @@ import torch
 from harness import assert_same_state, descend, mlp, seeded, supervised
 
 from trainhlo.objects.forms import Form
-from trainhlo.objects.snapshot import Snapshot
 from trainhlo.objects.step import Step
 
 CALLS = 0
@@ -27,9 +26,8 @@ def test_python_state_and_generators_come_back_after_an_error():
         raise ZeroDivisionError
 
     generators = random.getstate(), torch.get_rng_state().tolist()
-    step = Step.of([Form.of(step_fn, (), None)], {"model": model})
-    step.usage.has_company = False  # pytest may have threads, to which PyTorch's generator would be left
-    with pytest.raises(ZeroDivisionError), Snapshot(step):
+    step = Step([Form.of(step_fn, (), None)], {"model": model})
+    with pytest.raises(ZeroDivisionError), step.run(step.snapshot):
         step.call(step.forms[0], (), {})
     assert (CALLS, total, seen, array.tolist(), hasattr(model, "note")) == (0, 0, [], [0, 0], False)
     assert model.training and model[0].weight.requires_grad
@@ -46,7 +44,8 @@ def test_values_slots_and_gradients_come_back_each_time(steps_before):
         return setup
 
     setup, untouched = seeded(make), seeded(make)
-    snapshot = Snapshot(Step.of([Form.of(setup.step_fn, setup.batch(), None)], setup.objects), with_values=True)
+    step = Step([Form.of(setup.step_fn, setup.batch(), None)], setup.objects)
+    snapshot = step.run(lambda: step.snapshot(with_values=True))
     for index in (1, 2):
         descend(*setup.objects.values(), *setup.batch(index))
         snapshot.put_back()

@@ -19,9 +19,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import trainhlo
+from trainhlo.objects import usage
 from trainhlo.objects.forms import Form
 from trainhlo.objects.step import Step
-from trainhlo.objects.usage import Usage
 
 BATCH = torch.ones(8, 3), torch.ones(8, 2)
 
@@ -121,10 +121,8 @@ def test_two_threads_export_at_once():
 
 def test_a_data_set_is_walked_only_if_the_step_uses_it():
     rows = [{"ids": list(range(64))} for _ in range(2000)]
-    sizes = [
-        len(Step.of([Form.of(Trainer(**data).step_fn, BATCH, None)], None).walk().places)
-        for data in ({}, {"rows": rows})
-    ]
+    steps = [Step([Form.of(Trainer(**data).step_fn, BATCH, None)], None) for data in ({}, {"rows": rows})]
+    sizes = [len(step.run(step.walk).places) for step in steps]
     assert sizes[1] == sizes[0] + 1
 
     class Reader(Trainer):
@@ -145,6 +143,6 @@ def test_a_step_that_rewinds_the_generator_itself_gets_the_same_draws_beside_ano
         return first - torch.rand_like(x)
 
     in_step(lambda: None)
-    assert Usage().has_company
+    assert usage.other_threads()
     exported = trainhlo.export(step, BATCH[:1])
     assert not np.any(exported.compile()(exported.initial_state, BATCH[0])[1])

@@ -75,6 +75,24 @@ class Loop:
         return [(self.step(*self.batch(index)), self.weights()) for index in indices]
 
 
+def shifted(shift):
+    """The usual step, with `shift(x)` added to the targets."""
+    model = network()
+    return Loop(model, lambda x, y: F.mse_loss(model(x), y + shift(x)), torch.optim.SGD(model.parameters(), 0.1))
+
+
+def counted(shift):
+    """The same with `shift(n)`, where `n` counts the calls."""
+    calls = 0
+
+    def count(_):
+        nonlocal calls
+        calls += 1
+        return shift(calls)
+
+    return shifted(count)
+
+
 def build(make):
     torch.manual_seed(0)
     return make()
@@ -85,7 +103,7 @@ def assert_same_call(got, want, index):
     for ours, theirs in zip(leaves(got[0]) or [got[0]] * len(outputs), outputs, strict=True):
         assert_close(ours, theirs, f"an output of call {index}", rtol=1e-3, atol=2e-5)
     for name, value in want[1].items():
-        assert_close(got[1].get(name, value), value, f"{name} after call {index}", rtol=1e-3, atol=2e-5)
+        assert_close(got[1][name], value, f"{name} after call {index}", rtol=1e-3, atol=2e-5)
 
 
 def assert_follows_eager(make, runtime="xla", resumes_after=(), **options):
@@ -98,9 +116,11 @@ def assert_follows_eager(make, runtime="xla", resumes_after=(), **options):
         warnings.filterwarnings("error", "the export could not check")
         exported = ours.export(**{"reference": False} | options)
     step, state = exported.compile(runtime), exported.initial_state
+    untouched = ours.weights()  # what the state lacks must be a constant
     for index in range(CALLS):
         state, outputs = step(state, *ours.batch(index))
-        assert_same_call((outputs, state), want[index], index)
+        tied = {alias: state[spec.name] for spec in exported.signature.state for alias in spec.aliases}
+        assert_same_call((outputs, untouched | tied | dict(state)), want[index], index)
         if index in resumes_after:
             trainhlo.restore({name: np.array(value) for name, value in state.items()}, (resumed := build(make)).objects)
             for later, got in enumerate(resumed.run(range(index + 1, CALLS)), index + 1):
@@ -138,3 +158,13 @@ class Loops(list):
             for make in self
             for runtime in ("xla", "iree")
         ]
+
+
+def assert_is_refused(make, cause, **options):
+    """Also checks that the loop then runs in eager PyTorch as if nothing had happened."""
+    want = build(make).run(range(CALLS))
+    ours = build(make)
+    with pytest.raises(trainhlo.ExportError, match=cause):
+        ours.export(**{"reference": False} | options)
+    for index, got in enumerate(ours.run(range(CALLS))):
+        assert_same_call(got, want[index], index)

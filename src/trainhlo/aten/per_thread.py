@@ -1,4 +1,4 @@
-"""Replaces attributes of modules and classes for one thread. Other threads go on seeing the originals."""
+"""Replaces attributes of modules and classes for one thread. Other threads go on calling the originals."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import inspect
 import sys
 import threading
 import types
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -19,24 +18,20 @@ Replacement = tuple[Any, str, Any]  # a module or class, an attribute's name, an
 
 @contextlib.contextmanager
 def replaced(replacements: Iterable[Replacement]) -> Iterator[None]:
-    """Apply the replacements inside the block. A module's own code reads its globals, and does not see them."""
-    thread, imported = threading.get_ident(), set(sys.modules)
-    properties: dict[types.ModuleType, dict[str, property]] = defaultdict(dict)
-    originals = {}
+    """Apply the replacements inside the block. One in a module must be a function."""
+    thread, imported, originals = threading.get_ident(), set(sys.modules), {}
     with contextlib.ExitStack() as stack:
         for holder, name, value in replacements:
             if isinstance(holder, types.ModuleType):
-                originals[id(value)] = getattr(holder, name)
-                properties[holder][name] = _module_attribute(name, value, thread)
+                either = only_here(value, original := getattr(holder, name))
+                originals[id(either)] = original
+                stack.enter_context(mock.patch.object(holder, name, either))
             else:
                 stack.enter_context(replaced_where(lambda: threading.get_ident() == thread, holder, name, value))
-        for module, attributes in properties.items():
-            stack.callback(setattr, module, "__class__", type(module))
-            module.__class__ = type("module", (type(module),), attributes)
         try:
             yield
         finally:
-            # A module that was imported meanwhile may have copied a replacement, by `from math import sqrt`.
+            # A module that was imported meanwhile may have copied a replacement, by `from torch import cond`.
             for name in set(sys.modules) - imported:
                 namespace = getattr(sys.modules.get(name), "__dict__", {})
                 if copied := {
@@ -59,13 +54,6 @@ def only_here(replacement: Callable[..., Any], original: Callable[..., Any]) -> 
         return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
 
     return either
-
-
-def _module_attribute(name: str, value: Any, thread: int) -> property:
-    return property(
-        lambda module: value if threading.get_ident() == thread else vars(module)[name],
-        lambda module, new: vars(module).__setitem__(name, new),
-    )
 
 
 class _ClassAttribute:

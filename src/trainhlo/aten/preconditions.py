@@ -250,3 +250,17 @@ def _gaussian_nll_loss(input: Tensor, target: Tensor, var: Any, *_: Any, **__: A
 
 # Those of torch functions that check before they call any op. These get the call's own arguments.
 OF_FUNCTIONS: dict[Any, Precondition] = {F.one_hot: _one_hot, F.gaussian_nll_loss: _gaussian_nll_loss}
+
+_ERRORS: dict[Any, tuple[type[Exception], ...]] = {
+    **dict.fromkeys((_advanced_indexing, _index_fill, _flat, _embedding, _nll_loss), (IndexError,)),
+    **dict.fromkeys((_factorization, _cholesky_ex, _lu_ex), (torch.linalg.LinAlgError,)),
+    _gaussian_nll_loss: (ValueError,),
+}
+_EITHER = (aten.index_select, aten.index_add, aten.index_copy, aten.index_reduce, aten.embedding_renorm)
+
+
+def errors_of(packet: Any) -> tuple[type[Exception], ...]:
+    """Return the class that PyTorch's CPU kernel raises for an op or a function, or two if that varies."""
+    if any(packet in (op, getattr(aten, f"{op.__name__}_", None)) for op in _EITHER):
+        return IndexError, RuntimeError
+    return _ERRORS.get(_OF_OPS.get(packet) or OF_FUNCTIONS.get(packet), (RuntimeError,))

@@ -26,8 +26,8 @@ class Program:
     varying: set[str]  # the paths of the Python values that are no constants of the program
     checks: list[str]  # if there are any, the last result is the number of the one that has failed, or 0
     conditions: set[Node]  # those of the step's branches
-    collective_conditions: set[Node]  # those of the branches that lead to a collective
     graph: Graph
+    collective_conditions: frozenset[Node] = frozenset()  # those of the branches that lead to a collective
 
     def written(self) -> set[str]:
         """Return the names of the state that a call may change."""

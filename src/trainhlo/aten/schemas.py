@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from trainhlo.artifact import tree
 from trainhlo.aten.torch_private import schema
 
 aten = torch.ops.aten
@@ -83,3 +84,8 @@ def pure_counterpart(op: Any) -> Any:
 def with_lists(args: tuple[Any, ...]) -> list[Any]:
     """Turn tuples among the arguments into lists, which PyTorch's Python kernels expect."""
     return [list(arg) if isinstance(arg, tuple) else arg for arg in args]
+
+
+def is_tracked(args: Any, kwargs: Any) -> bool:
+    """Return whether autograd records the op that is being dispatched with these arguments."""
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tree.leaves((args, kwargs), of=torch.Tensor))

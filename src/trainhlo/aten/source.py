@@ -6,7 +6,9 @@ the way out. All refusals go through `note` or `refuse`.
 
 from __future__ import annotations
 
+import enum
 import functools
+import importlib.util
 import itertools
 import linecache
 import os
@@ -25,6 +27,10 @@ from trainhlo import errors
 
 _OURS = os.path.dirname(errors.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+# PyTorch and trainhlo call these themselves while a step runs.
+_DEPENDENCIES = ("numpy", "jax", "jaxlib", "ml_dtypes", "sympy", "mpmath", "typing_extensions")
+_ORIGINS = (spec.origin for spec in map(importlib.util.find_spec, _DEPENDENCIES) if spec and spec.origin)
+_FRAMEWORK = (_OURS, _TORCH, "<frozen", *(origin.removesuffix("__init__.py") for origin in _ORIGINS))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _MAX_FINDINGS = 12
 _MODULE_CALL = torch.nn.Module.__call__.__code__
@@ -75,12 +81,19 @@ class Origin(NamedTuple):
 
 @functools.cache
 def written_by(file: str) -> Literal["framework", "package", "user"]:
-    """Classify a source file: Python, PyTorch and trainhlo are the framework, and other installed code a package."""
-    if file.startswith((_OURS, _TORCH, "<frozen")):
+    """Classify a source file. The framework is the code that we know: Python, PyTorch, NumPy, JAX and trainhlo.
+
+    Other installed code is a package. It must be treated as the user's is, except to choose a message or to save time.
+    """
+    if file.startswith(_FRAMEWORK):
         return "framework"
     if "site-packages" in file or "dist-packages" in file:
         return "package"
     return "framework" if file.startswith(_STANDARD_LIBRARY) else "user"
+
+
+def is_torchs(file: str) -> bool:
+    return file.startswith(_TORCH)
 
 
 def is_ours(file: str) -> bool:
@@ -135,9 +148,18 @@ def own_line(stack: Iterable[Line]) -> Line | None:
     return next(reversed([line for line in lines if written_by(line.file) == "user"] or lines), None)
 
 
+class Code(enum.Enum):
+    """The kind of a finding, for code that must tell them apart. An `ExportError` has its findings' in `codes`."""
+
+    UNSUPPORTED = enum.auto()
+    TOO_MANY_PATHS = enum.auto()
+    UNKNOWN_CAUSE = enum.auto()
+
+
 class Finding(NamedTuple):
     """One reason to refuse a step."""
 
+    code: Code
     line: Line | None
     message: str
     error: BaseException | None
@@ -182,9 +204,9 @@ class RefusalScope:
         """Raise the `ExportError` for all findings so far, if there are any."""
         if self.findings:
             self.is_stopped = True
-            raise errors.ExportError(_message(self.findings)) from next(
-                filter(None, (f.error for f in self.findings)), None
-            )
+            error = errors.ExportError(_message(self.findings))
+            error.codes = frozenset(finding.code for finding in self.findings)
+            raise error from next(filter(None, (finding.error for finding in self.findings)), None)
 
 
 _open_scopes: list[RefusalScope] = []
@@ -197,7 +219,9 @@ def _message(findings: list[Finding]) -> str:
     )
 
 
-def note(cause: str, way_out: str, at: Sequence[Line] = (), error: BaseException | None = None) -> None:
+def note(
+    cause: str, way_out: str, at: Sequence[Line] = (), error: BaseException | None = None, code: Code = Code.UNSUPPORTED
+) -> None:
     """Refuse the step, but let tracing go on, so that one `ExportError` lists all that is wrong.
 
     The message names the lines `at`, or else the step's lines that are running, or else the step's definition. A line
@@ -209,14 +233,16 @@ def note(cause: str, way_out: str, at: Sequence[Line] = (), error: BaseException
     if not scope.is_stopped and all(finding.line != line for finding in scope.findings):
         place = f"{line.file}:{line.number}: " if line else ""
         scope.findings.append(
-            Finding(line, "\n".join([f"{place}{cause}.", way_out, *(f"  {x}" for x in lines[-6:])]), error)
+            Finding(code, line, "\n".join([f"{place}{cause}.", way_out, *(f"  {x}" for x in lines[-6:])]), error)
         )
     if scope.frame is None or len(scope.findings) >= _MAX_FINDINGS:
         scope.stop_if_refused()
 
 
-def refuse(cause: str, way_out: str, at: Sequence[Line] = (), error: BaseException | None = None) -> NoReturn:
+def refuse(
+    cause: str, way_out: str, at: Sequence[Line] = (), error: BaseException | None = None, code: Code = Code.UNSUPPORTED
+) -> NoReturn:
     """Do what `note` does, and raise the `ExportError` at once, chained to `error` if that caused it."""
-    note(cause, way_out, at, error)
+    note(cause, way_out, at, error, code)
     RefusalScope.current().stop_if_refused()
     raise AssertionError("a refusal always leaves a finding")

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -263,17 +263,26 @@ def file_writers() -> list[tuple[Any, str, int]]:
     return [(torch.serialization, "_open_zipfile_writer", 0), (torch.jit.RecursiveScriptModule, "save", 1)]
 
 
-def is_assertion(code: types.CodeType) -> bool:
-    """Return whether this is the code that raises for `torch._assert`."""
-    return code is torch._assert.__code__
+def is_internal(frame: types.FrameType) -> bool:
+    """Return whether a frame is in PyTorch's private modules, where an error may be one of fake tensors."""
+    return frame.f_globals.get("__name__", "").startswith(("torch._", "torch.utils._", "torch.fx"))
 
 
-def branching_updates() -> list[tuple[dict[str, Any], str]]:
-    """List the optimizers' functions, as (namespace, name), that branch on the step count unless they are compiled."""
-    return [
-        (vars(sys.modules["torch.optim.asgd"]), "_single_tensor_asgd"),
-        (vars(sys.modules["torch.optim.radam"]), "_single_tensor_radam"),
-    ]
+def is_plumbing(frame: types.FrameType) -> bool:
+    """Return whether a frame only hands a call on to a mode."""
+    return frame.f_globals.get("__name__") in ("torch._tensor", "torch.overrides")
+
+
+def higher_order_op(frames: Iterable[types.FrameType]) -> str | None:
+    """Return the name of the first operator among some frames that takes a function, as `flex_attention` does."""
+    modules = (frame.f_globals.get("__name__", "") for frame in frames)
+    prefixes = ("torch._higher_order_ops.", "torch.nn.attention.flex_attention")
+    return next((module.rpartition(".")[2] for module in modules if module.startswith(prefixes)), None)
+
+
+def branching_updates() -> list[tuple[types.ModuleType, str]]:
+    """List the optimizers' functions, as (module, name), that branch on the step count unless they are compiled."""
+    return [(sys.modules[f"torch.optim.{name}"], f"_single_tensor_{name}") for name in ("asgd", "radam")]
 
 
 def default_store() -> Any:

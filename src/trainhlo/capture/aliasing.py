@@ -16,18 +16,16 @@ from trainhlo.aten.storage import Storage
 from trainhlo.capture.inputs import StateInput
 from trainhlo.capture.real_tensors import StandIn
 from trainhlo.capture.tracer import Tracer
-from trainhlo.features.python_state.lifting import Lifter
 from trainhlo.objects.step import Step
 from trainhlo.objects.tensors import addresses, identity, may_repeat
-from trainhlo.objects.walk import HeapWalk
+from trainhlo.objects.walk import Walk
 
 
 class AliasingGuard:
-    """Looks at what each traced call has written and rebound. `heap` is the walk from before the first call."""
+    """Looks at what each traced call has written and rebound. `walk` is from before the first call."""
 
-    def __init__(self, step: Step, heap: HeapWalk, tracer: Tracer, state: Iterable[StateInput], lifter: Lifter) -> None:
-        self._lifter = lifter
-        self._step, self._heap, self._tracer, self._state = step, heap, tracer, state
+    def __init__(self, step: Step, walk: Walk, tracer: Tracer, state: Iterable[StateInput]) -> None:
+        self._step, self._walk, self._tracer, self._state = step, walk, tracer, state
         self._read = tracer.graph.used
         self._handed_over: dict[Storage, str] = {}  # what an earlier call left in the state, and under which name
         self._left_together: dict[tuple[StateInput, StateInput], None] = {}  # in one storage
@@ -42,7 +40,8 @@ class AliasingGuard:
                 continue
             self.ever_written.add(each.storage)
             if each.start not in declared:
-                self._lifter.lift_tensor(each.real)
+                for feature in self._tracer.features:
+                    feature.make_tensor_state(each.real)
                 what = f"the tensor {each.path}" if each.path else f"a tensor of shape {tuple(each.real.shape)}"
                 note(
                     f"the step changes {what}, which is not part of the state",
@@ -99,12 +98,14 @@ class AliasingGuard:
         """Take note of the storage in which a call has left each piece of state, for the next `check_writes`."""
         first_holder: dict[Storage, StateInput] = {}
         rebound: dict[Storage | None, StateInput] = {}
+        # Memory that its own piece has left is free for another, as when weights are swapped with their average.
+        vacated = {piece.storage for piece, storage in storages.items() if storage is not piece.storage}
         for piece, storage in storages.items():
             other = first_holder.setdefault(storage, piece)
             if piece.entry.is_attribute and piece.node not in self._read:
                 continue
             if storage is not piece.storage:
-                self._handed_over |= {x: piece.name for x in (storage, *storage.may_share) if x is not piece.storage}
+                self._handed_over |= {x: piece.name for x in (storage, *storage.may_share) if x not in vacated}
                 if piece.initial is not None:
                     rebound[piece.storage] = piece
             if other is not piece:
@@ -115,9 +116,9 @@ class AliasingGuard:
     def _check_old_references(self, rebound: dict[Storage | None, StateInput]) -> None:
         """Refuse a second reference to rebound state: in eager it would keep the old value."""
         names = {entry.name for piece in self._state for entry in piece.entries}
-        for path, (_, found) in self._step.walk().places.items():
-            earlier, tensor = self._heap.places.get(path), found.value
-            is_old = earlier is not None and earlier[1].value is tensor and isinstance(tensor, torch.Tensor)
+        for path, found in self._step.walk().places.items():
+            earlier, tensor = self._walk.places.get(path), found.value
+            is_old = earlier is not None and earlier.value is tensor and isinstance(tensor, torch.Tensor)
             if is_old and path.rstrip("'") not in names and identity(tensor) in self._tracer.real_tensors.stand_ins:
                 piece = rebound.get(self._tracer.storage_of(tensor))
                 if piece is not None and piece.node in self._read:

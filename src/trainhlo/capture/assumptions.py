@@ -7,7 +7,9 @@ that does change can be had only if it is one of a few, which are then traced in
 
 from __future__ import annotations
 
+import linecache
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,8 +20,9 @@ from trainhlo.aten import graph as g
 from trainhlo.aten import torch_private
 from trainhlo.aten.evaluate import evaluate, settled
 from trainhlo.aten.graph import Node
-from trainhlo.aten.source import RefusalScope, note
-from trainhlo.capture.answers import Decisions
+from trainhlo.aten.source import RefusalScope, calling_frame, note, step_frames
+from trainhlo.capture.feature import Feature
+from trainhlo.capture.paths import Paths
 from trainhlo.objects.tensors import plain
 
 aten = torch.ops.aten
@@ -39,17 +42,20 @@ SHAPE = (
     "the shape of a result depends on the data, and a program's shapes are fixed",
     "Keep the shape and use a mask: (losses * mask).sum() / mask.sum(), torch.where, masked_fill or ignore_index.",
 )
-PRINT = (
-    "the step prints or formats a value that only exists when the program runs",
-    "Return it from the step, and print it in your loop: state, loss = step(state, ...); print(float(loss)).",
+REPORT = (
+    "the step prints, logs or saves a value that only exists when the program runs",
+    "Return it from the step, and log, save or print it in your loop: state, loss = step(state, ...).",
 )
+# These choose only the words of a refusal.
+_REPORTERS = re.compile(r"logging|tqdm|tensorboard|wandb|mlflow|serialization|safetensors|pickle|json|csv|npyio|rich\b")
+_REPORTING_LINE = re.compile(r"print\(|\b(logger|logging|wandb|writer|json|pickle)\.|\.(save|savez|write)\(|[\"'] % ")
 
 
 class Assumptions:
     """The inputs that tracing has pinned to their values, and those that it has assumed not to be 0."""
 
-    def __init__(self, graph: g.Graph, decisions: Decisions) -> None:
-        self._graph, self._decisions = graph, decisions
+    def __init__(self, graph: g.Graph, paths: Paths, features: Sequence[Feature]) -> None:
+        self._graph, self._paths, self._features = graph, paths, features
         self.examples: dict[Node, torch.Tensor] = {}  # each input's value at export
         self._may_pin: set[Node] = set()
         self._budget = _BUDGET
@@ -71,10 +77,17 @@ class Assumptions:
 
     def truth(self, node: Node) -> bool:
         """Answer `bool()` of a node with one element."""
-        if self.is_fixed(node):
-            with torch_private.without_modes():
-                return bool(self.value(node))
-        return self._decisions.truth(self._graph.truth(node))
+        if not self.is_fixed(node):
+            return self._paths.decide(self._graph.truth(node))
+        self.before_value(node)
+        with torch_private.without_modes():
+            return bool(self.value(node))
+
+    def before_value(self, node: Node | None = None) -> None:
+        """Let the features know that Python asks for a value. They may know a way in which it need not."""
+        if node is None or not (node.is_constant or settled(node) is not None):
+            for feature in self._features:
+                feature.before_value()
 
     def value(self, node: Node, reason: Reason = VALUE) -> torch.Tensor:
         """Return a node's value on the present path, and pin the inputs that it needs. Refuses if it has many."""
@@ -82,7 +95,7 @@ class Assumptions:
             if (answer := settled(node)) is not None:
                 return torch.full(node.meta.shape, answer)
             open_nodes = self._few_valued(node, lambda _: False)
-            if open_nodes is None and reason is not PRINT:
+            if open_nodes is None and reason is not REPORT:
                 open_nodes = self._few_valued(node, lambda each: bool(self._cases(each)))
             if open_nodes is not None and len(open_nodes) <= _MAX_CASES:
                 decided = {each: torch.tensor(self._decide(each), dtype=each.meta.dtype) for each in open_nodes}
@@ -90,8 +103,9 @@ class Assumptions:
                 self.pinned |= dict.fromkeys(each for each in inputs if each not in decided)
                 return self._evaluate(node, {each: value.view(each.meta.shape) for each, value in decided.items()})
             # With the example's value, tracing goes on as eager would, and finds the step's other faults too.
+            reason = REPORT if reason is VALUE and _is_reporting() else reason
             note(*reason)
-            if reason is PRINT and self._decisions.known():  # this side may go on to raise, and then needs no value
+            if reason is REPORT and self._paths.known():  # this side may go on to raise, and then needs no value
                 return torch.zeros(node.meta.shape, dtype=node.meta.dtype)
             needed = g.ancestors([node])
             metas = tree.leaves([each.meta for each in needed], of=g.Meta)
@@ -124,7 +138,7 @@ class Assumptions:
             return ()
         if node.meta.dtype is torch.bool:
             return True, False
-        for condition, answer in self._decisions.known().items():
+        for condition, answer in self._paths.known().items():
             is_equal = answer and condition.target is aten.eq.Tensor and condition.args[0] is node
             if is_equal and (other := g.number_in(condition.args[1])) is not None:
                 return (other,)
@@ -135,12 +149,19 @@ class Assumptions:
     def _decide(self, node: Node) -> Any:
         graph, scalar = self._graph, self._graph.reshape(node, ())
         if node.meta.dtype is torch.bool:
-            return self._decisions.decide(scalar)
+            return self._paths.decide(scalar)
         *cases, last = self._cases(node)
         tests = (
             (graph.add(aten.eq.Tensor, (scalar, graph.full(case, scalar.meta)), g.BOOLEAN), case) for case in cases
         )
-        return next((case for test, case in tests if self._decisions.decide(test)), last)
+        return next((case for test, case in tests if self._paths.decide(test)), last)
 
     def pinned_value(self, node: Node) -> torch.Tensor:
         return self.examples[node]
+
+
+def _is_reporting() -> bool:
+    caller = calling_frame()
+    line = linecache.getline(caller.f_code.co_filename, caller.f_lineno) if caller else ""
+    modules = (frame.f_globals.get("__name__", "") for frame in step_frames())
+    return bool(_REPORTING_LINE.search(line)) or any(map(_REPORTERS.search, modules))

@@ -1,114 +1,71 @@
-"""Refuses a step that reads the clock, the system's entropy or an iterator: the program would freeze the value."""
+"""Refuses a step that reads the clock or the system's entropy: the program would freeze the value."""
 
 from __future__ import annotations
 
 import datetime
 import os
 import random
-import secrets
-import sys
 import time
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from trainhlo.aten import per_thread
-from trainhlo.aten.source import note, refuse, written_by
-from trainhlo.capture.position import Position
-from trainhlo.objects.walk import HeapWalk
+from trainhlo.aten.source import note, written_by
+from trainhlo.objects.calls import Listener, is_importing
+from trainhlo.objects.opaque import IN_THE_LOOP
 
 _CLOCK, _ENTROPY = "the step reads the clock", "the step draws random numbers outside PyTorch"
 _COUNTERS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
-# These read the clock unless they are given more arguments than this.
 _CALENDARS = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
-_NUMPY_GENERATORS = ("RandomState", "SeedSequence", "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
-_PASS_THROUGH = ("random", "secrets", "uuid", per_thread.__name__, __name__)  # modules that call for their caller
-_WAY_OUT = "Do that in your loop, and pass what the step needs of it as a tensor argument."
+_OF_TIME = {*(name + unit for name in _COUNTERS for unit in ("", "_ns")), *_CALENDARS}
+_OF_DATES = {"now", "utcnow", "today"}
+_PASS_THROUGH = ("random", "secrets", "uuid")  # modules that draw for their caller
 
 
-def _guard(
-    position: Position, original: Any, cause: str, applies: Callable[..., bool] = lambda *_, **__: True, how: Any = note
-) -> Any:
-    """Wrap a function so that it refuses the step if the user's own code calls it while `applies` holds."""
+class ClockGuard(Listener):
+    """Hears the calls that the step's own code makes. Python's and PyTorch's may read the clock, as `logging` does."""
 
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1)
-        while caller.f_globals.get("__name__") in _PASS_THROUGH and caller.f_back:
+    function_names = ("seed",)
+    builtin_names = frozenset((*_OF_TIME, *_OF_DATES, "urandom"))
+
+    def __init__(self, before_value: Callable[[], None]) -> None:
+        self._before_value = before_value
+
+    def on_function(self, frame: FrameType) -> None:
+        if frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
+            self._note(frame, _ENTROPY)
+
+    def on_builtin(self, caller: FrameType, function: Any) -> None:
+        name, owner = function.__name__, getattr(function, "__self__", None)
+        is_date = isinstance(owner, type) and issubclass(owner, datetime.date) and name in _OF_DATES
+        if function is os.urandom or is_date or (owner is time and name in _OF_TIME):
+            self._note(caller, _ENTROPY if function is os.urandom else _CLOCK)
+
+    def _note(self, caller: Any, cause: str) -> None:
+        while caller.f_back and _passes_through(caller):
             caller = caller.f_back
-        if written_by(caller.f_code.co_filename) == "user" and position.is_in_step() and applies(*args, **kwargs):
-            how(cause, _WAY_OUT)
-        return original(*args, **kwargs)
-
-    return guarded
+        if written_by(caller.f_code.co_filename) != "framework" and not is_importing(caller):
+            self._before_value()  # the call may be one of `STAND_INS`
+            note(cause, IN_THE_LOOP)
 
 
-def guarded_next(position: Position, heap: HeapWalk) -> Any:
-    """Return a `next` that refuses to advance an iterator which outlives the call, such as a data loader's."""
-    lasting = {id(found.value) for found in heap.found}
-    cause = "the step advances an iterator, which the program would not do"
-    return _guard(
-        position, next, cause, lambda source, *_: id(source) in lasting, refuse
-    )  # at once, or an item is lost
+def _passes_through(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") in _PASS_THROUGH and written_by(frame.f_code.co_filename) == "framework"
 
 
-def replacements(position: Position) -> list[tuple[Any, str, Any]]:
-    """List the guarded functions and classes to patch in while tracing, as (holder, attribute, replacement)."""
+def _unless_given(function: Callable[..., Any], position: int, cause: str) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if all(value is None for value in (*args[position:], *kwargs.values())):
+            note(cause, IN_THE_LOOP)
+        return function(*args, **kwargs)
 
-    def guarded(holder: Any, name: str, *how: Any) -> tuple[Any, str, Any]:
-        return holder, name, _guard(position, getattr(holder, name), *how)
-
-    def lacks_argument(index: int) -> Callable[..., bool]:
-        return lambda *args, **kwargs: all(each is None for each in (*args[index:], *kwargs.values()))
-
-    def without_now(cls: type) -> type:
-        names = (name for name in ("now", "utcnow", "today") if hasattr(cls, name))
-        return _passing_for(
-            cls, cls, {name: staticmethod(_guard(position, getattr(cls, name), _CLOCK)) for name in names}
-        )
-
-    def only_seeded(cls: type) -> type:
-        return _passing_for(cls, _guard(position, cls, _ENTROPY, lacks_argument(0)), {})
-
-    counters = (name + unit for name in _COUNTERS for unit in ("", "_ns"))
-    return [
-        *(guarded(time, name, _CLOCK) for name in counters if hasattr(time, name)),
-        *(guarded(time, name, _CLOCK, lacks_argument(index)) for name, index in _CALENDARS.items()),
-        *((datetime, cls.__name__, without_now(cls)) for cls in (datetime.date, datetime.datetime)),
-        guarded(os, "urandom", _ENTROPY),
-        guarded(secrets, "randbits", _ENTROPY),
-        *(guarded(random.SystemRandom, name, _ENTROPY) for name in ("random", "getrandbits", "randbytes")),
-        guarded(random.Random, "seed", _ENTROPY, lambda _, a=None, version=2: a is None),
-        guarded(np.random, "default_rng", _ENTROPY, lacks_argument(0)),
-        *((np.random, name, only_seeded(getattr(np.random, name))) for name in _NUMPY_GENERATORS),
-    ]
+    return call
 
 
-def _passing_for(cls: type, construct: Callable[..., Any], methods: dict[str, Any]) -> type:
-    """Make a subclass that stands in for a built-in class, which cannot itself be patched."""
-
-    class PassesFor(type):
-        def __new__(metaclass, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
-            if any(
-                isinstance(base, metaclass) for base in bases
-            ):  # a class that is defined meanwhile gets the real base
-                return type(name, tuple(cls if base is stand_in else base for base in bases), members)
-            return super().__new__(metaclass, name, bases, members)
-
-        def __instancecheck__(self, instance: Any) -> bool:
-            return isinstance(instance, cls)
-
-        def __subclasscheck__(self, subclass: type) -> bool:
-            return issubclass(subclass, cls)
-
-        def __eq__(self, other: object) -> bool:
-            return other is self or other is cls
-
-        def __hash__(self) -> int:
-            return hash(cls)
-
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            return construct(*args, **kwargs)
-
-    stand_in: type = PassesFor(cls.__name__, (cls,), methods)
-    return stand_in
+# A listener does not see arguments, and these are harmless when they are given a time or a seed.
+STAND_INS = {
+    **{getattr(time, name): _unless_given(getattr(time, name), count, _CLOCK) for name, count in _CALENDARS.items()},
+    np.random.RandomState: _unless_given(np.random.RandomState, 0, _ENTROPY),
+}

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from trainhlo.artifact.state_names import FLAG, HYPER_PARAMETER, KEY, RNG, SLOT
+from trainhlo.artifact.state_names import FLAG, HYPER_PARAMETER, IS_TENSOR, KEY, RNG, SLOT
 from trainhlo.aten import graph as g
 from trainhlo.aten import recomputation, torch_private
 from trainhlo.aten.convert import to_torch
@@ -19,58 +17,55 @@ from trainhlo.aten.graph import Function, Node
 from trainhlo.aten.program import Program
 from trainhlo.aten.randomness import threefry
 from trainhlo.aten.source import RefusalScope, note, user_level
-from trainhlo.capture import outcome
+from trainhlo.capture import outcome, patches
 from trainhlo.capture.arguments import check_apart_from_state
-from trainhlo.capture.fork import TOO_MANY
 from trainhlo.capture.hidden_state import carried_gradients
 from trainhlo.capture.inputs import StateInput
 from trainhlo.capture.join import Joined, join
-from trainhlo.capture.leftovers import Leftovers, holding_nothing, make_real
-from trainhlo.capture.lessons import Lessons, Need, TraceAgain
-from trainhlo.capture.session import Session
+from trainhlo.capture.leftovers import Leftovers, holding_nothing
+from trainhlo.capture.session import MakeFeatures, Session
 from trainhlo.capture.stages import Stage, Stages
-from trainhlo.capture.stand_ins import conversions_recorded
-from trainhlo.errors import ExportError
 from trainhlo.objects import naming
+from trainhlo.objects.attempts import TraceAgain
+from trainhlo.objects.entries import NUMBER_DTYPES
 from trainhlo.objects.forms import Form
-from trainhlo.objects.snapshot import Snapshot
 from trainhlo.objects.step import Step
 
 CheckOps = Callable[[Function, Mapping[int, str]], None]
 
 
-def capture(step: Step, composites: Any, seed: int, check_ops: CheckOps | None = None) -> list[Program]:
+def capture(
+    step: Step,
+    make_features: MakeFeatures = lambda _: (),
+    seed: int = 0,
+    validates: bool = True,
+    check_ops: CheckOps | None = None,
+) -> list[Program]:
     """Return a program for each form, or raise `ExportError`. Either way the user's objects end as they began.
 
-    If the step is refused, `check_ops(function, module names)` may add to the reasons.
+    Call this through `step.run`, which answers `TraceAgain`. If the step is refused, `check_ops`
+    may add to the reasons.
     """
-    lessons, refusal, attempts = Lessons(), None, list[Leftovers]()
-    with contextlib.ExitStack() as stack:
-        stack.callback(make_real, attempts)
-        while True:
-            if Need.REAL_LEFTOVERS in lessons.needs:
-                make_real(attempts)
-            lessons.is_due = False
-            attempts.append(Leftovers())
-            try:
-                with holding_nothing(), conversions_recorded(lessons.conversions):
-                    return _capture(step, composites, seed, attempts[-1], lessons, check_ops)
-            except TraceAgain:
-                step.usage.watches_every_call = True
-            except ExportError as error:
-                if refusal is not None or not lessons.statements - lessons.unjoinable:
-                    raise refusal if refusal and TOO_MANY in str(error) else error from error.__cause__
-                # A joined value can do less than either of its sides, so try each side by itself.
-                refusal = error
-                lessons.needs.add(Need.NO_JOINS)
+    is_last = True
+    try:
+        try:
+            with holding_nothing():
+                return _capture(step, make_features, seed, validates, check_ops)
+        except Exception as error:
+            step.attempts.fall_back(error)
+    except TraceAgain:
+        is_last = step.usage.is_walk_outdated
+        raise
+    finally:
+        step.attempts.memory(Leftovers).make_real(is_last)
 
 
 def _capture(
-    step: Step, composites: Any, seed: int, leftovers: Leftovers, lessons: Lessons, check_ops: CheckOps | None
+    step: Step, make_features: MakeFeatures, seed: int, validates: bool, check_ops: CheckOps | None
 ) -> list[Program]:
-    with Snapshot(step) as snapshot, RefusalScope(step.forms[0].definition()) as scope:
+    with step.snapshot() as snapshot, RefusalScope(step.forms[0].definition()) as scope:
         # Find the state: each tensor and hyper-parameter of the step's objects becomes an input of the graph.
-        session = Session(step, snapshot, composites, leftovers, lessons)
+        session = Session(step, snapshot, make_features, validates)
 
         # Trace two calls or more, since optimizers create their slots in the first.
         stages = Stages(session, snapshot)
@@ -89,9 +84,7 @@ def _capture(
         _warn_of_lost_gradients(session, results)
 
         # Join the traces.
-        joined = join(session, state, stages)
-        session.regions.check_all_matched()
-        return _programs(session, joined, stages.varying, seed)
+        return _programs(session, join(session, state, stages), stages.varying, seed)
 
 
 def _results(stages: list[Stage], state: Collection[StateInput]) -> list[Node]:
@@ -105,8 +98,8 @@ def _results(stages: list[Stage], state: Collection[StateInput]) -> list[Node]:
 def _check_gradients(session: Session, stages: list[Stage], results: list[Node]) -> None:
     """Make state of the gradients if a call uses those that an earlier one left."""
     for stack in carried_gradients(results):
-        session.lifter.lift_gradients(leaf for stage in stages for leaf in stage.gradients)
-        session.lifter.lift_gradients(x for x in session.tracer.real_tensors.leaves.values() if x.grad is not None)
+        session.make_gradient_state(leaf for stage in stages for leaf in stage.gradients)
+        session.make_gradient_state(x for x in session.tracer.real_tensors.leaves.values() if x.grad is not None)
         note(
             "the step uses gradients that an earlier call left in the .grad of a tensor outside the state",
             "Name that tensor in state=, or set its .grad to None in the step.",
@@ -139,7 +132,7 @@ def _check_not_flushed(state: list[StateInput], changed: set[Node]) -> None:
 
 
 def _module_names(session: Session) -> dict[int, str]:
-    return {id(found.value): found.path for found in session.heap.found if isinstance(found.value, torch.nn.Module)}
+    return {id(found.value): found.path for found in session.walk.objects if isinstance(found.value, torch.nn.Module)}
 
 
 def _needed_state(session: Session, stages: list[Stage]) -> list[StateInput]:
@@ -200,13 +193,15 @@ def _programs(session: Session, joined: Joined, varying: set[str], seed: int) ->
             row.append(outcome.first_failure(graph, [check.fails for check in results.checks], numbers))
         rows[form] = graph.substitute(row, constants)
     live = g.ancestors(node for row in rows.values() for node in row)
-    session.regions.check_sealed(live)
+    for piece in filter(_looks_like_number, pieces):
+        name = f"{piece.name}.{IS_TENSOR}"
+        state.append(_Argument(name, FLAG, piece.entry.owner, graph.input(name, g.BOOLEAN), torch.tensor(True)))
     state += _read_only_tensors(session, set(live), {each.name for each in state})
     if rng in live:
         state.append(_Argument(RNG, KEY, None, rng, to_torch(threefry.first_rng(seed))))
 
     weights = {each.node for each in state if each.kind != KEY}
-    conditions = set(graph.substitute(session.tracer.decisions.conditions, constants))
+    conditions = set(graph.substitute(session.tracer.paths.conditions, constants))
 
     def function(form: Form) -> Function:
         row, own_conditions = recomputation.separate(graph, rows[form], weights, conditions)
@@ -218,15 +213,12 @@ def _programs(session: Session, joined: Joined, varying: set[str], seed: int) ->
             graph.origin = draw.origin
             results[rng] = graph.add(g.NEXT_RNG, (rng,), rng.meta)
         if joined.results[form].checks:
-            if session.collectives.branches:  # one replica's failed check stops them all
-                count = next(iter(session.collectives.branches)).args[2]
-                outputs[-1] = graph.add(g.ALL_REDUCE, (outputs[-1], "maximum", count), outputs[-1].meta)
+            for feature in session.features:
+                outputs[-1] = feature.shared_failure(outputs[-1])
             results = outcome.unless_failed(graph, outputs[-1], results, conditions)
         nodes = [each.node for each in state]
         row = [*(results.get(node, node) for node in nodes), *outputs]
-        final = session.regions.with_random_bits(row)
-        conditions.update(list(map(final, conditions)))
-        return Function((*nodes, *session.batches[form]), tuple(map(final, row)))
+        return Function((*nodes, *session.batches[form]), tuple(row))
 
     described = [each for each in state if each.name not in session.step.carried_names]
     program = functools.partial(
@@ -241,13 +233,23 @@ def _programs(session: Session, joined: Joined, varying: set[str], seed: int) ->
         varying=(varying - {p.name for p in session.state if p.node in constants})
         | {each.name.rstrip("'") for each in state},
         conditions=conditions,
-        collective_conditions=set(graph.substitute(set().union(*session.collectives.branches.values()), constants)),
         graph=graph,
     )
-    return [
+    programs = [
         program(function(form), outputs=results.outputs, overwrites=session.overwrites[form], checks=messages[form])
         for form, results in joined.results.items()
     ]
+    for feature in session.features:
+        programs = [feature.finish(each, constants) for each in programs]
+    return programs
+
+
+def _looks_like_number(piece: StateInput) -> bool:
+    """Return whether `restore` would take a tensor for a Python number, if it finds no tensor in its place."""
+    shape, dtype = piece.node.meta
+    is_late_variable = piece.entry.is_variable and piece.initial is None and dtype in NUMBER_DTYPES
+    is_counting_slot = piece.entry.kind == SLOT and not (dtype.is_floating_point or dtype.is_complex)
+    return piece.storage is not None and not shape and (is_late_variable or is_counting_slot)
 
 
 def _read_only_tensors(session: Session, live: set[Node], names: set[str]) -> list[_Argument]:
@@ -270,4 +272,4 @@ def _read_only_tensors(session: Session, live: set[Node], names: set[str]) -> li
 def _is_harmless_at_zero(session: Session, piece: StateInput) -> bool:
     """Return whether 0 is a valid value after all: stock optimizers skip weight decay only for speed."""
     optimizer = session.optimizers[piece.entry.owner or ""]
-    return piece.entry.key == "weight_decay" and type(optimizer).__module__.startswith("torch.optim.")
+    return piece.entry.key == "weight_decay" and patches.is_stock(optimizer)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +13,10 @@ from trainhlo import interrupts
 from trainhlo.artifact import tree
 from trainhlo.aten import torch_private
 from trainhlo.aten.recorder import unroll_foreach
-from trainhlo.aten.source import refuse, written_by
+from trainhlo.aten.source import refuse
 from trainhlo.capture import eager_paths, traceable_forms
-from trainhlo.capture.assumptions import PRINT, VALUE
+from trainhlo.capture.assumptions import REPORT, VALUE
+from trainhlo.capture.feature import Feature
 from trainhlo.capture.numbers import Number, item
 from trainhlo.capture.tracer import Tracer
 from trainhlo.objects.tensors import is_inexact
@@ -24,7 +24,7 @@ from trainhlo.objects.tensors import is_inexact
 Tensor = torch.Tensor
 # The mode is off inside a function that it lets run. These are entered, to see the calls that they make.
 _ENTERED_MODULES = {"torch.nn.functional", "torch.autograd"}
-_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__reduce_ex__}
+_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
 _READS |= {Tensor.__float__, Tensor.__int__, Tensor.__index__}  # as by `torch.Tensor([x])`, which turns dispatch off
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, torch.scalar_tensor)
 _CONVERSIONS = (Tensor.__float__, Tensor.__int__)
@@ -35,9 +35,7 @@ _COMPARISONS: dict[Any, Any] = {
     torch.allclose: torch.isclose,
     Tensor.allclose: torch.isclose,
 }
-_GET_GRAD, _SET_GRAD = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[attr-defined,union-attr]
-_GET_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
-_PRINTS = {Tensor.__repr__, Tensor.__format__}
+_REPORTS = {Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__}
 
 
 def _spellings(*names: str) -> set[Any]:
@@ -53,23 +51,18 @@ _FACTORS = {
 _CLAMPS = _spellings("clamp", "clamp_", "clip", "clip_")
 
 
-# `rewrite(run, function, args, kwargs)` gives NotImplemented for a call that is none of its business.
-Rewrite = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
-
-
 class FunctionMode(TorchFunctionMode):
     """A function mode, which sees each call of a torch function above autograd and rewrites those few."""
 
-    def __init__(self, tracer: Tracer, wrappers: Mapping[Any, Callable[..., Any]], rewrites: Sequence[Rewrite]) -> None:
-        """`wrappers` maps a torch function to a `wrapper(run, args, kwargs)` that is called in its place."""
+    def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self.tracer = tracer
-        self._wrappers, self._rewrites = wrappers, rewrites
+        self._rewrites = [each.rewrite for each in tracer.features if type(each).rewrite is not Feature.rewrite]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         interrupts.check()
         # A region sees plain tensors only, so a real subclass must have its say first too, as a causal mask does.
-        is_region = function in self._wrappers
+        is_region = bool(types) and any(feature.wraps(function) for feature in self.tracer.features)
         if handlers := [x for x in types if hasattr(x, "stands_for") or (is_region and eager_paths.has_own_rules(x))]:
             with self:  # a subclass goes first, as in eager, and its own calls come back here
                 for cls in handlers:
@@ -80,15 +73,7 @@ class FunctionMode(TorchFunctionMode):
                 "the step uses autocast, which PyTorch ignores on the meta device",
                 "To size it in half precision, leave autocast out and convert the model: model.to(torch.bfloat16).",
             )
-        gradients = self.tracer.gradients
-        if gradients.has_joins and function == _GET_GRAD:
-            return gradients.read(args[0], sys._getframe(1))
-        if gradients.has_joins and function == _GET_REQUIRES_GRAD:
-            is_theirs = written_by(sys._getframe(1).f_code.co_filename) != "framework"
-            return gradients.requires_grad(args[0]) if is_theirs else args[0].requires_grad
-        with self.tracer.position.in_function(getattr(function, "__name__", "")):
-            if wrapper := self._wrappers.get(function):
-                return wrapper(lambda *a, **k: self._call(function, a, k), args, kwargs or {})
+        with self.tracer.position.in_function(getattr(function, "__name__", ""), sys._getframe(1)):
             return self._call(function, args, kwargs or {})
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], first_rewrite: int = 0) -> Any:
@@ -98,7 +83,7 @@ class FunctionMode(TorchFunctionMode):
             if result is not NotImplemented:
                 return result
         if form := traceable_forms.FUNCTIONS.get(function):
-            tracer.validation.before_function(function, args, kwargs)
+            tracer.checks.before_function(function, args, kwargs)
             return self._with_numbers(form, args, kwargs)
         if function is Tensor.backward or getattr(function, "__globals__", {}).get("__name__") in _ENTERED_MODULES:
             with self:
@@ -111,16 +96,11 @@ class FunctionMode(TorchFunctionMode):
             tracer.assumptions.is_fixed(tracer.node(x)) for x in tree.leaves(args, of=Tensor)
         ):
             fits = _COMPARISONS[function] is torch.isclose or args[0].shape == args[1].shape
-            return fits and tracer.decisions.truth(tracer.node(_COMPARISONS[function](*args, **kwargs).all()))
-        if function == _SET_GRAD:
-            tracer.gradients.note_assignment(args[0])
-        if function in (Tensor.register_hook, Tensor.retain_grad):
-            tracer.gradients.note_hook(args[0])
-            tracer.memory.note_final()
+            return fits and item(tracer, _COMPARISONS[function](*args, **kwargs).all())
         if function in _CONVERSIONS:
-            tracer.before_conversion(tracer.node(args[0]))
-        if function in _READS or function in _PRINTS:
-            value = tracer.assumptions.value(tracer.node(args[0]), PRINT if function in _PRINTS else VALUE)
+            tracer.assumptions.before_value(tracer.node(args[0]))
+        if function in _READS or function in _REPORTS:
+            value = tracer.assumptions.value(tracer.node(args[0]), REPORT if function in _REPORTS else VALUE)
             with torch_private.without_modes():
                 value = value.clone()
                 result = function(value, *args[1:], **kwargs)
@@ -167,6 +147,8 @@ class FunctionMode(TorchFunctionMode):
         if function in (torch.full, torch.full_like, Tensor.new_full):
             kwargs = dict(kwargs)
             *head, fill = (*args, kwargs.pop("fill_value")) if "fill_value" in kwargs else args
+            if function is torch.full and not kwargs.get("dtype"):
+                _let_type_decide(fill)
             return function(*head, fill.__class__(), **kwargs).fill_(self._tensor(fill))
         if function in _CLAMPS:
             args, kwargs = tree.map_leaves(self._bound, (args, kwargs), of=(int, float))
@@ -174,10 +156,19 @@ class FunctionMode(TorchFunctionMode):
         # Two 0-dim tensors promote as equals, where a Python number would give way.
         tensors = tree.leaves(args, of=Tensor)
         yields = bool(tensors) and tensors[0].ndim == 0 and tensors[0].is_floating_point()
+        if yields and tensors[0].itemsize < 4 and not any(tensor.ndim for tensor in tensors):
+            # The number may not fit that dtype. Beside a tensor with an axis, it gives way without being rounded.
+            row = tensors[0].unsqueeze(0)
+            result = self._with_numbers(
+                function, tree.map_leaves(lambda x: row if x is tensors[0] else x, args, of=Tensor), kwargs
+            )
+            return tensors[0] if result is row else tree.map_leaves(lambda x: x.squeeze(0), result, of=Tensor)
         # Beside integers, a Python float gives the default dtype, however precise it is.
         real = torch.get_default_dtype() if tensors and not any(map(is_inexact, tensors)) else None
 
         def as_tensor(number: Number) -> Tensor:
+            if real is not None:
+                _let_type_decide(number)
             return self._tensor(number, tensors[0].dtype if yields else real if isinstance(number, float) else None)
 
         args, kwargs = tree.map_leaves(as_tensor, (args, kwargs), of=Number)
@@ -196,6 +187,8 @@ class FunctionMode(TorchFunctionMode):
         def scalar(_: tree.Path, value: Any) -> Tensor:
             if isinstance(value, Tensor):
                 return value.detach().reshape(())
+            if not options.get("dtype"):
+                _let_type_decide(value)
             return self._tensor(
                 value, options.get("dtype") or (torch.get_default_dtype() if isinstance(value, float) else None)
             )
@@ -213,6 +206,12 @@ class FunctionMode(TorchFunctionMode):
             mean.lerp_(batch_mean, self._tensor(momentum, mean.dtype))
             variance.lerp_(batch_variance, self._tensor(momentum, mean.dtype))
         return torch.batch_norm(x, weight, bias, None, None, True, 0.0, *rest)
+
+
+def _let_type_decide(number: Any) -> None:
+    """Trace the sides of a branch apart, if they give a number other types and a tensor's dtype follows from that."""
+    if type(number) is Number and len(number.types) > 1 and number.give_up:
+        number.give_up()
 
 
 def _is_live_data(data: Any) -> bool:

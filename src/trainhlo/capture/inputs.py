@@ -1,4 +1,4 @@
-"""Describes an input of the graph that is state. `capture/state_inputs.py` makes these, and the guards read them."""
+"""Describes an input of the graph that is state. `capture/state.py` makes these, and the guards read them."""
 
 from dataclasses import dataclass
 

@@ -21,14 +21,14 @@ from trainhlo.aten import graph as g
 from trainhlo.aten.evaluate import evaluate
 from trainhlo.aten.graph import Meta, Node
 from trainhlo.aten.source import refuse
-from trainhlo.capture.answers import Check
-from trainhlo.capture.fork import folded
+from trainhlo.capture.checks import Check
+from trainhlo.capture.feature import Marked
 from trainhlo.capture.inputs import StateInput
 from trainhlo.capture.outputs import unify_outputs
 from trainhlo.capture.overlay import Pair, merge, overlay
+from trainhlo.capture.paths import folded
 from trainhlo.capture.session import Session
 from trainhlo.capture.stages import Stage, Stages
-from trainhlo.features.composites.updates import Update, outline_updates
 from trainhlo.objects.forms import Form
 
 aten = torch.ops.aten
@@ -98,9 +98,9 @@ class _Join:
         kinds = self._kinds(rows)
         if (full := kinds.get(frozenset(self._lazy))) and (constants := self._constants(rows, full)) is not None:
             self._initial |= {piece: _constant(value) for piece, value in constants.items() if piece.initial is None}
-            return self._finished([], [], rows[full], _updates(full))
-        if self._session.absent_gradients.has_made_slots:  # they exist in every call, so no flag could be right
-            self._session.tracer.gradients.give_up()
+            return self._finished([], [], rows[full], _marked(full))
+        for feature in self._session.features:
+            feature.before_flags()
         first, *_, last = self._stages.all
         is_first_step = self._differ_in_first_step(list(kinds.values()), rows)
         # Flags tell stages apart, so nothing else may: a further call must be like the last.
@@ -140,11 +140,13 @@ class _Join:
             row = of_path({piece: piece.node for piece in stage.present}, zeros)
         own, never = _by_place(stage.checks[form]), graph.full(False, g.BOOLEAN)
         places = self._checks[form].items()
-        return row + [own[x].fails if x in own else check.fails if check.stands else never for x, check in places]
+        return row + [
+            own[x].fails if x in own else check.fails if check.is_for_every_call else never for x, check in places
+        ]
 
     def _either(self, condition: Node, if_true: Row, if_false: Row) -> Row:
         pairs = list(zip(if_false, if_true, strict=True))
-        if any(map(_updates, self._stages.all)):  # an update that is to be a composite must stay as it was traced
+        if any(map(_marked, self._stages.all)):  # an update that is to be a composite must stay as it was traced
             return [self._graph.select(condition, true, false) for false, true in pairs]
         return merge(self._graph, pairs, lambda _: condition)
 
@@ -174,7 +176,7 @@ class _Join:
             filled = {
                 node: constants.get(piece) or graph.full(0, node.meta) for node, piece in lacking.items() if others
             }
-            if others and (not self._session.tracer.decisions.conditions or not _agree(graph, others, filled)):
+            if others and (not self._session.tracer.paths.conditions or not _agree(graph, others, filled)):
                 return None
             constants |= {lacking[node]: value for node, value in filled.items()}
         return constants
@@ -189,10 +191,10 @@ class _Join:
             return False
         for pair in overlay(list(zip(rows[first], rows[kinds[1]], strict=True)))[1]:
             if not (pair[1] in new or any(node.origin.phase == "optimizer" for node in pair)):
-                if self._session.tracer.decisions.conditions:
+                if self._session.tracer.paths.conditions:
                     return False
                 self._refuse_difference(first, kinds[1], pair)
-        return len(_updates(first)) == len(_updates(kinds[1]))
+        return len(_marked(first)) == len(_marked(kinds[1]))
 
     def _by_stepped(self, first: Stage, later: Stage, rows: dict[Stage, Row]) -> Joined:
         """Select between a first step and the later ones, with a flag for each optimizer."""
@@ -211,7 +213,7 @@ class _Join:
 
         updates = [
             other.with_nodes(merge(graph, list(zip(one.nodes, other.nodes, strict=True)), stepped))
-            for one, other in zip(_updates(first), _updates(later), strict=True)
+            for one, other in zip(_marked(first), _marked(later), strict=True)
         ]
         row = merge(graph, list(zip(rows[first], rows[later], strict=True)), stepped)
         flags = [Flag(f"{key}.{STEPPED}", key, node, False) for key, node in inputs.items()]
@@ -231,12 +233,14 @@ class _Join:
                 graph.all_of((inputs[piece], piece in stage.present) for piece in witnesses), rows[stage], row
             )
         flags = [Flag(f"{p.name}.{EXISTS}", p.entry.owner, inputs[p], p.initial is not None) for p in lazy]
-        count, updates = len(flags) * len(self._forms), [update for stage in kinds for update in _updates(stage)]
+        count, updates = len(flags) * len(self._forms), [update for stage in kinds for update in _marked(stage)]
         return self._finished(flags, row[:count], row[count:], updates)
 
-    def _finished(self, flags: list[Flag], flag_results: Row, row: Row, updates: list[Update]) -> Joined:
+    def _finished(self, flags: list[Flag], flag_results: Row, row: Row, updates: list[Marked]) -> Joined:
         labels = self._session.state.labels() | {flag.node: flag.name.rpartition(".")[2] for flag in flags}
-        nodes, flag_nodes = iter(outline_updates(self._graph, row, updates, labels)), iter(flag_results)
+        for feature in self._session.features:
+            row = feature.after_join(row, updates, labels)
+        nodes, flag_nodes = iter(row), iter(flag_results)
         results = {}
         for form in self._forms:
             state = {piece.node: next(nodes) for piece in self._state} | {x.node: next(flag_nodes) for x in flags}
@@ -247,7 +251,7 @@ class _Join:
         return Joined(self._initial, flags, results)
 
     def _refuse_difference(self, one: Stage, other: Stage, pair: Pair) -> NoReturn:
-        values = self._stages.lift_differences(one, other)
+        values = self._stages.make_state_of_differences(one, other)
         located = next((node for node in reversed(pair) if node.origin.stack and node.operands), pair[1])
         if modes := [each for each in values if each.partition(" ")[0].endswith("training")]:
             suspects = ", or ".join([modes[0], *(each for each in values if each not in modes)][:2])
@@ -268,7 +272,10 @@ class _Join:
 def _by_place(checks: list[Check]) -> dict[Any, Check]:
     """Key a stage's checks as those of the other stages are keyed: by their line, and how often it has run."""
     counts: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
-    return {(check.message, check.fails if check.stands else next(counts[check.message])): check for check in checks}
+    return {
+        (check.message, check.fails if check.is_for_every_call else next(counts[check.message])): check
+        for check in checks
+    }
 
 
 def _agree(graph: g.Graph, pairs: list[Pair], replacements: dict[Node, Node]) -> bool:
@@ -276,8 +283,8 @@ def _agree(graph: g.Graph, pairs: list[Pair], replacements: dict[Node, Node]) ->
     return all(map(operator.is_, ones, others))
 
 
-def _updates(stage: Stage) -> list[Update]:
-    return [update for _, trace in stage.paths for update in trace.updates]
+def _marked(stage: Stage) -> list[Marked]:
+    return [update for _, trace in stage.paths for update in trace.marked]
 
 
 def _filled(value: Any, meta: Meta) -> torch.Tensor:

@@ -11,7 +11,8 @@ import gc
 import traceback
 import weakref
 from collections.abc import Iterator, Mapping, MutableMapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -19,15 +20,16 @@ from trainhlo.aten import graph as g
 from trainhlo.aten import torch_private
 from trainhlo.aten.evaluate import evaluate_all
 from trainhlo.aten.storage import Memory
+from trainhlo.objects.attempts import Attempts
 
 
 @dataclass
-class Leftovers:
+class _Attempt:
     """What is needed to give the fake tensors of one attempt their values, without keeping any of them alive."""
 
-    fakes: MutableMapping[int, torch.Tensor] = field(default_factory=weakref.WeakValueDictionary)
-    memory: Memory = field(default_factory=lambda: Memory(g.Graph()))
-    examples: Mapping[g.Node, torch.Tensor] = field(default_factory=dict)
+    fakes: MutableMapping[int, torch.Tensor]
+    memory: Memory
+    examples: Mapping[g.Node, torch.Tensor]
 
     def survivors(self) -> list[torch.Tensor]:
         return list(filter(self.memory.knows, map(torch_private.revived, self.fakes.values())))
@@ -51,14 +53,32 @@ class Leftovers:
             return [torch.zeros(node.meta.shape, dtype=node.meta.dtype) for node in nodes]
 
 
-def make_real(attempts: list[Leftovers]) -> None:
-    """Replace what has outlived these attempts, and empty the list."""
-    for each in attempts:
-        each.memory.forget_callbacks()  # they hold on to all of tracing
-    if not all(each.memory.storage(fake).value.is_constant for each in attempts for fake in each.survivors()):
-        gc.collect()  # slow, but quicker than computing what only garbage holds
-    while attempts:
-        attempts.pop().replace_survivors()
+class Leftovers:
+    """The fake tensors of an export's attempts."""
+
+    def __init__(self) -> None:
+        self._attempts: list[_Attempt] = []
+        self._is_needed_at_once = False
+
+    def begin_attempt(self, memory: Memory, examples: Mapping[g.Node, torch.Tensor]) -> MutableMapping[int, Any]:
+        """Return the mapping in which the attempt is to note its fake tensors."""
+        self._attempts.append(_Attempt(weakref.WeakValueDictionary(), memory, examples))
+        return self._attempts[-1].fakes
+
+    def need_real(self, attempts: Attempts) -> None:
+        if not self._is_needed_at_once:
+            self._is_needed_at_once = True
+            attempts.trace_again("a library has kept a fake tensor of the last attempt")
+
+    def make_real(self, is_last: bool) -> None:
+        """Replace what has outlived the attempts so far. Between two of them, that is done only if it must be."""
+        attempts = self._attempts if is_last or self._is_needed_at_once else []
+        for attempt in attempts:
+            attempt.memory.forget_callbacks()  # they hold on to all of tracing
+        if not all(each.memory.storage(fake).value.is_constant for each in attempts for fake in each.survivors()):
+            gc.collect()  # slow, but quicker than computing what only garbage holds
+        while attempts:
+            attempts.pop().replace_survivors()
 
 
 @contextlib.contextmanager

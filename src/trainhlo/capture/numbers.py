@@ -9,9 +9,11 @@ import itertools
 import math
 import numbers
 import operator
+import sys
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -20,15 +22,24 @@ from trainhlo.artifact import tree
 from trainhlo.aten import torch_private
 from trainhlo.aten.evaluate import evaluate
 from trainhlo.aten.graph import BOOLEAN, COLLECTIVES, INPUT, Graph, Meta, Node, SymbolicNumber, ancestors
-from trainhlo.capture.assumptions import PRINT, VALUE, Reason
-from trainhlo.capture.lookups import searched_keys
+from trainhlo.aten.source import refuse
+from trainhlo.capture.assumptions import REPORT, VALUE, Reason
+from trainhlo.capture.checks import Errors
 from trainhlo.capture.tracer import Tracer
-from trainhlo.objects.variables import is_number
+from trainhlo.objects.entries import is_number
 
 aten = torch.ops.aten
 
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
-_PARTIAL = (math.sqrt, math.exp, math.expm1, math.log, math.log1p, math.log2, math.log10)
+# Python raises where these give NaN or infinity.
+_PARTIAL: dict[Any, Errors] = {
+    **dict.fromkeys((math.sqrt, math.log, math.log1p, math.log2, math.log10, math.asin, math.acos), (ValueError,)),
+    **dict.fromkeys((math.exp, math.expm1, math.sinh, math.cosh), (OverflowError,)),
+    operator.pow: (OverflowError, ZeroDivisionError),
+}
+_GROWING = (operator.add, operator.sub, operator.mul, operator.pow)
+NARROW = "the step counts in a NumPy integer of 8 or 16 bits, which wraps around", "Use a Python int, or a tensor."
+_SMALL_STEP = 2**32  # to pass 64 bits by adding less, a run would need billions of steps
 
 
 def _kind(number: Any) -> torch.dtype:
@@ -37,6 +48,10 @@ def _kind(number: Any) -> torch.dtype:
     if isinstance(number, bool):
         return torch.bool
     return torch.int64 if isinstance(number, numbers.Integral) else torch.float32
+
+
+def types_of(number: Any) -> set[type]:
+    return number.types if type(number) is Number else {type(_from_numpy(number))}
 
 
 def _from_numpy(number: Any) -> Any:
@@ -64,16 +79,23 @@ def apply(op: Any, python: Callable[..., Any], *operands: Any, gives: str = "sam
     if not all(isinstance(each, (numbers.Real, np.bool_)) for each in operands):
         return NotImplemented
     is_numpy = any(isinstance(each, np.generic) or getattr(each, "is_numpy", False) for each in operands)
+    if gives == "same" and any(isinstance(each, np.integer) and each.itemsize < 4 for each in operands):
+        refuse(*NARROW)
     operands = tuple(map(_from_numpy, operands))
     tracer = next(each.tracer for each in operands if type(each) is Number)
     is_double = any(each.is_double for each in operands if type(each) is Number)
     dtype = _common_dtype(operands, is_double, gives == "float")
     graph = tracer.position.located_graph()
+    if dtype is torch.int64 and any(type(each) is int and not -(2**63) <= each < 2**63 for each in operands):
+        refuse("the step computes with an integer that needs more than 64 bits", "Keep it below 2**63.")
     nodes = tuple(_node(graph, each, dtype) for each in operands)
     known = [each.known if type(each) is Number else each for each in operands]
     node = graph.add(op, nodes, Meta((), torch.bool if gives == "bool" else dtype), kwargs)
     result = Number(tracer, node, None if None in known else python(*known), is_double)
     result.is_numpy = is_numpy
+    may_be_whole = all(types_of(each) & {int, bool} for each in operands)
+    if may_be_whole and dtype.is_floating_point and gives == "same":
+        result.may_be(int, like=operands)
     if result.known is None and not is_numpy:
         _check_as_python(python, operands, nodes, result)
     return result
@@ -81,22 +103,35 @@ def apply(op: Any, python: Callable[..., Any], *operands: Any, gives: str = "sam
 
 def _check_as_python(python: Any, operands: Sequence[Any], nodes: Sequence[Node], result: Number) -> None:
     """Add a check where Python raises and a program gives NaN or infinity. An optimizer's own counts need none."""
-    graph, validation = result.tracer.graph, result.tracer.validation
+    graph, checks = result.tracer.graph, result.tracer.checks
     if python in _DIVISIONS and getattr(operands[1], "is_double", False):
-        validation.require(graph.truth(nodes[1]), "a number is divided by zero")
-    elif result.is_double and isinstance(result, float) and (python in _PARTIAL or _may_leave_reals(python, *operands)):
-        given = graph.all_of((_is_finite(graph, node), True) for node in nodes if not node.is_constant)
-        holds = graph.select(given, _is_finite(graph, result.node), graph.full(True, BOOLEAN))
-        validation.require(holds, f"{python.__name__} is given a number outside its domain, or overflows")
+        checks.require(graph.truth(nodes[1]), "a number is divided by zero", (ZeroDivisionError,))
+    if not result.is_double:
+        return
+    if isinstance(result, float) and python in _PARTIAL and (python is not operator.pow or _may_leave_reals(*operands)):
+        given = graph.all_of((_is_below(graph, node, math.inf), True) for node in nodes if not node.is_constant)
+        holds = graph.select(given, _is_below(graph, result.node, math.inf), graph.full(True, BOOLEAN))
+        checks.require(holds, f"{python.__name__} is given a number outside its domain, or overflows", _PARTIAL[python])
+    elif result.dtype is torch.int64 and python in _GROWING and _may_grow_fast(python, operands):
+        estimates = tuple(graph.cast(node, torch.float32) for node in nodes)
+        estimate = graph.add(result.raw_node.target, estimates, estimates[0].meta, result.raw_node.kwargs)
+        checks.require(_is_below(graph, estimate, 2.0**63 - 2.0**47), "an integer passes 64 bits", ())
+    elif python is operator.mod and type(operands[0]) is Number and len(operands[0].types) > 1:
+        checks.require(_is_below(graph, nodes[0], 2.0**53), "a power is too large for its remainder to be exact", ())
 
 
-def _may_leave_reals(python: Any, base: Any, exponent: Any = None) -> bool:
+def _may_grow_fast(python: Any, operands: Sequence[Any]) -> bool:
+    limit = _SMALL_STEP if python in (operator.add, operator.sub) else 1
+    return not any(isinstance(each, bool) or (type(each) is int and abs(each) <= limit) for each in operands)
+
+
+def _may_leave_reals(base: Any, exponent: Any) -> bool:
     is_decay = type(base) is float and 0 < base <= 1
-    return python is operator.pow and not is_decay and not (type(exponent) is int and exponent >= 0)
+    return not is_decay and not (type(exponent) is int and exponent >= 0)
 
 
-def _is_finite(graph: Graph, node: Node) -> Node:
-    return graph.add(aten.lt.Scalar, (graph.add(aten.abs.default, (node,), node.meta), math.inf), BOOLEAN)
+def _is_below(graph: Graph, node: Node, limit: float) -> Node:
+    return graph.add(aten.lt.Scalar, (graph.add(aten.abs.default, (node,), node.meta), limit), BOOLEAN)
 
 
 def _bitwise(op: Any, python: Callable[..., Any]) -> Callable[..., Any]:
@@ -113,7 +148,10 @@ def _rounding(op: Any, python: Callable[..., Any]) -> Callable[..., Any]:
             return python(self.value())
         rounded = apply(op, python, self) if isinstance(self, float) else self
         if rounded is not self and self.is_double:
-            self.tracer.validation.require(_is_finite(self.tracer.graph, self.node), "NaN or infinity is made an int")
+            is_finite, fits = (_is_below(self.tracer.graph, self.node, limit) for limit in (math.inf, 2.0**63))
+            holds = is_finite if self.tracer.checks.may_be_caught((ValueError, OverflowError)) else fits
+            cause = "NaN, infinity or a number beyond 64 bits is made an int"
+            self.tracer.checks.require(holds, cause, (ValueError, OverflowError))
         return Number(self.tracer, self.tracer.graph.cast(rounded.node, torch.int64), None, self.is_double)
 
     return to_integer
@@ -153,6 +191,16 @@ class Number(SymbolicNumber):
         self.is_double = is_double  # whether arithmetic on it is done in float64, as Python's is
         self.known = known  # its exact value at export, if it follows from hyper-parameters alone
         self._node, self._call = node, tracer.position.call_number
+        self.types = {self.__class__}  # those that the real number has on some path or in some call
+        self.give_up: Callable[[], NoReturn] | None = None  # has the paths traced apart, if it has a type for each
+        self.may_be()
+
+    def may_be(self, *types: type, like: Iterable[Any] = ()) -> None:
+        """Take note of further types that the real number may have, which come from the numbers `like`."""
+        self.types = self.types.union(types)
+        self.give_up = next((each.give_up for each in like if type(each) is Number and each.give_up), self.give_up)
+        for feature in self.tracer.features if self.tracer.position.is_tracing else ():
+            feature.after_number(self)
 
     @property
     def node(self) -> Node:
@@ -168,7 +216,19 @@ class Number(SymbolicNumber):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
+        if len(getattr(self, "types", ())) > 1 and self.tracer.position.is_in_step() and _python_asks(sys._getframe(1)):
+            self.doubt_type()
         return bool if self.dtype is torch.bool else float if self.dtype.is_floating_point else int
+
+    def doubt_type(self) -> NoReturn:
+        """Stop, since the step depends on which of its `types` this number has."""
+        if self.give_up:
+            self.give_up()
+        kinds = " or ".join(sorted(kind.__name__ for kind in self.types))
+        refuse(
+            f"the step asks for the type of a number that is {kinds}, depending on the call",
+            "Give it one type throughout, as in `total = 0.0`, and keep a flag for the first call.",
+        )
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> Any:
@@ -219,7 +279,6 @@ class Number(SymbolicNumber):
     __truediv__, __rtruediv__ = _binary(aten.div.Tensor, operator.truediv, gives="float")
     __floordiv__, __rfloordiv__ = _binary(aten.div.Tensor_mode, operator.floordiv, rounding_mode="floor")
     __mod__, __rmod__ = _binary(aten.remainder.Tensor, operator.mod)
-    __rpow__ = _binary(aten.pow.Tensor_Tensor, operator.pow, gives="float")[1]
     __eq__ = _comparison(aten.eq.Tensor, operator.eq)
     __ne__ = _comparison(aten.ne.Tensor, operator.ne)
     __lt__ = _comparison(aten.lt.Tensor, operator.lt)
@@ -237,7 +296,33 @@ class Number(SymbolicNumber):
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __lshift__(self, places: Any) -> Any:
+        return self * _power_of_two(places)
+
+    def __rlshift__(self, number: Any) -> Any:
+        return number * _power_of_two(self)
+
+    def __rshift__(self, places: Any) -> Any:
+        return _shifted_right(self, places)
+
+    def __rrshift__(self, number: Any) -> Any:
+        return _shifted_right(number, self)
+
+    def __invert__(self) -> Any:
+        return -self - 1
+
+    def __rpow__(self, base: Any) -> Any:
+        power = apply(aten.pow.Tensor_Tensor, operator.pow, base, self, gives="float")
+        if type(power) is Number and isinstance(base, int) and not isinstance(self, float):
+            power.may_be(int)  # unless the exponent is negative
+        return power
+
     def __pow__(self, exponent: Any) -> Any:
+        if type(exponent) is Number:
+            return exponent.__rpow__(self)
         if type(exponent) is float and exponent == 0.5:
             return apply(aten.sqrt.default, math.sqrt, self, gives="float")
         stays_whole = type(exponent) is int and exponent >= 0
@@ -254,15 +339,18 @@ class Number(SymbolicNumber):
 
     def __bool__(self) -> bool:
         if self.known is not None:
-            return self.assume_nonzero() or bool(self.value())
+            if self.assume_nonzero():
+                return True
+            self.tracer.assumptions.before_value(self.node)
+            return bool(self.value())
         return self.tracer.assumptions.truth(self.node)
 
     def __float__(self) -> float:
-        self.tracer.before_conversion(self.node)
+        self.tracer.assumptions.before_value(self.node)
         return float(self.value())
 
     def __int__(self) -> int:
-        self.tracer.before_conversion(self.node)
+        self.tracer.assumptions.before_value(self.node)
         return int(self.value())
 
     def __index__(self) -> int:
@@ -276,8 +364,7 @@ class Number(SymbolicNumber):
         return apply(aten.round.default, round, self * 10**digits, gives="float") / 10**digits
 
     def __hash__(self) -> int:
-        if not self.is_fixed and (keys := searched_keys()) is not None:
-            return hash(next((key for key in keys if self == key), None))
+        self.tracer.assumptions.before_value(self.node)
         return hash(self.value())
 
     def __copy__(self) -> Number:
@@ -286,13 +373,37 @@ class Number(SymbolicNumber):
     def __deepcopy__(self, memo: Any) -> Number:
         return self
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__class__, (self.value(REPORT),)
+
     def __format__(self, spec: str) -> str:
         if not self.tracer.position.is_tracing:
             return "<a number that the program computes>"
-        return format(self.value(PRINT) if self.known is None else self.known, spec)
+        return format(self.value(REPORT) if self.known is None else self.known, spec)
 
     def __repr__(self) -> str:
         return format(self)
+
+
+def _python_asks(frame: FrameType) -> bool:
+    """Return whether the standard library looks at a type, as `singledispatch` does. Other code is rewritten for it."""
+    module = frame.f_globals.get("__name__", "").partition(".")[0]
+    return module != "abc" and module in sys.stdlib_module_names
+
+
+def _power_of_two(places: Any) -> Any:
+    if type(places) is not Number:
+        return 1 << places
+    checks = places.tracer.checks
+    checks.require((places >= 0).node, "a shift is negative", (ValueError,))
+    checks.require((places < 63).node, "an integer passes 64 bits", ())
+    return apply(aten.bitwise_left_shift.Tensor, operator.lshift, 1, places)
+
+
+def _shifted_right(number: Any, places: Any) -> Any:
+    if type(places) is Number:
+        places.tracer.checks.require((places >= 0).node, "a shift is negative", (ValueError,))
+    return apply(aten.bitwise_right_shift.Tensor, operator.rshift, number, extreme(min, places, 63))
 
 
 def _plain_elsewhere(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -313,7 +424,7 @@ def _plain_elsewhere(name: str, method: Callable[..., Any]) -> Callable[..., Any
 
 
 for _name, _method in list(vars(Number).items()):
-    if hasattr(int, _name) and inspect.isfunction(_method) and _name != "__init__":
+    if hasattr(int, _name) and inspect.isfunction(_method) and _name not in ("__init__", "__reduce_ex__"):
         setattr(Number, _name, _plain_elsewhere(_name, _method))
 
 
@@ -360,7 +471,24 @@ def select(tracer: Tracer, condition: Node, if_true: Any, if_false: Any) -> Numb
     traced = [each for each in sides if type(each) is Number]
     is_double = not traced or any(each.is_double for each in traced)
     dtype = torch.bool if set(map(_kind, sides)) == {torch.bool} else _common_dtype(sides, is_double)
-    return Number(tracer, graph.select(condition, *(_node(graph, each, dtype) for each in sides)), None, is_double)
+    selected = Number(tracer, graph.select(condition, *(_node(graph, each, dtype) for each in sides)), None, is_double)
+    selected.may_be(*types_of(if_true), *types_of(if_false), like=sides)
+    return selected
+
+
+def extreme(python: Any, best: Any, other: Any) -> Any:
+    """Do what the built-in `min` or `max` does with two numbers. Beside NaN, that is to keep the first."""
+    if Number not in (type(best), type(other)):
+        return python(best, other)
+    if not any(isinstance(each, (float, np.floating)) for each in (best, other)):
+        result = apply(aten.maximum.default if python is max else aten.minimum.default, python, best, other)
+        return result != 0 if isinstance(best, bool) and isinstance(other, bool) else result
+    op, compare = (aten.gt.Tensor, operator.gt) if python is max else (aten.lt.Tensor, operator.lt)
+    wins = apply(op, compare, other, best, gives="bool")
+    result = select(wins.tracer, wins.node, other, best)
+    if wins.known is not None:
+        result.known = python(each.known if type(each) is Number else each for each in (best, other))
+    return result
 
 
 def _elementary(name: str) -> Callable[..., Any]:
@@ -372,10 +500,26 @@ _NATURAL_LOGARITHM = _elementary("log")
 
 
 def _logarithm(x: Any, base: Any = None) -> Any:
-    return _NATURAL_LOGARITHM(x) if base is None else math.log(x) / math.log(base)
+    if base is not None:
+        return _logarithm(x) / _logarithm(base)
+    return _NATURAL_LOGARITHM(x) if type(x) is Number else math.log(x)
 
 
-_ELEMENTARY = ("sqrt", "exp", "expm1", "log1p", "log2", "log10", "cos", "sin", "tan", "tanh", "atan", "erf")
+_ELEMENTARY: tuple[str, ...] = (
+    "sqrt",
+    "exp",
+    "expm1",
+    "log1p",
+    "log2",
+    "log10",
+    "cos",
+    "sin",
+    "tan",
+    "tanh",
+    "atan",
+    "erf",
+)
+_ELEMENTARY += ("asin", "acos", "sinh", "cosh")
 # Functions of `math` and NumPy by name, for arguments of which at least one is a `Number`.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _elementary(name) for name in _ELEMENTARY},

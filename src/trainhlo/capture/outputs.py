@@ -13,7 +13,7 @@ from trainhlo.artifact.nesting import nesting_of
 from trainhlo.aten.graph import Graph, Meta, Node
 from trainhlo.aten.source import refuse
 from trainhlo.capture.session import Trace
-from trainhlo.objects.variables import is_number, number_dtype
+from trainhlo.objects.entries import is_number, number_dtype
 
 
 def unify_outputs(graph: Graph, traces: Sequence[Trace]) -> Any:

@@ -1,25 +1,20 @@
-"""Changes PyTorch, the optimizers and the user's modules for as long as a step is traced."""
+"""Changes PyTorch and the optimizers for as long as a step is traced."""
 
 from __future__ import annotations
 
-import builtins as python
 import contextlib
 import functools
-import inspect
-import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from trainhlo.aten import per_thread, torch_private
-from trainhlo.aten.per_thread import Replacement
-from trainhlo.capture import eager_paths, stand_ins
+from trainhlo.capture import eager_paths
 from trainhlo.objects.backends import plain_kernels
-from trainhlo.objects.snapshot import keep_names
-from trainhlo.objects.walk import HeapWalk
+from trainhlo.objects.walk import Walk
 
 
 def prepare(optimizer: Optimizer) -> None:
@@ -30,6 +25,10 @@ def prepare(optimizer: Optimizer) -> None:
         for option, value in (("foreach", False), ("fused", False), ("capturable", branches_on_step)):
             if option in group:
                 group[option] = value
+
+
+def is_stock(optimizer: Optimizer) -> bool:
+    return vars(torch.optim).get(type(optimizer).__name__) is type(optimizer)
 
 
 def start_momentum_at_zero(optimizer: Optimizer) -> None:
@@ -44,39 +43,16 @@ def start_momentum_at_zero(optimizer: Optimizer) -> None:
 
 
 @contextlib.contextmanager
-def applied(
-    heap: HeapWalk, optimizers: Iterable[Optimizer], guarded: list[Replacement], builtins: dict[str, Any]
-) -> Iterator[None]:
-    """Apply all patches for one traced call, on this thread alone. `guarded` and `builtins` have the guards' own.
-
-    A replacement also goes into the globals of the user's modules and of the optimizers' modules, where
-    `from math import sqrt` has copied the original and where built-ins can be shadowed.
-    """
-    replacements = [(math, name, function) for name, function in stand_ins.MATH.items()] + guarded
-    by_original = {id(getattr(module, name)): function for module, name, function in replacements}
-    methods = (each for optimizer in optimizers for cls in type(optimizer).__mro__ for each in vars(cls).values())
-    homes = (inspect.unwrap(method).__globals__ for method in methods if inspect.isfunction(method))
-    namespaces = heap.links.namespaces | {id(home): home for home in homes}
-
+def applied(walk: Walk) -> Iterator[None]:
+    """Wrap one traced call. `walk` has the step's objects."""
     with contextlib.ExitStack() as stack:
-
-        def define(namespace: dict[str, Any], values: dict[str, Any]) -> None:
-            stack.callback(keep_names(namespace, values))
-            for name, value in values.items():
-                original = namespace.get(name) or getattr(python, name)
-                namespace[name] = value if isinstance(value, type) else per_thread.only_here(value, original)
-
-        for namespace in namespaces.values():
-            imported = {
-                name: by_original[id(each)] for name, each in list(namespace.items()) if id(each) in by_original
-            }
-            define(namespace, imported | {name: each for name, each in builtins.items() if name not in namespace})
-        for namespace, name in torch_private.branching_updates():
-            define(namespace, {name: functools.partial(_as_if_compiled, namespace[name])})
-        stack.enter_context(per_thread.replaced(replacements + eager_paths.REPLACEMENTS))
+        updates = [
+            (*home, functools.partial(_as_if_compiled, getattr(*home))) for home in torch_private.branching_updates()
+        ]
+        stack.enter_context(per_thread.replaced(updates + eager_paths.REPLACEMENTS))
         # The function mode sees to attention, except inside TorchScript.
         scripts = (torch.jit.ScriptModule, torch.jit.ScriptFunction)
-        stack.enter_context(plain_kernels(of_attention=any(isinstance(each.value, scripts) for each in heap.found)))
+        stack.enter_context(plain_kernels(of_attention=any(isinstance(x.value, scripts) for x in walk.objects)))
         stack.enter_context(torch_private.without_torch_compile())
         if hasattr(torch.jit, "optimized_execution"):  # TorchScript rewrites a module after its first call
             stack.enter_context(torch.jit.optimized_execution(False))

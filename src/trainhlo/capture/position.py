@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
+from types import FrameType
 
 import torch
 
@@ -24,6 +25,7 @@ class Position:
         self.is_tracing = False
         self.thread = threading.get_ident()
         self.has_visitor = False  # whether another thread has used a traced number
+        self.caller: FrameType | None = None  # of the innermost torch function
         self._functions: list[str] = []
         self._optimizers: list[str | None] = []  # by their keys in the state
         self.recomputations = 0  # how often this call's backward has run a part of the forward again
@@ -44,12 +46,14 @@ class Position:
             self.is_tracing = False
 
     @contextlib.contextmanager
-    def in_function(self, name: str) -> Iterator[None]:
+    def in_function(self, name: str, caller: FrameType) -> Iterator[None]:
         self._functions.append(name)
+        outer, self.caller = self.caller, caller
         try:
             yield
         finally:
             self._functions.pop()
+            self.caller = outer
 
     def enter_optimizer(self, key: str | None) -> None:
         self._optimizers.append(key)

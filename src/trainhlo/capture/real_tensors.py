@@ -35,12 +35,12 @@ class RealTensors:
 
     def __init__(self, snapshot: Snapshot, memory: Memory, fake_mode: Any, assumptions: Assumptions) -> None:
         self._snapshot, self._memory, self._fake_mode, self._assumptions = snapshot, memory, fake_mode, assumptions
-        real = [found for found in snapshot.heap.tensors() if not isinstance(found.value, torch_private.FakeTensor)]
+        real = [found for found in snapshot.walk.tensors() if not isinstance(found.value, torch_private.FakeTensor)]
         self._gradients = {identity(f.value.grad) for f in real if f.value.is_leaf and f.value.grad is not None}
         self._paths = {identity(found.value): found.path for found in reversed(real) if not found.is_hidden}
         self._rebound: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.has_meta = False
-        self.arrays = snapshot.heap.array_memory()
+        self.arrays = snapshot.walk.array_memory()
         self.stand_ins: dict[Any, StandIn] = {}  # by `identity`
         self.leaves: dict[int, torch.Tensor] = {}  # those that autograd may give a gradient, by id
 
@@ -97,6 +97,10 @@ class RealTensors:
         """Act on `tensor.data = fake` for the rest of this call, without touching the real tensor."""
         with torch_private.without_modes():
             self.stand_in(tensor).rebound_at = origin
+        self.substitute(tensor, fake)
+
+    def substitute(self, tensor: torch.Tensor, fake: torch.Tensor) -> None:
+        """Give ops this fake in place of a real tensor, for the rest of this call."""
         self._rebound[id(tensor)] = (tensor, fake)
 
     def forget_rebinding(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,44 +13,35 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from trainhlo.artifact import tree
-from trainhlo.aten import torch_private
+from trainhlo.artifact.state_names import FLAG
+from trainhlo.aten import per_thread, torch_private
 from trainhlo.aten.convert import to_torch
 from trainhlo.aten.graph import Meta, Node
 from trainhlo.aten.randomness import threefry
 from trainhlo.aten.randomness.ordinals import Ordinals
 from trainhlo.aten.source import RefusalScope, lines_of, refuse
-from trainhlo.capture import arguments, clock, eager_paths, patches, stand_ins
+from trainhlo.capture import arguments, eager_paths, patches
 from trainhlo.capture.aliasing import AliasingGuard
-from trainhlo.capture.fork import Fork
-from trainhlo.capture.function_mode import FunctionMode, Rewrite
+from trainhlo.capture.clock import ClockGuard
+from trainhlo.capture.feature import Backward, Feature, Marked
+from trainhlo.capture.function_mode import FunctionMode
 from trainhlo.capture.inputs import StateInput
-from trainhlo.capture.leftovers import Leftovers
-from trainhlo.capture.lessons import Lessons, Need
-from trainhlo.capture.refusal import errors_as_refusals, is_raised_on_purpose
-from trainhlo.capture.state_inputs import StateInputs
+from trainhlo.capture.paths import Fork
+from trainhlo.capture.refusal import errors_as_refusals, would_raise_in_eager
+from trainhlo.capture.state import StateInputs
 from trainhlo.capture.threads import ThreadGuard
 from trainhlo.capture.tracer import Tracer
 from trainhlo.errors import Error
-from trainhlo.features import distributions
-from trainhlo.features.branches import cond
-from trainhlo.features.branches.absent_gradients import AbsentGradients
-from trainhlo.features.branches.statements import Statements
-from trainhlo.features.collectives.stand_ins import Collectives
-from trainhlo.features.composites.regions import Regions
-from trainhlo.features.composites.updates import Update
-from trainhlo.features.python_state.lifting import Lifter
-from trainhlo.features.recurrent import as_loops
-from trainhlo.features.selections.functions import Selections, size_replacements
-from trainhlo.features.selections.packed import PackedSequences
-from trainhlo.features.selections.padding import Paddings
-from trainhlo.features.selections.slices import Slices
-from trainhlo.features.sparse import Sparse
 from trainhlo.objects import files, naming
 from trainhlo.objects.arguments import Arguments
 from trainhlo.objects.forms import Form
+from trainhlo.objects.opaque import OpaqueObjects
 from trainhlo.objects.snapshot import Snapshot
 from trainhlo.objects.step import Step
 from trainhlo.objects.tensors import unusable
+from trainhlo.objects.walk import Walk
+
+MakeFeatures = Callable[["Session"], Sequence[Feature]]
 
 
 @dataclass
@@ -61,18 +52,16 @@ class Trace:
     state: dict[StateInput, Node | None]  # what exists afterwards; None if it has another shape or dtype
     outputs: Any
     output_nodes: list[Node]
-    updates: list[Update]  # for optimizers that are composites
+    marked: list[Marked]
 
 
 class Session:
-    """The tracer, the state's inputs and the guards of one export. All its traces share one graph."""
+    """The tracer, the state's inputs and the guards of one attempt. All its traces share one graph."""
 
-    def __init__(self, step: Step, snapshot: Snapshot, composites: Any, leftovers: Leftovers, lessons: Lessons) -> None:
-        self.step, self.heap, self._fakes = step, snapshot.heap, leftovers.fakes
-        self.tracer = Tracer(snapshot, leftovers.fakes, lessons, step.validates)
-        leftovers.memory, leftovers.examples = self.tracer.memory, self.tracer.assumptions.examples
-        self.graph = self.tracer.graph
-        self.regions = Regions(self.tracer, self.heap, composites)
+    def __init__(self, step: Step, snapshot: Snapshot, make_features: MakeFeatures, validates: bool) -> None:
+        self.step, self.walk = step, snapshot.walk
+        self.tracer = Tracer(snapshot, step.attempts, validates)
+        self.graph, self.features = self.tracer.graph, self.tracer.features
         self.optimizers = naming.optimizers(step.objects)
         self.all_optimizers = [
             each for outer in self.optimizers.values() for each in (outer, *naming.wrapped_optimizers(outer).values())
@@ -83,20 +72,9 @@ class Session:
             patches.prepare(optimizer)
         with errors_as_refusals(step.usage):
             self.state = StateInputs(step, self.tracer)
-        self.lifter = Lifter(step, self.heap, lessons)
-        self.aliasing = AliasingGuard(step, self.heap, self.tracer, self.state, self.lifter)
-        self.absent_gradients = AbsentGradients(step, self.tracer)
-        self._sparse, paddings = Sparse(self.tracer), Paddings(self.tracer)
-        self._rewrites: list[Rewrite] = [
-            self._sparse,
-            PackedSequences(paddings),
-            Selections(paddings),
-            Slices(self.tracer),
-            functools.partial(as_loops, self.tracer),
-        ]
-        self._statements = Statements(step, self.tracer)
-        self.collectives = Collectives(self.tracer)
-        self.threads = ThreadGuard(snapshot, self.tracer.position)
+            self.features += make_features(self)
+        self.aliasing = AliasingGuard(step, self.walk, self.tracer, self.state)
+        self._threads, self._opaque = ThreadGuard(snapshot, self.tracer.position), OpaqueObjects(self.walk)
         self.overwrites = {form: dict[int, set[int]]() for form in step.forms}  # see `arguments.overwrites`
         self.has_updated = False
         self._returned: dict[Form, int] = {}  # how many argument tensors the form's first trace has returned
@@ -114,6 +92,15 @@ class Session:
         """Return the inputs that differ from call to call, given those of the state that do."""
         return {*changed, *(node for batch in self.batches.values() for node in batch), self.tracer.rng}
 
+    def make_state(self, paths: Collection[str], walks: Sequence[Walk]) -> None:
+        for feature in self.features:
+            feature.make_state(paths, walks)
+
+    def make_gradient_state(self, leaves: Iterable[torch.Tensor]) -> None:
+        leaves = list(leaves)
+        for feature in self.features:
+            feature.make_gradient_state(leaves)
+
     def trace(
         self, form: Form, fork: Fork, present: Collection[StateInput], may_be_early: bool = False
     ) -> Trace | None:
@@ -130,22 +117,23 @@ class Session:
             given, earlier_findings = Arguments(batch), len(scope.findings)
             try:
                 with tracer.ordinals, self._tracing():
-                    outputs = self.step.call(form, args, kwargs)
+                    outputs = self.step.call(form, args, kwargs, is_traced=True)
             except (Exception, SystemExit) as error:
                 is_early = may_be_early and len(scope.findings) == earlier_findings and not isinstance(error, Error)
-                is_early &= self.state.gradient_flags.issuperset(tracer.decisions.known())
-                if not is_early and not (fork.answers and is_raised_on_purpose(error)):
+                is_early &= {x.node for x in self.state if x.entry.kind == FLAG}.issuperset(tracer.paths.known())
+                is_ours = any(error is raised for raised, *_ in tracer.checks.raised)
+                if not is_early and not (fork.answers and (is_ours or would_raise_in_eager(error))):
                     raise
                 # What else this path did is of no account. The error's text may hold anything, so it is not saved.
                 del scope.findings[earlier_findings:]
-                at = tuple(lines_of(error)) or tracer.decisions.asked_at
-                tracer.decisions.check(None, f"the step stops here ({type(error).__name__})", at)
-                self.regions.take_updates()
+                at, cause = tuple(lines_of(error)) or tracer.paths.asked_at, error if is_ours else type(error).__name__
+                tracer.checks.add(None, f"the step stops here ({cause})", at)
                 return None
             finally:
-                if tracer.lessons.is_due:  # also if the step has caught it
-                    tracer.lessons.trace_again()
-                self.threads.check()
+                marked = [each for feature in self.features for each in feature.take_marked()]
+                self.step.attempts.stop_if_due()
+                self._threads.check()
+            tracer.checks.refuse_guesses()
             tracer.ordinals.check_moved_on()
             self.aliasing.check_writes()
             finals, held = self.state.read(present)
@@ -155,7 +143,7 @@ class Session:
             for written, read in arguments.overwrites(storages, tracer.memory.accesses).items():
                 self.overwrites[form].setdefault(written, set()).update(read)
         # As shapes, since a fake tensor that is kept would count as a leftover.
-        return Trace(form, finals, _shapes_of(outputs, output_nodes), output_nodes, self.regions.take_updates())
+        return Trace(form, finals, _shapes_of(outputs, output_nodes), output_nodes, marked)
 
     def _written(self, form: Form, given: Arguments) -> set[int]:
         """Return the argument tensors that any path writes to. All traces must return the same ones."""
@@ -170,7 +158,7 @@ class Session:
                 form.written.add(position)
         self.tracer.memory.accesses = accesses
         if self._returned.setdefault(form, len(form.written)) != len(form.written):
-            self.tracer.lessons.trace_again()
+            self.step.attempts.trace_again("a later path writes to another argument")
         return form.written
 
     def _fake_batch(self, form: Form) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -179,63 +167,72 @@ class Session:
         def fake(leaf: torch.Tensor) -> torch.Tensor:
             tensor = self.tracer.tensor_like(next(nodes), leaf).requires_grad_(leaf.requires_grad)
             vars(tensor).update(vars(leaf) | vars(tensor))
-            self._fakes[id(tensor)] = tensor
+            self.tracer.fakes[id(tensor)] = tensor
             return eager_paths.with_class(tensor, type(leaf))
 
         return tree.map_leaves(fake, form.example)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
-        position = self.tracer.position
-        guarded = clock.replacements(position) + self.threads.replacements() + self._sparse.replacements()
-        guarded += self.regions.replacements + self.collectives.replacements()
-        guarded += distributions.replacements(self.tracer.validation)
-        guarded.append(cond.replacement(self.step, self.tracer))
-        guarded.append(torch_private.around_backward(self._differentiating))
-        guarded += size_replacements() if Need.TRACED_SIZES in self.tracer.lessons.needs else []
-        self._sparse.begin_call()
-        builtins = stand_ins.extremes(self.tracer) | {"next": clock.guarded_next(position, self.heap)}
-        with (
-            patches.applied(self.heap, self.all_optimizers, guarded, builtins),
-            files.sealed(found.value for found in self.heap.found),
-            self.regions.watching(),
-            register_optimizer_step_pre_hook(self._before_update),
-            register_optimizer_step_post_hook(self._after_update),
-            position.in_step(),
-            self.tracer,
-            FunctionMode(self.tracer, self.regions.wrappers, self._rewrites),
-            self._statements.joining(),
-        ):
-            yield
+        calls, replacements = self.step.calls, self._threads.replacements()
+        with contextlib.ExitStack() as stack:
+            for context in (
+                patches.applied(self.walk),
+                per_thread.replaced([*replacements, torch_private.around_backward(self._differentiating)]),
+                files.sealed(place.value for place in self.walk.objects),
+                self._opaque.guarding(),
+                calls.listening(self._opaque),
+                calls.listening(ClockGuard(self.tracer.assumptions.before_value)),
+                *(feature.around_call() for feature in self.features),
+            ):
+                stack.enter_context(context)
+            with (
+                register_optimizer_step_pre_hook(self._before_update),
+                register_optimizer_step_post_hook(self._after_update),
+                self.tracer.position.in_step(),
+                self.tracer,
+                FunctionMode(self.tracer),
+            ):
+                yield
 
     @contextlib.contextmanager
-    def _differentiating(self, roots: Any, inputs: Any, may_be_unused: bool, accumulates: bool) -> Iterator[None]:
-        differentiating = self.tracer.gradients.differentiating(roots, inputs, may_be_unused, accumulates)
-        with self.collectives.averaging(accumulates), differentiating:
+    def _differentiating(self, *backward: Any) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for feature in self.features:
+                stack.enter_context(feature.around_backward(Backward(*backward)))
             yield
 
-    def _before_update(self, optimizer: Optimizer, *_: Any) -> None:
+    def _before_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.tracer.position.is_in_step():
-            return
+            return None
         key = next((key for key, each in self.optimizers.items() if each is optimizer), None)
         key = key or next((key for key, each in self.optimizers.items() if each.state is optimizer.state), None)
-        if key is None and any(each.value is optimizer for each in self.heap.found):
+        if key is None and id(optimizer) in self.walk.children:
             refuse(
                 f"the step runs an optimizer ({type(optimizer).__name__}) that is not part of the state",
                 'Name it: trainhlo.export(..., state={"model": model, "optimizer": optimizer}).',
             )
-        self.has_updated = True
         if isinstance(optimizer, torch.optim.LBFGS):
             refuse("LBFGS decides on the host how long to iterate", "Use another optimizer.")
+        self.has_updated = True
+        closure = kwargs.get("closure", args[1] if args[1:] else None)
+        if closure is None or not patches.is_stock(optimizer):
+            return self._begin_update(optimizer, key)
+        # PyTorch's own optimizers call it before all else, and only then are the gradients known.
+        return args[:1], {"closure": functools.partial(self._begin_update, optimizer, key, closure)}
+
+    def _begin_update(self, optimizer: Optimizer, key: str | None, closure: Callable[[], Any] = lambda: None) -> Any:
+        loss = closure()
         self.tracer.position.enter_optimizer(key)
         patches.start_momentum_at_zero(optimizer)
-        self.absent_gradients.before_update(optimizer)
-        self.regions.before_update(optimizer)
+        for feature in self.features:
+            feature.before_update(optimizer)
+        return loss
 
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
         if self.tracer.position.is_in_step():
-            self.regions.after_update(optimizer)
-            self.absent_gradients.after_update(optimizer)
+            for feature in reversed(self.features):
+                feature.after_update(optimizer)
             self.tracer.position.leave_optimizer()
 
 

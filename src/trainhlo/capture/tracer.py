@@ -10,23 +10,23 @@ import torch
 
 from trainhlo.artifact import tree
 from trainhlo.aten import graph as g
-from trainhlo.aten import preconditions, schemas, torch_private
+from trainhlo.aten import preconditions, torch_private
+from trainhlo.aten.fake_kernels import FakeKernels
 from trainhlo.aten.graph import Graph, Meta
 from trainhlo.aten.randomness import draws
 from trainhlo.aten.randomness.ordinals import Ordinals
 from trainhlo.aten.recorder import Recorder
-from trainhlo.aten.source import is_ours, note, refuse, step_frames
+from trainhlo.aten.source import note, refuse
 from trainhlo.aten.storage import Storage
-from trainhlo.aten.views import Geometry
-from trainhlo.capture.answers import Decisions
 from trainhlo.capture.assumptions import SHAPE, VALUE, Assumptions, Reason
+from trainhlo.capture.checks import Checks
 from trainhlo.capture.earlier_values import EarlierValues
-from trainhlo.capture.fork import Fork
-from trainhlo.capture.gradients import Gradients
-from trainhlo.capture.lessons import Lessons, Need
+from trainhlo.capture.feature import Feature
+from trainhlo.capture.leftovers import Leftovers
+from trainhlo.capture.paths import Fork, Paths
 from trainhlo.capture.position import Position
 from trainhlo.capture.real_tensors import RealTensors
-from trainhlo.capture.validation import Validation
+from trainhlo.objects.attempts import Attempts
 from trainhlo.objects.snapshot import Snapshot
 from trainhlo.objects.usage import THREAD_WAY_OUT
 
@@ -48,41 +48,36 @@ _SPARSE = {
 class Tracer(Recorder):
     """A `Recorder` that also copes with real tensors, random draws, and ops that need the values of their operands.
 
-    What tracing learns on the way is kept by seven parts, each of which alone writes its own fields: `position`,
-    `real_tensors`, `decisions`, `assumptions`, `earlier_values`, `gradients` and `validation`.
+    What tracing learns on the way is kept by six parts, each of which alone writes its own fields: `position`,
+    `real_tensors`, `paths`, `assumptions`, `earlier_values` and `checks`.
     """
 
-    def __init__(
-        self, snapshot: Snapshot, fakes: MutableMapping[int, torch.Tensor], lessons: Lessons, validates: bool
-    ) -> None:
-        """`fakes` gets every fake tensor that the step is handed, by id."""
-        super().__init__(Graph(), lessons.kernels)
+    def __init__(self, snapshot: Snapshot, attempts: Attempts, validates: bool) -> None:
+        super().__init__(Graph(), attempts.memory(FakeKernels))  # with the shapes that they have found
+        self.attempts, self.features = attempts, list[Feature]()
         self.rng = self.graph.input("rng", KEY)
         self.position = Position(self.graph)
-        self.lessons, self.decisions = lessons, Decisions(self.graph, lessons)
-        self.assumptions = Assumptions(self.graph, self.decisions)
+        self.paths = Paths(attempts, self.features)
+        self.assumptions = Assumptions(self.graph, self.paths, self.features)
         self.real_tensors = RealTensors(snapshot, self.memory, self.fake_mode, self.assumptions)
         self.earlier_values = EarlierValues(self.position)
-        self.gradients = Gradients(self, self.decisions)
-        self.validation = Validation(self, self.decisions, validates, self._rows_of, self.assumptions.is_fixed)
-        # For `capture/shapes`: the views of each storage that holds a selection, and whether it is at work on them.
-        self.padded: dict[Storage, dict[Geometry, Any]] = {}
-        self.handles_padding = False
-        self.has_reducer = False  # whether a `DistributedDataParallel` counts the weights that get a gradient
-        self.is_write_tracked = False  # whether autograd records the write that is being dispatched
+        self.checks = Checks(self, self.paths, self.assumptions, self.features, validates)
+        # Every fake tensor that the step is handed, by id.
+        self.fakes = attempts.memory(Leftovers).begin_attempt(self.memory, self.assumptions.examples)
         # A branch looks at frames, and so leaves their variables to the garbage collector. That would strip a fake
         # tensor of its attributes although autograd still needs it.
         self._kept: list[torch.Tensor] = []
-        self._usage, self._fakes = snapshot.heap.usage, fakes
+        self._usage = snapshot.walk.usage
         self._stale_views: MutableMapping[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     def begin_call(self, ordinals: Ordinals, fork: Fork) -> None:
         self.position.begin_call()
-        self.gradients.begin_call()
-        self.decisions.begin_call(fork)
+        self.checks.begin_call()
+        self.paths.forks = [fork]
         self.memory.journals.clear()
-        self.padded.clear()
         self._kept.clear()
+        for feature in self.features:
+            feature.begin_call()
         self.ordinals = ordinals
         self.draw_position: Any = 0  # an int or a node: how many draws eager PyTorch has made when it comes here
         self._draw_positions: dict[int, Any] = {}  # by `ordinals`, which count the draws of both sides of a branch
@@ -91,15 +86,13 @@ class Tracer(Recorder):
         result = super().__torch_dispatch__(op, types, args, kwargs)
         for each in result if isinstance(result, (tuple, list)) else (result,):
             if isinstance(each, torch_private.FakeTensor):
-                self._fakes[id(each)] = each
-                if self.lessons.statements or self.lessons.needs:
+                self.fakes[id(each)] = each
+                if self.paths.seen.has_branches:
                     self._kept.append(each)
         return result
 
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, torch_private.FakeTensor):
-            if self.has_reducer and torch_private.is_reducers_tally(tensor) and not self.real_tensors.knows(tensor):
-                return self.tensor(self.graph.full(0, Meta.of(tensor)))
             return self.real_tensors.fake(tensor)
         if id(tensor) in self._stale_views and torch.is_grad_enabled():
             note(
@@ -114,22 +107,14 @@ class Tracer(Recorder):
                     THREAD_WAY_OUT,
                     self._usage.handed_over_at,
                 )
-            self.lessons.learn(self.lessons.needs, Need.REAL_LEFTOVERS)
+            self.attempts.memory(Leftovers).need_real(self.attempts)
             refuse("the step uses a fake tensor from another trace", "Export with real tensors.")
         return tensor
 
     def node(self, tensor: torch.Tensor) -> g.Node:
-        if self.padded and not self.handles_padding:
-            self._refuse_padded(tensor)
+        for feature in self.features:
+            feature.before_read(tensor)
         return super().node(tensor)
-
-    def _refuse_padded(self, *tensors: torch.Tensor) -> None:
-        if any(self.storage_of(each) in self.padded for each in tensors):
-            refuse(*SHAPE)
-
-    def _rows_of(self, tensor: torch.Tensor) -> list[g.Node]:
-        views = self.padded.get(self.storage_of(tensor), {}) if self.padded else {}
-        return list(dict.fromkeys(padding.rows for padding in views.values()))
 
     def lift(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.real_tensors.is_in_array(tensor):  # from_numpy shares the array's memory, so a write must be noticed
@@ -146,16 +131,6 @@ class Tracer(Recorder):
         else:
             self.real_tensors.rebind(tensor, data.detach(), self.position.located_graph().origin)
 
-    def before_conversion(self, node: g.Node | None = None) -> None:
-        """Trace again with stand-ins, if the step may be calling `float`, `int` or `len` on what varies."""
-        if node is None or not self.assumptions.is_fixed(node):
-            frames = (each for each in step_frames() if each.f_code.co_name not in ("__len__", "handle_torch_function"))
-            codes = [frame.f_code for frame in frames if not is_ours(frame.f_code.co_filename)]
-            # A function that is defined in the step gets its code from the one around it.
-            around = (code for code in codes[1:] if codes[0].co_qualname.startswith(f"{code.co_qualname}."))
-            if codes and not any(name.startswith("<trainhlo ") for name in codes[0].co_names):
-                self.lessons.learn(self.lessons.conversions, codes[0], *around)
-
     def storage_of(self, tensor: torch.Tensor) -> Storage:
         """Return the storage that writes to a real or fake tensor go to."""
         with torch_private.without_modes():
@@ -168,15 +143,15 @@ class Tracer(Recorder):
                 f"the step communicates with other processes by {op}, which a program cannot do",
                 "Use all_reduce, all_gather, reduce_scatter or broadcast of torch.distributed, on tensors.",
             )
-        if self.padded and not self.handles_padding and torch_private.running_autograd_node() is None:
-            self._refuse_padded(*tree.leaves((args, kwargs), of=torch.Tensor))
+        for feature in self.features:
+            feature.before_op(op, args, kwargs)
         if torch_private.composite_kernel(op):
             return super().dispatch(op, args, kwargs)
         if op.overloadpacket in _INDEXING:
             args = self._without_masks(op, args)
         if preconditions.has_any(op) and not self.position.follows_from_forward():
             with self:
-                self.validation.before_op(op, args, kwargs)
+                self.checks.before_op(op, args, kwargs)
         if draws.is_random(op, args, kwargs):
             with self:
                 return draws.draw(op, args, kwargs, self._uniform)
@@ -186,11 +161,9 @@ class Tracer(Recorder):
             refuse("the step uses sparse tensors", "Make them before the export, or use dense ones.")
         if torch.Tag.data_dependent_output in op.tags:
             return self._run_on_values(op, args, kwargs, VALUE)
-        if schemas.written_arguments(op):
-            self._note_write(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags and args[0].requires_grad:
             # For fake tensors, autograd takes such a view again by its op, which now shows other elements.
-            views = {key: each for key, each in self._fakes.items() if torch_private.is_view_of(each, args[0])}
+            views = {key: each for key, each in self.fakes.items() if torch_private.is_view_of(each, args[0])}
             self._stale_views.update({key: each for key, each in views.items() if each.requires_grad})
         try:
             return super().dispatch(op, args, kwargs)
@@ -202,17 +175,6 @@ class Tracer(Recorder):
         except torch_private.DynamicOutputShapeException:
             result = self._run_on_values(op, args, kwargs, SHAPE)
             return tree.map_leaves(self.lift, result, of=torch.Tensor, freeze=True)
-
-    def _note_write(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Tell the journals of a write that changes more than a storage's value."""
-        tensors = tree.leaves((args, kwargs), of=torch.Tensor) if torch.is_grad_enabled() else []
-        self.is_write_tracked = any(each.requires_grad for each in tensors)
-        for journal in self.memory.journals:
-            named = schemas.bind(op, args, kwargs)
-            written = tree.leaves([named[name] for name in schemas.written_arguments(op)], of=torch.Tensor)
-            if not journal.born.issuperset(map(self.storage_of, written)):
-                journal.has_tracked_write |= self.is_write_tracked
-                journal.is_final |= torch.Tag.inplace_view in op.tags
 
     def _run_on_values(self, op: Any, args: Any, kwargs: Any, reason: Reason) -> Any:
         args, kwargs = tree.map_leaves(

@@ -3,28 +3,39 @@
 from __future__ import annotations
 
 import contextlib
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.distributions import Distribution, constraints
 from torch.distributions.utils import lazy_property
 
-from trainhlo.aten import torch_private
+from trainhlo.aten import per_thread, torch_private
 from trainhlo.aten.per_thread import Replacement
-from trainhlo.capture.validation import Validation
+from trainhlo.capture.checks import Checks
+from trainhlo.capture.feature import Feature
 
 _INIT = Distribution.__init__
 _SCALAR = torch.Size()
 _ROUNDINGS = 16  # that a sum may be further from 1 than PyTorch allows, since a runtime adds in another order
 
 
-def replacements(validation: Validation) -> list[Replacement]:
-    """List the methods to patch in while tracing."""
+class Distributions(Feature):
+    """Patches `Distribution` while tracing."""
 
+    def __init__(self, checks: Checks) -> None:
+        self._checks = checks
+
+    def around_call(self) -> AbstractContextManager[None]:
+        return per_thread.replaced(_replacements(self._checks))
+
+
+def _replacements(checks: Checks) -> list[Replacement]:
     def require(distribution: Distribution, constraint: Any, value: Any, cause: str) -> None:
         is_written = torch_private.asks_for_validation(distribution)
-        if (validation.is_on or is_written) and not constraints.is_dependent(constraint):
-            validation.require_all(_satisfies(constraint, value), cause, value, is_written)
+        is_needed = checks.validates or is_written or checks.may_be_caught((ValueError,))
+        if is_needed and not constraints.is_dependent(constraint):
+            checks.require_all(_satisfies(constraint, value), cause, (ValueError,), value, is_written)
 
     def init(self: Any, batch_shape: Any = _SCALAR, event_shape: Any = _SCALAR, validate_args: Any = None) -> None:
         _INIT(self, batch_shape, event_shape, validate_args=False)

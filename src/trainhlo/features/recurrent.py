@@ -15,26 +15,33 @@ from trainhlo.aten import graph as g
 from trainhlo.aten import torch_private
 from trainhlo.aten.graph import Meta, SymbolicNumber
 from trainhlo.aten.recurrence import History, Layer, Operands, unrolled, unrolled_gradients
+from trainhlo.capture.feature import Feature, Run
 from trainhlo.capture.tracer import Tracer
 
 FUNCTIONS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 MAX_UNROLLED = 4  # time steps; a cell that Python calls step by step gains nothing from a loop
 
 
-def as_loops(tracer: Tracer, run: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A rewrite for the function mode."""
-    if function not in FUNCTIONS or kwargs or len(args) != 9 or not isinstance(args[3], bool):
-        return NotImplemented
-    x, start, weights, has_bias, layers, dropout, is_training, is_bidirectional, batch_first = args
-    if x.ndim != 3 or x.shape[batch_first] <= MAX_UNROLLED or not x.numel() or not _is_plain(tracer, args):
-        return NotImplemented
+class Recurrent(Feature):
+    """Rewrites the calls on whole sequences. `selections/packed.py` has those on packed ones."""
 
-    def dropped(between: Tensor) -> Tensor:
-        return torch.dropout(between, dropout, True) if dropout and is_training else between
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
 
-    x = x.transpose(0, 1) if batch_first else x
-    x, *finals = run_layers(tracer, function, x, start, weights, has_bias, layers, is_bidirectional, dropped)
-    return x.transpose(0, 1) if batch_first else x, *finals
+    def rewrite(self, run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tracer = self._tracer
+        if function not in FUNCTIONS or kwargs or len(args) != 9 or not isinstance(args[3], bool):
+            return NotImplemented
+        x, start, weights, has_bias, layers, dropout, is_training, is_bidirectional, batch_first = args
+        if x.ndim != 3 or x.shape[batch_first] <= MAX_UNROLLED or not x.numel() or not _is_plain(tracer, args):
+            return NotImplemented
+
+        def dropped(between: Tensor) -> Tensor:
+            return torch.dropout(between, dropout, True) if dropout and is_training else between
+
+        x = x.transpose(0, 1) if batch_first else x
+        x, *finals = run_layers(tracer, function, x, start, weights, has_bias, layers, is_bidirectional, dropped)
+        return x.transpose(0, 1) if batch_first else x, *finals
 
 
 def _is_plain(tracer: Tracer, args: Any) -> bool:
@@ -43,7 +50,7 @@ def _is_plain(tracer: Tracer, args: Any) -> bool:
         each.is_floating_point()
         and not torch_private.is_wrapped(each)
         and forward_ad.unpack_dual(each).tangent is None
-        and (tracer.handles_padding or tracer.storage_of(each) not in tracer.padded)
+        and not any(feature.row_counts(each) for feature in tracer.features)
         for each in tree.leaves(args, of=Tensor)
     )
 

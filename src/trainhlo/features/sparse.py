@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-import math
-import os
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trainhlo.artifact import tree
-from trainhlo.aten import torch_private
+from trainhlo.aten import per_thread, torch_private
 from trainhlo.aten.graph import Node
-from trainhlo.aten.per_thread import Replacement
 from trainhlo.aten.recorder import Recorder
-from trainhlo.aten.source import calling_frame, refuse, written_by
+from trainhlo.aten.source import calling_frame, refuse
+from trainhlo.capture.feature import Feature, Run
 from trainhlo.capture.tracer import Tracer
+from trainhlo.features.branches.gradients import Gradients
+from trainhlo.features.selections.padding import Paddings
 from trainhlo.objects.tensors import is_sparse_constant
 
 _PRODUCTS = ("_sparse_mm", "mm", "spmm", "matmul", "__matmul__", "mv")
 _READ_ONLY = {"__get__", "size", "dim", "t", "transpose", "to", "float", "double", "coalesce", "detach", "cpu"}
 _READ_ONLY |= {"to_dense", "to_sparse", "to_sparse_csr", "indices", "values", "_indices", "_values", "is_coalesced"}
 _IS_SPARSE, _LAYOUT = Tensor.is_sparse.__get__, Tensor.layout.__get__  # type: ignore[attr-defined]
-# What PyTorch's code in these files is told of a sparse gradient. It then does what it does in eager.
-_SEEMS_SPARSE = {"sparse_adam.py": True, **dict.fromkeys(("sgd.py", "adagrad.py", "grad_scaler.py"), False)}
+# What PyTorch's code in these modules is told of a sparse gradient. It then does what it does in eager.
+_SEEMS_SPARSE = dict.fromkeys(("torch.optim.sgd", "torch.optim.adagrad", "torch.amp.grad_scaler"), False)
+_SEEMS_SPARSE["torch.optim.sparse_adam"] = True
 
 
 class _Lookup(NamedTuple):
@@ -35,14 +36,14 @@ class _Lookup(NamedTuple):
     passes: list[bool]  # for each backward pass through it, whether the weight had no gradient before
 
 
-class Sparse:
-    """A rewrite for the function mode."""
+class Sparse(Feature):
+    """Knows the lookups of the present call."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(self, tracer: Tracer, gradients: Gradients, paddings: Paddings) -> None:
+        self._tracer, self._gradients, self._paddings = tracer, gradients, paddings
         self._lookups: dict[Tensor, list[_Lookup]] = {}  # by the weight
 
-    def __call__(self, run: Callable[..., Any], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def rewrite(self, run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is torch.embedding and len(args) == 5 and args[4]:
             return self._track(run(function, *args[:4], False), *args[:3])
         if function is torch.embedding_bag and len(args) > 5 and args[5]:
@@ -68,8 +69,8 @@ class Sparse:
     def begin_call(self) -> None:
         self._lookups = {}
 
-    def replacements(self) -> list[Replacement]:
-        return [(*torch_private.sparse_adam_home(), self._sparse_adam)]
+    def around_call(self) -> AbstractContextManager[None]:
+        return per_thread.replaced([(*torch_private.sparse_adam_home(), self._sparse_adam)])
 
     def _track(self, result: Tensor, weight: Tensor, indices: Tensor, padding_index: int | None) -> Tensor:
         if result.requires_grad and weight.is_leaf:
@@ -81,8 +82,8 @@ class Sparse:
     def _rows(self, weight: Tensor) -> Tensor:
         """Return which rows a weight's sparse gradient has."""
         lookups = [each for each in self._lookups.get(weight, ()) if each.passes]
-        is_one_pass = lookups and all(each.passes == [True] for each in lookups) and self._tracer.gradients.passes == 1
-        if not is_one_pass or self._tracer.gradients.has_joins or self._tracer.padded:
+        is_one_pass = lookups and all(each.passes == [True] for each in lookups) and self._gradients.passes == 1
+        if not is_one_pass or self._gradients.has_joins or self._paddings.views:
             refuse(
                 "SparseAdam updates the rows that were looked up, which are known only after one plain pass",
                 "Call zero_grad() and then backward() once before each update, or use a dense optimizer.",
@@ -100,18 +101,18 @@ class Sparse:
             rows, gradient = self._rows(weight), -gradient if options["maximize"] else gradient
             mean.copy_(torch.where(rows, mean + (gradient - mean) * (1 - options["beta1"]), mean))
             square.copy_(torch.where(rows, square + (gradient**2 - square) * (1 - options["beta2"]), square))
-            rate = options["lr"] * math.sqrt(1 - options["beta2"] ** count) / (1 - options["beta1"] ** count)
+            rate = options["lr"] * (1 - options["beta2"] ** count) ** 0.5 / (1 - options["beta1"] ** count)
             weight.sub_(torch.where(rows, mean / (square.sqrt() + options["eps"]) * rate, 0))
 
     def _seems_sparse(self, function: Any) -> Any:
         frame = calling_frame()
-        file = frame.f_code.co_filename if frame else ""
-        if function != _IS_SPARSE or written_by(file) != "framework" or os.path.basename(file) not in _SEEMS_SPARSE:
+        module = frame.f_globals.get("__name__", "") if frame else ""
+        if function != _IS_SPARSE or module not in _SEEMS_SPARSE:
             refuse(
                 "this code treats a sparse gradient in its own way, and the program has a dense one",
                 "Use SGD, Adagrad or SparseAdam, or nn.Embedding(..., sparse=False).",
             )
-        return _SEEMS_SPARSE[os.path.basename(file)]
+        return _SEEMS_SPARSE[module]
 
 
 def _product(matrix: Tensor, dense: Tensor) -> Tensor:

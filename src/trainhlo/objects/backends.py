@@ -1,14 +1,16 @@
 """Makes PyTorch run the same ordinary ops when a step is traced and when its reference is recorded."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainhlo.aten import per_thread, torch_private
-from trainhlo.objects.usage import trace_function
+from trainhlo.objects.calls import profile_function
+from trainhlo.objects.place import Via
+from trainhlo.objects.walk import Walk
 
 
 @contextlib.contextmanager
@@ -44,19 +46,27 @@ def exact_cudnn() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def compiled_cond(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
-    """Let `torch.cond` compile its sides, also where the user has imported it. Otherwise it drops gradients."""
+def compiled_cond(walk: Walk) -> contextlib.AbstractContextManager[None]:
+    """Let `torch.cond` compile its sides. Otherwise it drops gradients."""
     original = torch.cond
 
     def cond(*args: Any, **kwargs: Any) -> Any:
-        # The compiler would take a trace function for part of the step.
-        with trace_function(None), torch_private.without_modes(), torch.compiler.set_stance("default"):
+        # The compiler would take a profile function for part of the step.
+        with profile_function(None), torch_private.without_modes(), torch.compiler.set_stance("default"):
             return original(*args, **kwargs)
 
-    with per_thread.replaced([(torch, "cond", cond)]), contextlib.ExitStack() as stack:
-        for namespace in namespaces:
-            for name in [name for name, value in namespace.items() if value is original]:
-                stack.callback(namespace.__setitem__, name, original)
-                namespace[name] = per_thread.only_here(cond, original)
+    return replaced_everywhere([(torch, "cond", cond)], walk)
+
+
+@contextlib.contextmanager
+def replaced_everywhere(replacements: list[per_thread.Replacement], walk: Walk) -> Iterator[None]:
+    """Apply replacements on this thread, also to the copies that `from torch import cond` has made in a walk."""
+    by_original = {id(getattr(holder, name)): function for holder, name, function in replacements}
+    with contextlib.ExitStack() as stack:
+        for place in walk.places.values():
+            is_copy = id(place.value) in by_original and place.via in (Via.GLOBAL, Via.CELL)
+            if is_copy and place.read(place.holder) is place.value:
+                stack.callback(place.assign, place.value)
+                place.assign(per_thread.only_here(by_original[id(place.value)], place.value))
+        stack.enter_context(per_thread.replaced(replacements))
         yield

@@ -7,7 +7,6 @@ file at all. Python's audit events announce most such calls; the writers in nati
 from __future__ import annotations
 
 import contextlib
-import csv
 import functools
 import gc
 import io
@@ -26,6 +25,7 @@ from unittest import mock
 
 from trainhlo.aten import per_thread, torch_private
 from trainhlo.aten.source import refuse
+from trainhlo.objects.calls import is_importing
 
 _WAY_OUT = "Do that in your loop, between two steps. If a library does it only once, take one eager step first."
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -49,7 +49,6 @@ _CHANGES: dict[str, tuple[str, list[tuple[int, int | None]]]] = {
 }
 _STARTS_PROCESS = {_PROCESS, "subprocess.Popen", "os.system", "os.exec", "os.fork", "os.forkpty", "os.posix_spawn"}
 _STARTS_PROCESS |= {"os.spawn", "os.startfile"}
-_TABLES = (type(csv.writer(io.StringIO())), csv.DictWriter)
 _EVENTS = {*_CHANGES, *_STARTS_PROCESS, _THREAD}
 
 _on_duty: list[FileGuard] = []
@@ -120,7 +119,7 @@ class FileGuard:
     def notice(self, event: str, args: tuple[Any, ...]) -> None:
         if (event == "open" and not args[2] & _WRITING) or self._is_collecting:
             return
-        if not self._is_watched() or _is_importing():
+        if not self._is_watched() or is_importing(sys._getframe()):
             return
         if event == _THREAD:
             self._watched.add(args[0])
@@ -146,16 +145,6 @@ class FileGuard:
 
 def _refuse(what: str) -> None:
     refuse(f"the step {what}, which the export would do at once and the program never", _WAY_OUT)
-
-
-def _is_importing() -> bool:
-    """Return whether an import is running within the step. The export itself may be part of another."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__") in ("importlib._bootstrap", "_frozen_importlib"):
-            return True
-        if frame.f_globals.get("__name__") == "trainhlo.objects.step":
-            break
-    return False
 
 
 def _resolved(path: Any, dir_fd: int | None, event: str) -> Path | None:
@@ -200,16 +189,7 @@ def sealed(objects: Iterable[Any]) -> Iterator[None]:
             _refuse(f"writes to {getattr(file, 'name', 'an open file')}")
         return method(*args)
 
-    def on_call(frame: Any, event: str, function: Any) -> None:
-        if event == "c_call" and id(getattr(function, "__self__", None)) in tables:
-            _refuse("writes a row to a CSV file")
-
-    objects = list(objects)
-    tables = {id(each.writer if type(each) is csv.DictWriter else each) for each in objects if type(each) in _TABLES}
     with contextlib.ExitStack() as stack:
-        if tables:  # a writer holds its file's own `write`, and its methods cannot be replaced
-            stack.callback(sys.setprofile, sys.getprofile())
-            sys.setprofile(on_call)
         for file in filter(_is_open_file, objects):
             for name in ("write", "writelines", "truncate"):
                 stack.enter_context(

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 
 from trainhlo.errors import FrozenValueWarning
-from trainhlo.objects.links import UNSET, Link, Via, cell_value, strong
+from trainhlo.objects.place import UNSET, Place, Via, cell_value, strong
 from trainhlo.objects.usage import MODULE_INTERNALS
-from trainhlo.objects.walk import Found, HeapWalk
+from trainhlo.objects.walk import Walk
 
 _SCALARS = (bool, int, float, str, type(None), enum.Enum, np.bool_, np.integer, np.floating)
 _MAX_LISTED = 16  # items of a list
@@ -39,44 +39,44 @@ class _Holder:
 
 
 class FrozenValues:
-    """The numbers, strings and flags that a step reads. `heap` is a walk after tracing. `varying` is left out."""
+    """The numbers, strings and flags that a step reads. `walk` is a walk after tracing. `varying` is left out."""
 
-    def __init__(self, heap: HeapWalk, varying: Collection[str]) -> None:
+    def __init__(self, walk: Walk, varying: Collection[str]) -> None:
         self.by_path: dict[str, Any] = {}
         self._top, self._warned = _Holder(None, _nothing), set[str]()
         entered: set[int] = set()
-        pending = [(self._top, None, root) for root in heap.roots]
-        for parent, owner, found in pending:  # breadth first: the list grows
-            fetch, value = _fetcher(owner, found.link), found.value
+        pending = [(self._top, None, root) for root in walk.roots]
+        for parent, owner, place in pending:  # breadth first: the list grows
+            fetch, value = _fetcher(owner, place), place.value
             if _is_constant(value):
-                if found.path not in varying and f"{found.path}.0" not in varying:
-                    self._add(parent, owner, found, fetch)
-            elif id(value) in heap.held and (found.link.via is Via.CLASS or id(value) not in entered):
+                if place.path not in varying and f"{place.path}.0" not in varying:
+                    self._add(parent, owner, place, fetch)
+            elif id(value) in walk.children and (place.via is Via.CLASS or id(value) not in entered):
                 # An instance may come to have its own value for a class's attribute, so each is asked itself.
-                if found.link.via is not Via.CLASS:
+                if place.via is not Via.CLASS:
                     entered.add(id(value))
-                parent.holders.append(holder := _Holder(fetch, _remember(owner, found)))
-                subject = owner if found.link.via is Via.CLASS else value
-                pending += [(holder, subject, each) for each in _read_from(heap, value)]
+                parent.holders.append(holder := _Holder(fetch, _remember(owner, place)))
+                subject = owner if place.via is Via.CLASS else value
+                pending += [(holder, subject, each) for each in _read_from(walk, value)]
         _prune(self._top)
 
-    def _add(self, parent: _Holder, owner: Any, found: Found, fetch: Fetch | None) -> None:
+    def _add(self, parent: _Holder, owner: Any, place: Place, fetch: Fetch | None) -> None:
         try:
-            value = fetch(owner) if fetch else found.value
+            value = fetch(owner) if fetch else place.value
         except Exception:  # the holder's own __getattribute__ objects to the name
-            value, fetch = found.value, None
+            value, fetch = place.value, None
         if not _is_constant(value):
             return
-        is_private = any(os.path.isabs(each.link.label) for each in found.lineage())  # a dict's key is a file
+        is_private = any(os.path.isabs(each.label) for each in place.lineage())  # a dict's key is a file
         if (listed := _listed(value)) not in (None, ()) and not is_private:
-            path = found.path
+            path = place.path
             while repr(self.by_path.setdefault(path, listed)) != repr(listed):  # two functions may share a name
                 path += "'"
-        if found.link.via in (Via.CELL, Via.GLOBAL):  # the function may be gone while the variable lives on
-            parent.holders.append(parent := _Holder(None, _variable_home(owner, found.link)))
-            fetch = _variable_fetcher(found.link)
+        if place.via in (Via.CELL, Via.GLOBAL):  # the function may be gone while the variable lives on
+            parent.holders.append(parent := _Holder(None, _variable_home(owner, place)))
+            fetch = _variable_fetcher(place)
         if fetch:
-            parent.values.append((fetch, value.copy() if isinstance(value, list) else value, found.path))
+            parent.values.append((fetch, value.copy() if isinstance(value, list) else value, place.path))
 
     def __call__(self) -> None:
         """Warn of each value that is no longer as it was at export, once."""
@@ -115,46 +115,45 @@ def _listed(value: Any) -> Any:
     return kind(value) if kind else value if value is None else value.item()
 
 
-def _read_from(heap: HeapWalk, holder: Any) -> Iterator[Found]:
-    held, usage = heap.held[id(holder)], heap.usage
+def _read_from(walk: Walk, holder: Any) -> Iterator[Place]:
+    held, usage = walk.children[id(holder)], walk.usage
     if isinstance(holder, dict):  # a step that names some keys is taken to read just those
-        named = [each for each in held if each.link.label in usage.strings or usage.names(each.link.label)]
+        named = [each for each in held if each.label in usage.strings or usage.names(each.label)]
         held = named or held
-    for found in held:
-        link = found.link
-        if link.via is Via.ATTRIBUTE and link.label in MODULE_INTERNALS and isinstance(holder, torch.nn.Module):
-            if link.label.endswith("hooks"):
-                yield found
-        elif usage.reads(holder, link) if _is_constant(link.value) else usage.touches(holder, link):
-            yield found
+    for place in held:
+        if place.via is Via.ATTRIBUTE and place.label in MODULE_INTERNALS and isinstance(holder, torch.nn.Module):
+            if place.label.endswith("hooks"):
+                yield place
+        elif usage.reads(place) if _is_constant(place.value) else usage.touches(place):
+            yield place
 
 
-def _fetcher(owner: Any, link: Link) -> Fetch | None:
+def _fetcher(owner: Any, place: Place) -> Fetch | None:
     """Return the function that follows a link from its holder, or None for a link that cannot change."""
-    via, label, key = link.via, link.label, link.key
+    via, label, key = place.via, place.label, place.key
     if via is Via.ATTRIBUTE:
         return lambda holder: getattr(holder, label)
-    if via is Via.ITEM and isinstance(key, _SCALARS):
+    if place.is_item and isinstance(key, _SCALARS):
         # `get` would not add the key to a defaultdict.
         return (lambda holder: holder.get(key, UNSET)) if isinstance(owner, dict) else lambda holder: holder[key]
     if via is Via.CLASS:
         return lambda instance: instance
     if via in (Via.CELL, Via.GLOBAL):
-        fetch, home = _variable_fetcher(link), _variable_home(owner, link)
+        fetch, home = _variable_fetcher(place), _variable_home(owner, place)
         return lambda function: fetch(function.__closure__[key] if via is Via.CELL else home())
     return None
 
 
-def _variable_fetcher(link: Link) -> Fetch:
-    name = link.label.rpartition(".")[2]
-    return cell_value if link.via is Via.CELL else lambda namespace: namespace[name]
+def _variable_fetcher(place: Place) -> Fetch:
+    name = place.label.rpartition(".")[2]
+    return cell_value if place.via is Via.CELL else lambda namespace: namespace[name]
 
 
-def _variable_home(function: Any, link: Link) -> Callable[[], Any]:
+def _variable_home(function: Any, place: Place) -> Callable[[], Any]:
     """Return a getter for the cell or the globals that hold a variable. Only a cell of plain data is kept alive."""
-    weak, key = weakref.ref(function), link.key
-    if link.via is Via.CELL:
-        cell = function.__closure__[key] if _is_data(link.value) else None
+    weak, key = weakref.ref(function), place.key
+    if place.via is Via.CELL:
+        cell = function.__closure__[key] if _is_data(place.value) else None
         return lambda: cell if cell is not None else (alive := weak()) and alive.__closure__[key]
     name = key or function.__globals__.get("__name__")
     if key or getattr(sys.modules.get(name), "__dict__", None) is function.__globals__:
@@ -170,10 +169,10 @@ def _is_data(value: Any, depth: int = 4) -> bool:
     return isinstance(value, _SCALARS)
 
 
-def _remember(owner: Any, found: Found) -> Callable[[], Any]:
-    value, link = owner if found.link.via is Via.CLASS else found.value, found.link
-    if link.via is Via.GLOBAL or (link.via is Via.CELL and _is_data(value)):
-        fetch, home = _variable_fetcher(link), _variable_home(owner, link)
+def _remember(owner: Any, place: Place) -> Callable[[], Any]:
+    value = owner if place.via is Via.CLASS else place.value
+    if place.via is Via.GLOBAL or (place.via is Via.CELL and _is_data(value)):
+        fetch, home = _variable_fetcher(place), _variable_home(owner, place)
         return lambda: fetch(home())
     with contextlib.suppress(TypeError):
         return weakref.ref(value)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,42 +17,12 @@ from trainhlo.artifact.state_names import BUFFER, HYPER_PARAMETER, PARAMETER, RN
 from trainhlo.aten import torch_private
 from trainhlo.aten.graph import SymbolicNumber
 from trainhlo.errors import ExportError
-from trainhlo.objects.links import instance_dict, is_plain
-from trainhlo.objects.usage import Usage
-from trainhlo.objects.variables import Variable
-from trainhlo.objects.walk import Found, HeapWalk
+from trainhlo.objects.entries import Entry, Variable
+from trainhlo.objects.place import Place, Via, instance_dict
+from trainhlo.objects.summaries import is_plain
+from trainhlo.objects.walk import Walk
 
 _ALWAYS_REAL = ("lr", "momentum", "weight_decay")
-
-
-@dataclass(frozen=True, eq=False)
-class Entry:
-    """One place in a module, optimizer or container that can hold state, with its state name.
-
-    The place is `holder[key]` or, if `position` is set, that item of the tuple there, as for Adam's `betas`.
-    """
-
-    name: str
-    kind: str  # one of `state_names.KINDS`
-    owner: str | None  # its key in `state=`
-    holder: Any
-    key: Any
-    position: int | None = None
-    is_attribute: bool = False  # a tensor that a module holds without registering it: state only if the step writes it
-
-    @property
-    def is_variable(self) -> bool:
-        return isinstance(self.holder, Variable)
-
-    def get(self) -> Any:
-        value = self.holder[self.key]
-        return value if self.position is None else value[self.position]
-
-    def set(self, value: Any) -> None:
-        if self.position is not None:
-            items = self.holder[self.key]
-            value = type(items)(value if i == self.position else item for i, item in enumerate(items))
-        self.holder[self.key] = value
 
 
 def entries(objects: Mapping[str, Any]) -> dict[str, Entry]:
@@ -82,7 +51,7 @@ def entries(objects: Mapping[str, Any]) -> dict[str, Entry]:
         for index, group in enumerate(optimizer.param_groups):
             prefix = f"{key}.param_groups.{index}"
             strays = [i for i, parameter in enumerate(group["params"]) if id(parameter) not in known]
-            found += [Entry(f"{prefix}.params.{i}", PARAMETER, key, group["params"], i) for i in strays]
+            found += [Entry(f"{prefix}.params.{i}", PARAMETER, key, Place.item(group["params"], i)) for i in strays]
             for hyper in (name for name in group if name not in ("params", "param_names")):
                 found += _nested(f"{prefix}.{hyper}", HYPER_PARAMETER, key, group, hyper)
         names = parameter_names(optimizer, objects)
@@ -157,7 +126,9 @@ def _module_entries(key: str, root: Module) -> Iterator[Entry]:
         for kind, store in ((PARAMETER, parameters), (BUFFER, buffers), (BUFFER, vars(module))):
             for name, value in store.items():
                 if isinstance(value, torch.Tensor):
-                    yield Entry(f"{prefix}.{name}", kind, key, store, name, is_attribute=store is vars(module))
+                    yield Entry(
+                        f"{prefix}.{name}", kind, key, Place.item(store, name), is_attribute=store is vars(module)
+                    )
 
 
 def _nested(name: str, kind: str | None, owner: str, holder: Any, key: Any) -> list[Entry]:
@@ -172,12 +143,13 @@ def _nested(name: str, kind: str | None, owner: str, holder: Any, key: Any) -> l
         holders = list(itertools.accumulate(keys[:-1], operator.getitem, initial=holder))
         if any(map(is_fixed, holders[1:-1])) or not all(isinstance(each, (str, int)) for each in path):
             return
-        full_name = ".".join(map(str, (name, *path)))
         if not (path and is_fixed(holders[-1])):
-            if not isinstance(value, bool):
-                found.append(Entry(full_name, kind or kind_of_tensor(value), owner, holders[-1], keys[-1]))
-        elif isinstance(value, (torch.Tensor, float)) or (kind == HYPER_PARAMETER and keys[-2] == "betas"):
-            found.append(Entry(full_name, kind or kind_of_tensor(value), owner, holders[-2], keys[-2], keys[-1]))
+            place, may_be_state = Place.item(holders[-1], keys[-1]), not isinstance(value, bool)
+        else:
+            place = Place(Place.item(holders[-2], keys[-2]), Via.ELEMENT, "", None, keys[-1])
+            may_be_state = isinstance(value, (torch.Tensor, float)) or (kind == HYPER_PARAMETER and keys[-2] == "betas")
+        if may_be_state:
+            found.append(Entry(".".join(map(str, (name, *path))), kind or kind_of_tensor(value), owner, place))
 
     tree.walk(holder[key], add, of=(torch.Tensor, int, float, np.floating))
     return found
@@ -208,8 +180,8 @@ def as_tensor(entry: Entry, wide: bool = False) -> torch.Tensor:
     value = entry.get()
     if isinstance(value, torch.Tensor):
         return value.detach().to_dense() if value.is_sparse else value.detach()
-    if entry.is_variable:
-        return torch.tensor(value, dtype=entry.holder.meta.dtype)
+    if isinstance(entry, Variable):
+        return torch.tensor(value, dtype=entry.meta.dtype)
     if isinstance(value, int) and not (entry.kind == HYPER_PARAMETER and can_vary(entry)):
         return torch.tensor(value)
     value = float(value)
@@ -244,46 +216,45 @@ def named_state(objects: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return named
 
 
-def discover(steps: Sequence[Callable[..., Any]], usage: Usage) -> tuple[dict[str, Any], set[str]]:
+def discover(steps: Sequence[Callable[..., Any]], walk: Walk) -> tuple[dict[str, Any], set[str]]:
     """Find a step's state when `state=` is left out.
 
     Returns the modules, optimizers and loose tensors that the step can reach, by key, and the keys of those tensors.
     """
     roots = {id(getattr(each, "__self__", each)) for each in steps}
 
-    def is_within(found: Found | None) -> bool:
-        while found is not None and (found := found.parent) is not None:
-            if isinstance(found.value, (Module, Optimizer, torch.Tensor)) and id(found.value) not in roots:
+    def is_within(place: Place | None) -> bool:
+        while place is not None and (place := place.parent) is not None:
+            if isinstance(place.value, (Module, Optimizer, torch.Tensor)) and id(place.value) not in roots:
                 return True
         return False
 
-    heap = HeapWalk(steps, {}, usage)
-    in_the_open = [found for found in heap.found if not found.is_hidden]
+    in_the_open = [place for place in walk.objects if not place.is_hidden]
     objects: dict[str, Any] = {}
     paths: dict[str, str] = {}
     candidates = [
         each for each in in_the_open if isinstance(each.value, (Module, Optimizer)) and id(each.value) not in roots
     ]
     outermost = [each for each in candidates if isinstance(each.value, Optimizer) or not is_within(each)]
-    for found in outermost:
-        if any(found.value is not other.value and _contains(other.value, found.value) for other in outermost):
+    for place in outermost:
+        if any(place.value is not other.value and _contains(other.value, place.value) for other in outermost):
             continue
-        if found.key in objects and found.value in _wrapped_in(objects[found.key]):
+        if place.name in objects and place.value in _wrapped_in(objects[place.name]):
             continue
-        if objects.get(found.key) in _wrapped_in(found.value):
-            del objects[found.key]
-        if objects.setdefault(found.key, found.value) is not found.value:
+        if objects.get(place.name) in _wrapped_in(place.value):
+            del objects[place.name]
+        if objects.setdefault(place.name, place.value) is not place.value:
             raise ExportError(
-                f"the step reaches two things named {found.key!r} ({paths[found.key]} and {found.path}): "
+                f"the step reaches two things named {place.name!r} ({paths[place.name]} and {place.path}): "
                 'name them yourself, with state={"model": ..., "optimizer": ...}'
             )
-        paths[found.key] = found.path
+        paths[place.name] = place.path
     covered = {id(entry.get()) for entry in entries(objects).values() if not is_unclaimed(entry, objects)}
     loose = {
-        found.path: found.value
-        for found in in_the_open
-        if isinstance(found.value, torch.Tensor) and id(found.value) not in covered
-        if found.path not in objects and found.path != RNG and _is_named(found, roots)
+        place.path: place.value
+        for place in in_the_open
+        if isinstance(place.value, torch.Tensor) and id(place.value) not in covered
+        if place.path not in objects and place.path != RNG and _is_named(place, roots)
     }
     return objects | loose, set(loose)
 
@@ -296,9 +267,9 @@ def _contains(outer: Any, inner: Any) -> bool:
     return isinstance(outer, Module) and any(module is inner for module in outer.modules())
 
 
-def _is_named(found: Found, roots: set[int]) -> bool:
+def _is_named(place: Place, roots: set[int]) -> bool:
     """Return whether a tensor is the step's own variable or attribute, or an item of one, and not a model's."""
-    parent = found.parent
+    parent = place.parent
     while parent is not None and isinstance(parent.value, (dict, list, tuple)):
         parent = parent.parent
     return parent is not None and (id(parent.value) in roots or not isinstance(parent.value, (Module, Optimizer)))

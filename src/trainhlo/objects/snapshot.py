@@ -1,4 +1,4 @@
-"""Remembers everything that a step can change, and puts it back. Export thereby leaves the user's objects untouched."""
+"""Remembers everything that a walk has found, and puts it back. Export thereby leaves the user's objects untouched."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import itertools
 import operator
 import queue
 import sys
-import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,44 +24,32 @@ from trainhlo.artifact import tree
 from trainhlo.aten import torch_private
 from trainhlo.aten.graph import SymbolicNumber
 from trainhlo.objects import tensors
-from trainhlo.objects.links import (
-    C_DATA,
-    CACHED_FUNCTION,
-    MAX_ARRAY_BYTES,
-    UNSET,
-    Link,
-    Via,
-    cell_value,
-    generator_state,
-    instance_dict,
-    slot_values,
-)
-from trainhlo.objects.step import Step
+from trainhlo.objects.contents import CACHED_FUNCTION
+from trainhlo.objects.place import UNSET, Place
+from trainhlo.objects.summaries import C_DATA, generator_state, summary
 from trainhlo.objects.tensors import identity, is_same, plain, unusable
-from trainhlo.objects.walk import Found
+from trainhlo.objects.walk import Walk
 
 Undo = Callable[[], Any]
 
+_REFILLED = (collections.OrderedDict, dict, list, set, collections.deque, bytearray)
+# The snapshots of an export share one copy of an array that does not change.
+_array_copies: weakref.WeakValueDictionary[Any, np.ndarray] = weakref.WeakValueDictionary()
+
 
 class Snapshot:
-    """A step's containers, attributes, variables, gradients and generators as they are now.
+    """The objects of a walk as they are now. `put_back` may be called many times, and ends a `with` block.
 
-    `put_back` may be called many times, and is called at the end of a `with` block. Tracing never writes to a real
-    tensor, so the values of the state and its gradients are copied only `with_values`. `copies` has those, by state
-    name, that the caller has made already.
+    Tracing never writes to a real tensor, so a tensor's values are kept only on request.
     """
 
-    def __init__(
-        self, step: Step, *, with_values: bool = False, copies: Mapping[str, torch.Tensor] | None = None
-    ) -> None:
-        self.heap, self._usage = step.walk(), step.usage
-        self._settings = [*_keep_torch_settings(step), _keep_container(step.objects)]
-        self._undo = [(found, list(self._keep(found))) for found in self.heap.found]
+    def __init__(self, walk: Walk) -> None:
+        self.walk, self._usage = walk, walk.usage
+        self._undos: list[tuple[Place, list[Undo]]] = []
+        self._further: list[Undo] = []
         self._values: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}  # the tensor, its data, a copy
-        self._own: set[int] | None = None  # the objects that the step may have changed, if another thread is alive
-        if with_values:
-            state = [(entry.get(), (copies or {}).get(name)) for name, entry in step.entries().items()]
-            self.keep_values(state + [(found.value.grad, None) for found in self.heap.tensors() if found.value.is_leaf])
+        self._spares_other_threads = False
+        self.catch_up()
 
     def __enter__(self) -> Snapshot:
         return self
@@ -69,10 +57,19 @@ class Snapshot:
     def __exit__(self, *_: object) -> None:
         self.put_back()
 
+    def catch_up(self) -> None:
+        """Keep the objects that the walk has found since."""
+        self._undos += [(place, list(self._keep(place))) for place in self.walk.objects[len(self._undos) :]]
+
+    def also(self, undo: Undo) -> None:
+        """Have `put_back` end by calling a function."""
+        self._further.append(undo)
+
     def add_leaf(self, tensor: torch.Tensor) -> None:
-        """Also keep the gradient of a tensor that the heap walk may have missed, and that tracing has just met."""
-        gradient = None if isinstance(tensor.grad, torch_private.FakeTensor) else tensor.grad
-        self._settings.append(functools.partial(setattr, tensor, "grad", gradient))
+        """Also keep the gradient of a tensor that tracing has just met, if the walk has missed it."""
+        if id(tensor) not in self.walk.children:
+            gradient = None if isinstance(tensor.grad, torch_private.FakeTensor) else tensor.grad
+            self.also(functools.partial(setattr, tensor, "grad", gradient))
 
     def keep_values(self, pairs: Iterable[tuple[Any, torch.Tensor | None]]) -> None:
         """Also keep the values of real tensors, each given with a copy if there is one. Anything else is ignored."""
@@ -80,7 +77,7 @@ class Snapshot:
         for tensor, copy in pairs:
             is_real = isinstance(tensor, torch.Tensor) and not isinstance(tensor, torch_private.FakeTensor)
             if is_real and tensor.is_sparse:  # such as SGD's momentum for a sparse gradient
-                self._settings.append(functools.partial(_refill_sparse, tensor, tensor.detach().clone()))
+                self.also(functools.partial(_refill_sparse, tensor, tensor.detach().clone()))
             elif is_real and id(tensor) not in self._values and not unusable(tensor):
                 memory = plain(tensor).data
                 if copy is not None and (copy.dtype, copy.device) == (memory.dtype, memory.device):
@@ -91,146 +88,96 @@ class Snapshot:
         for (tensor, memory), copy in zip(lacking, tensors.copies([pair[1] for pair in lacking]), strict=True):
             self._values[id(tensor)] = (tensor, memory, copy)
 
-    def overwritten(self) -> list[Found]:
+    def overwritten(self) -> list[Place]:
         """List the tensors that no longer have the values that were kept."""
-        kept = ((found, self._values.get(id(found.value))) for found in self.heap.tensors())
-        return [found for found, values in kept if values and not is_same(*values[1:])]
+        kept = ((place, self._values.get(id(place.value))) for place in self.walk.tensors())
+        return [place for place, values in kept if values and not is_same(*values[1:])]
 
-    def put_back(self) -> None:
+    def put_back(self, only: Collection[Place] | None = None) -> None:
         """Make everything as it was when the snapshot was taken, except what only another thread can have changed."""
         for tensor, memory, copy in self._values.values():
             if identity(tensor) != identity(memory):
                 tensor.data = memory
             if not is_same(memory, copy):  # an expanded or read-only tensor cannot be written to
                 memory.copy_(copy)
-        places = self.heap.the_steps()
-        self._own = None if places is None else {id(found.value) for found in places}
-        # In reverse, so that the earliest record of an object wins.
-        undos = [undo for found, own in self._undo if self._own is None or id(found.value) in self._own for undo in own]
-        for undo in (*reversed(self._settings), *reversed(undos)):
+        places = self.walk.used_by_the_step()
+        self._spares_other_threads, used = places is not None, {id(place.value) for place in places or ()}
+        for holder, undos in reversed(self._undos):  # so that the earliest record of an object wins
+            if (places is None or id(holder.value) in used) if only is None else holder in only:
+                for undo in undos:
+                    undo()
+                self._put_back_places(holder)
+        for undo in reversed(self._further):
             undo()
 
-    def _keep(self, found: Found) -> Iterator[Undo]:
-        value, links = found.value, self.heap.links
-        if isinstance(value, (list, collections.deque)) and found.link.label in self._usage.names_of_others:
-            yield _keep_container(value, self._with_newcomers)
-        elif isinstance(value, (dict, list, set, collections.deque, bytearray)):
-            yield _keep_container(value)
-        elif isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= MAX_ARRAY_BYTES:
-            yield functools.partial(np.copyto, value, value.copy())
+    def _put_back_places(self, holder: Place) -> None:
+        """Undo the changes to attributes and variables. A container's items have been put back, in their order."""
+        for change in () if type(holder.value) in (*_REFILLED, tuple) else list(self.walk.changes_in(holder)):
+            is_the_steps = not self._spares_other_threads or self._usage.touches(change.place)
+            if change.place.can_assign and not change.place.is_item and is_the_steps:
+                change.place.assign(change.before)
+
+    def _keep(self, place: Place) -> Iterator[Undo]:
+        """Yield the functions that put back what an object has apart from attributes and variables."""
+        value = place.value
+        if isinstance(value, (list, collections.deque)) and place.label in self._usage.names_of_other_threads:
+            yield keep_container(value, self._with_newcomers)
+        elif isinstance(value, _REFILLED):
+            yield keep_container(value)
+        elif isinstance(value, torch.nn.Module):
+            yield from (
+                keep_container(store) for store in torch_private.module_stores(value) if isinstance(store, dict)
+            )
+        elif isinstance(value, torch.Tensor):
+            if value.is_leaf and not isinstance(value, torch_private.FakeTensor):
+                empty_hooks = [name for name, hooks in torch_private.gradient_hooks(value).items() if not hooks]
+                yield functools.partial(_reset_leaf, value, value.requires_grad, value.grad, empty_hooks)
+        elif isinstance(value, np.ndarray) and value.flags.writeable:
+            if (copy := _array_copies.get(key := (id(value), value.dtype, place.summary))) is None:
+                copy = _array_copies[key] = np.array(value)
+            yield lambda: None if summary(value) == place.summary else np.copyto(value, copy)
         elif generator := generator_state(value):
             yield functools.partial(generator[1], generator[0])
-        elif isinstance(value, types.FunctionType):
-            variables = [_keep_cell(cell) for cell in value.__closure__ or ()]
-            variables += [keep_names(namespace, names) for _, namespace, names in links.global_names(value)]
-            yield lambda: [undo() for undo in variables if self._is_own(value, Link(Via.CELL, "", None))]
-        elif isinstance(value, type) and links.is_users(value):
-            yield self._keep_attributes(value, lambda: dict(vars(value)), setattr, delattr)
-        elif isinstance(value, torch.Tensor) and value.is_leaf and not isinstance(value, torch_private.FakeTensor):
-            yield functools.partial(_reset_leaf, value, value.requires_grad, value.grad)
-            for name, hooks in torch_private.gradient_hooks(value).items():
-                if not hooks:
-                    yield lambda name=name: (torch_private.gradient_hooks(value)[name] or {}).clear()  # type: ignore[misc]
         elif isinstance(value, queue.SimpleQueue):
             yield functools.partial(self._refill_queue, value, _queued(value))
-        elif undo := _keep_built_in(value):
-            yield undo
-        if links.is_open(value):
-            stores = torch_private.module_stores(value) if isinstance(value, torch.nn.Module) else ()
-            yield from (_keep_container(each) for each in stores if isinstance(each, dict))
-            yield _keep_container(instance_dict(value), functools.partial(self._with_others_work, value))
-            if slot_values(value):
-                slots = functools.partial(slot_values, value)
-                yield self._keep_attributes(value, slots, object.__setattr__, object.__delattr__)
-
-    def _is_own(self, holder: Any, link: Link) -> bool:
-        return self._own is None or self._usage.touches(holder, link)
-
-    def _keep_attributes(self, holder: Any, read: Callable[[], dict[str, Any]], assign: Any, delete: Any) -> Undo:
-        saved = read()
-
-        def reset() -> None:
-            now = read()
-            for name in saved.keys() | now.keys():
-                old, new = saved.get(name, UNSET), now.get(name, UNSET)
-                if old is not new and self._is_own(holder, Link(Via.ATTRIBUTE, name, new)):
-                    delete(holder, name) if old is UNSET else assign(holder, name, old)
-
-        return reset
+        elif isinstance(value, C_DATA):
+            yield functools.partial(ctypes.memmove, ctypes.addressof(value), bytes(value), ctypes.sizeof(value))
+        elif isinstance(value, array.array):
+            yield functools.partial(value.__setitem__, slice(None), value[:])
+        elif isinstance(value, memoryview):
+            with contextlib.suppress(TypeError, ValueError):  # it has gaps, or is released
+                yield functools.partial(_refill_view, value, bytes(value.cast("B")))
+        elif isinstance(value, CACHED_FUNCTION) and not value.cache_info().currsize:
+            yield value.cache_clear
+        elif isinstance(value, contextvars.ContextVar):
+            with contextlib.suppress(LookupError):
+                yield functools.partial(value.set, value.get())
 
     def _refill_queue(self, waiting: queue.SimpleQueue[Any], saved: list[Any]) -> None:
         if not _are_same(_queued(waiting), saved):
             for item in self._with_newcomers(saved, [waiting.get() for _ in range(waiting.qsize())]):
                 waiting.put(item)
 
-    def _with_others_work(self, holder: Any, saved: list[Any], now: list[Any]) -> list[Any]:
-        """Return an object's saved attributes, with the present values of those that the step does not use."""
-        old, new = (dict(zip(each[::2], each[1::2], strict=True)) for each in (saved, now))
-        links = (Link(Via.ATTRIBUTE, name, new.get(name)) for name in old | new)
-        kept = {link.label: (old if self._is_own(holder, link) else new).get(link.label, UNSET) for link in links}
-        return [each for pair in kept.items() if pair[1] is not UNSET for each in pair]
-
     def _with_newcomers(self, saved: list[Any], now: list[Any]) -> list[Any]:
         """Return the saved items of a list that another thread uses too, and those that it may have added."""
         old, traced = set(map(id, saved)), (torch_private.FakeTensor, SymbolicNumber)
-        added = [each for each in now if id(each) not in old and not tree.leaves(each, of=traced)]
-        return saved if self._own is None else saved + added
-
-
-def _keep_cell(cell: types.CellType) -> Undo:
-    held = cell_value(cell)
-    return lambda: None if held is UNSET else setattr(cell, "cell_contents", held)
-
-
-def _keep_built_in(value: Any) -> Undo | None:
-    if isinstance(value, C_DATA):
-        return functools.partial(ctypes.memmove, ctypes.addressof(value), bytes(value), ctypes.sizeof(value))
-    if isinstance(value, array.array):
-        return functools.partial(value.__setitem__, slice(None), value[:])
-    if isinstance(value, CACHED_FUNCTION) and not value.cache_info().currsize:
-        return value.cache_clear
-    if isinstance(value, contextvars.ContextVar):
-        with contextlib.suppress(LookupError):
-            return functools.partial(value.set, value.get())
-    return None
+        added = [item for item in now if id(item) not in old and not tree.leaves(item, of=traced)]
+        return saved + added if self._spares_other_threads else saved
 
 
 def _queued(waiting: queue.SimpleQueue[Any]) -> list[Any]:
     """List a queue's items. Its own methods show them only by giving them up."""
-    items = [each for each in gc.get_referents(waiting) if each is not queue.SimpleQueue]
+    items = [item for item in gc.get_referents(waiting) if item is not queue.SimpleQueue]
     items = items[0] if sys.version_info < (3, 13) else items  # there it is a list, with the taken ones in front
     return items[len(items) - waiting.qsize() :]
 
 
-def keep_names(namespace: dict[str, Any], names: Iterable[str]) -> Undo:
-    """Return the function that gives these variables their present values again, or deletes those that have none."""
-    saved = {name: namespace.get(name, UNSET) for name in names}
-
-    def rebind() -> None:
-        for name, value in saved.items():
-            if value is UNSET:
-                namespace.pop(name, None)
-            else:
-                namespace[name] = value
-
-    return rebind
-
-
-def _keep_torch_settings(step: Step) -> Iterator[Undo]:
-    yield functools.partial(torch.set_grad_enabled, torch.is_grad_enabled())
-    if not step.usage.spares_generator():
-        yield functools.partial(torch.set_rng_state, torch.get_rng_state())
-        if torch.cuda.is_initialized():
-            yield functools.partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
-
-
-def _keep_container(container: Any, merge: Callable[[list[Any], list[Any]], list[Any]] | None = None) -> Undo:
+def keep_container(container: Any, merge: Callable[[list[Any], list[Any]], list[Any]] | None = None) -> Undo:
     """Return the function that refills a container with its present contents, or with `merge(those, its later ones)`.
 
     It avoids a subclass's methods, which may do more. A dict's contents are its keys and values in turn.
     """
-    bases = (collections.OrderedDict, dict, list, set, collections.deque, bytearray)
-    base: Any = next(cls for cls in bases if isinstance(container, cls))
+    base: Any = next(cls for cls in _REFILLED if isinstance(container, cls))
     is_dict = issubclass(base, dict)
 
     def contents() -> list[Any]:
@@ -265,13 +212,20 @@ def _are_same(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
+def _refill_view(view: memoryview, saved: bytes) -> None:
+    if bytes(view) != saved and not view.readonly:
+        view.cast("B")[:] = saved
+
+
 def _refill_sparse(tensor: torch.Tensor, saved: torch.Tensor) -> None:
     with torch.no_grad():
         tensor.copy_(saved)
 
 
-def _reset_leaf(tensor: torch.Tensor, requires_grad: bool, grad: torch.Tensor | None) -> None:
+def _reset_leaf(tensor: torch.Tensor, requires_grad: bool, grad: torch.Tensor | None, empty_hooks: list[str]) -> None:
     if tensor.requires_grad != requires_grad:
         tensor.requires_grad_(requires_grad)
     if tensor.grad is not grad:
         tensor.grad = grad
+    for name in empty_hooks:
+        (torch_private.gradient_hooks(tensor)[name] or {}).clear()

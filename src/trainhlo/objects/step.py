@@ -2,66 +2,85 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 
+from trainhlo import interrupts
 from trainhlo.artifact import tree
 from trainhlo.artifact.arrays import describe
 from trainhlo.artifact.nesting import flatten, nesting_of
 from trainhlo.artifact.signature import MAX_TENSORS
-from trainhlo.artifact.state_names import BUFFER, VARIABLE, owner_of
+from trainhlo.artifact.state_names import owner_of
 from trainhlo.errors import ExportError
 from trainhlo.objects import naming
+from trainhlo.objects.attempts import Attempts
+from trainhlo.objects.calls import Calls
+from trainhlo.objects.contents import Contents
+from trainhlo.objects.entries import Entry, Variable
+from trainhlo.objects.files import FileGuard
 from trainhlo.objects.forms import Form
+from trainhlo.objects.installed import InstalledCode, InstalledRoots
+from trainhlo.objects.place import Place
+from trainhlo.objects.snapshot import Snapshot, keep_container
 from trainhlo.objects.usage import Usage
-from trainhlo.objects.variables import Variable
-from trainhlo.objects.walk import HeapWalk
+from trainhlo.objects.walk import Walk, process_roots
+
+T = TypeVar("T")
+_WATCHED_EAGER_CALLS = 2  # enough for a step without bulky data or other threads
 
 
-@dataclass
 class Step:
     """What `export` or `export_steps` was asked to export. A job is a step that each call may take in another form.
 
     With `carry=`, the carried arguments are kept in `objects` like any other tensor, and `call` passes them in and
     stores the updated ones. The rest of the library thus sees one kind of step.
+
+    Attributes:
+        objects: The modules, optimizers and so on that it may change, by their keys in `state=`.
+        optional: Those of the keys that are state only if the step uses them.
+        variables: The Python values that tracing has found to be state, by their state names.
     """
 
-    forms: list[Form]
-    objects: dict[str, Any]
-    usage: Usage
-    optional: set[str] = field(default_factory=set)  # keys of `objects` that are state only if the step uses them
-    carried: tuple[Any, ...] = ()
-    carried_names: tuple[str, ...] = ()
-    validates: bool = True  # whether the program gets the checks that the user did not write
-    may_draw: bool = True  # until tracing has shown that it draws no random numbers
-    calls_cond: bool = False  # whether tracing has met `torch.cond`
-    variables: dict[str, Variable] = field(default_factory=dict)  # by state name, as tracing finds them
+    def __init__(self, forms: Sequence[Form], declared: Mapping[str, Any] | None, carry: int = 0) -> None:
+        _check_arguments(forms, declared, carry)
+        self.forms = [replace(x, args=x.args[carry:], arg_names=x.arg_names[carry:], written=set()) for x in forms]
+        self._declared, self.carried, self._carried_labels = declared, forms[0].args[:carry], forms[0].arg_names[:carry]
+        self.may_draw = True  # until tracing has shown that it draws no random numbers
+        self.calls_cond = False  # whether tracing has met `torch.cond`
+        self.attempts, self.calls, self._files = Attempts(), Calls(), FileGuard()
+        self.usage, self.installed = Usage(self.attempts), InstalledRoots()
+        self._watched_calls = 0
 
-    @classmethod
-    def of(
-        cls, forms: Sequence[Form], objects: Mapping[str, Any] | None, carry: int = 0, usage: Usage | None = None
-    ) -> Step:
-        """Check the arguments of the export, and find the step's objects if `objects` is None."""
-        if objects is not None and not isinstance(objects, Mapping):
-            raise ExportError('state= takes a dict, as in state={"model": model, "optimizer": optimizer}')
-        given, first = min(len(form.args) for form in forms), forms[0]
-        if not isinstance(carry, int) or not 0 <= carry <= given:
-            raise ExportError(f"carry={carry!r}, but the step is given {given} positional arguments")
-        if len({repr(nesting_of(x.args[:carry], "carried", lambda _, leaf: describe(leaf))) for x in forms}) > 1:
-            raise ExportError(f"carry={carry}, so every example must begin with the same {carry} arguments")
-        own = [replace(form, args=form.args[carry:], arg_names=form.arg_names[carry:], written=set()) for form in forms]
-        step = cls(own, {}, usage or Usage())
-        step.usage.watches_every_call |= step.is_job
+    def run(self, work: Callable[[], T]) -> T:
+        """Find the step's objects, and return the result of the first `work()` that needs no further attempt."""
+
+        def attempt() -> T:
+            if self.usage.is_walk_outdated:
+                self._find_objects()
+            with self._files.on_duty():
+                return work()
+
+        return self.attempts.run(attempt)
+
+    def _find_objects(self) -> None:
+        self.usage.forget_places()
+        self.objects: dict[str, Any] = {}
+        self.optional: set[str] = set()
+        self.variables: dict[str, Variable] = {}
+        self.carried_names: tuple[str, ...] = ()
+        objects = self._declared
         if objects is None:
-            objects_found, step.optional = naming.discover(step.functions, step.usage)
-        step.objects = naming.with_wrapped_optimizers(objects_found if objects is None else objects)
-        if carry:
-            step._carry(first.args[:carry], first.arg_names[:carry], only_what_is_used=objects is None)
-        step._check_size()
-        return step
+            objects, self.optional = naming.discover(self.functions, self.walk())
+        self.objects = naming.with_wrapped_optimizers(objects)
+        if self.carried:
+            self._carry(self.carried, self._carried_labels, only_what_is_used=self._declared is None)
+        self._check_size()
+        self._installed_code, self._watched_calls = InstalledCode(self.walk(), self.installed), 0
 
     @property
     def is_job(self) -> bool:
@@ -102,24 +121,53 @@ class Step:
             for key, value in self.objects.items()
         }
         self.optional = {key if key in self.objects and key not in paths else f"{key}_" for key in self.optional}
-        self.carried, self.carried_names = arguments, tuple(paths)
+        self.carried_names = tuple(paths)
 
-    def call(self, form: Form, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, form: Form, args: tuple[Any, ...], kwargs: dict[str, Any], is_traced: bool = False) -> Any:
         """Take one step on a batch, and return its outputs."""
-        with self.usage.watching(), self.usage.files.watching():
+        interrupts.check()
+        is_early = is_traced or self._watched_calls < _WATCHED_EAGER_CALLS
+        self._watched_calls += 1
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.attempts.stop_if_due)  # the step may have caught it
+            stack.enter_context(self.calls.listening(self.usage))
+            if is_early:
+                stack.callback(self._installed_code.check)
+                stack.enter_context(self.calls.listening(self._installed_code))
+            stack.enter_context(self._files.watching())
+            if is_early or self.usage.has_other_threads or self.usage.skipped:
+                stack.enter_context(self.calls.reported())
             return self._call_with_carried(form, args, kwargs) if self.carried else form.function(*args, **kwargs)
 
-    def entries(self) -> dict[str, naming.Entry]:
+    def entries(self) -> dict[str, Entry]:
         """Return the places in `objects` that can be state, and the variables that exist, by their state names."""
         found = {name: entry for name, entry in naming.entries(self.objects).items() if name not in self.variables}
-        for name, variable in self.variables.items():
-            if variable[None] is not None:
-                kind = VARIABLE if variable.is_number else BUFFER
-                found[name] = naming.Entry(name, kind, owner_of(name, self.objects), variable, None)
-        return found
+        return found | {name: variable for name, variable in self.variables.items() if variable.get() is not None}
 
-    def walk(self) -> HeapWalk:
-        return HeapWalk(self.functions, self.objects, self.usage)
+    def walk(self) -> Walk:
+        """Find all that the step can reach. `objects` come first, so that their keys begin the paths."""
+        declared = [Place.root(key, value) for key, value in self.objects.items()]
+        own = [Place.root("", getattr(function, "__self__", function)) for function in self.functions]
+        own += [Place.root("step_fn", function) for function in self.functions]
+        return self.walk_from(declared, own, process_roots())
+
+    def walk_from(self, *groups: Sequence[Place], entering: Collection[int] = ()) -> Walk:
+        contents = Contents(self.functions, {*self.installed.entered, *entering})
+        return Walk(contents, self.usage).extend(*groups, self.installed.places())
+
+    def snapshot(self, with_values: bool = False, copies: Mapping[str, torch.Tensor] | None = None) -> Snapshot:
+        """Keep all that the step can change. `copies` has values, by state name, that the caller has copied already."""
+        snapshot = Snapshot(self.walk())
+        snapshot.also(keep_container(self.objects))
+        snapshot.also(functools.partial(torch.set_grad_enabled, torch.is_grad_enabled()))
+        if not self.usage.spares_generator():
+            snapshot.also(functools.partial(torch.set_rng_state, torch.get_rng_state()))
+            if torch.cuda.is_initialized():
+                snapshot.also(functools.partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
+        if with_values:
+            state = [(entry.get(), (copies or {}).get(name)) for name, entry in self.entries().items()]
+            snapshot.keep_values(state + [(x.value.grad, None) for x in snapshot.walk.tensors() if x.value.is_leaf])
+        return snapshot
 
     def _call_with_carried(self, form: Form, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         names, count = iter(self.carried_names), len(self.carried)
@@ -139,6 +187,16 @@ class Step:
 
     def is_optional(self, name: str) -> bool:
         return owner_of(name, self.optional) is not None
+
+
+def _check_arguments(forms: Sequence[Form], declared: Any, carry: int) -> None:
+    if declared is not None and not isinstance(declared, Mapping):
+        raise ExportError('state= takes a dict, as in state={"model": model, "optimizer": optimizer}')
+    given = min(len(form.args) for form in forms)
+    if not isinstance(carry, int) or not 0 <= carry <= given:
+        raise ExportError(f"carry={carry!r}, but the step is given {given} positional arguments")
+    if len({repr(nesting_of(x.args[:carry], "carried", lambda _, leaf: describe(leaf))) for x in forms}) > 1:
+        raise ExportError(f"carry={carry}, so every example must begin with the same {carry} arguments")
 
 
 def _same_nesting(first: Any, second: Any) -> bool:

@@ -1,159 +1,175 @@
-"""Finds the Python objects that a step can reach, and tells whether they have changed between two walks."""
+"""Finds the Python objects that a step can reach, and tells what has changed among them."""
 
 from __future__ import annotations
 
 import collections
 import os
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from trainhlo.objects.links import CONTAINERS, UNSET, Link, Links, Via, is_plain, summary
+from trainhlo.objects.contents import Contents
+from trainhlo.objects.place import UNSET, Place, Via
+from trainhlo.objects.summaries import CONTAINERS, is_plain, shows_value, summary
 from trainhlo.objects.usage import Usage
 
 _BULK = 256  # items under one name, past which they are walked only if the step uses that name
-_NAMED_ALONE = (Via.CELL, Via.GLOBAL, Via.CLASS, Via.ARGUMENT)
+_GENERATORS = {"random": random, "numpy.random": np.random}
 
 
-@dataclass(slots=True, eq=False)
-class Found:
-    """One object that a walk has reached, and the way to it, such as `trainer.model.fc`."""
+class Change(NamedTuple):
+    """A place as it was and as it is. One of the two is None if it did not exist."""
 
-    link: Link
-    path: str
-    key: str  # its own variable or attribute name
-    parent: Found | None
-    is_hidden: bool = False  # a link on the way to it is
+    old: Place | None
+    new: Place | None
 
     @property
-    def value(self) -> Any:
-        return self.link.value
+    def place(self) -> Place:
+        return self.new or self.old  # type: ignore[return-value]
 
-    def lineage(self) -> Iterator[Found]:
-        found: Found | None = self
-        while found is not None:
-            yield found
-            found = found.parent
+    @property
+    def before(self) -> Any:
+        return self.old.stored if self.old else UNSET
+
+    @property
+    def after(self) -> Any:
+        return self.new.stored if self.new else UNSET
 
 
-class HeapWalk:
-    """A record of all that a step function reaches through variables, attributes and items.
+class Walk:
+    """A record of all that some roots lead to, through variables, attributes and items. `walk` makes one.
 
-    The walk happens once, in the constructor. It starts from the objects `declared` in `state=`, so that those give the
-    paths. It leaves out bulky data, such as a data set, for as long as the step is not seen to use it. With
-    `only_declared`, it goes no further than they lead.
+    Attributes:
+        objects: The first place of each object.
+        places: Every place by its path, to which a prime is added if it is taken.
+        children: The places in each object, by its id.
     """
 
-    def __init__(
-        self,
-        steps: Sequence[Callable[..., Any]],
-        declared: Mapping[str, Any],
-        usage: Usage,
-        only_declared: bool = False,
-    ) -> None:
-        self.links = Links(steps)
-        self.usage = usage
-        self.found: list[Found] = []  # each object once
-        self.places: dict[str, tuple[Any, Found]] = {}  # path -> (summary, what is there)
-        self.held: dict[int, list[Found]] = {}  # by the id of the holder
+    def __init__(self, contents: Contents, usage: Usage) -> None:
+        self.contents, self.usage = contents, usage
+        self.roots: list[Place] = []
+        self.objects: list[Place] = []
+        self.places: dict[str, Place] = {}
+        self.children: dict[int, list[Place]] = {}
         self._paths: dict[int, str] = {}
         self._items: collections.Counter[str] = collections.Counter()
-        self._hidden: list[Found] = []
-        own = [*(("", getattr(each, "__self__", each)) for each in steps), *(("step_fn", each) for each in steps)]
-        self.roots = [_root(name, value) for name, value in (*declared.items(), *own)]
-        self._generators = [_root("random", random), _root("numpy.random", np.random)]
-        self._environment = _root("os.environ", os.environ)
-        self._walk(self.roots[: len(declared)])
-        if not only_declared:
-            self._walk([*self.roots[len(declared) :], *self._generators])
-            self._walk([self._environment])
-        self._walk(self._hidden, enters_hidden=True)  # last, so that what has an open path gets that one
 
-    def _walk(self, roots: list[Found], enters_hidden: bool = False) -> None:
+    def extend(self, *groups: Sequence[Place], without: Walk | None = None) -> Walk:
+        """Walk from each group of roots in turn, breadth first, so that an object gets the shortest early path."""
+        hidden: list[Place] = []
+        for roots in groups:
+            self.roots += roots
+            self._visit(roots, hidden, without)
+        self._visit(hidden, None, without)  # last, so that what has an open path gets that one
+        return self
+
+    def _visit(self, roots: Iterable[Place], postponed: list[Place] | None, without: Walk | None) -> None:
         pending = collections.deque(roots)
         while pending:
-            found = pending.popleft()
-            value, path = found.value, found.path
-            if found.is_hidden and not enters_hidden:
-                self._hidden.append(found)
+            place = pending.popleft()
+            value, path = place.value, place.path
+            if place.is_hidden and postponed is not None:
+                postponed.append(place)
                 continue
             while path in self.places:
                 path += "'"
+            self.places[path] = place
             if is_plain(value):
-                self.places[path] = (summary(value), found)
+                place.summary = summary(value)
             elif id(value) in self._paths:
                 is_value = isinstance(value, (torch.Tensor, tuple))
-                self.places[path] = (summary(value) if is_value else ("same as", self._paths[id(value)]), found)
-            elif self._is_set_aside(found):
-                size = value.size if isinstance(value, np.ndarray) else len(value)
-                self.places[path] = ((type(value), size), found)
+                place.summary = summary(value) if is_value else ("same as", self._paths[id(value)])
+            elif without is not None and without.has_entered(value):
+                place.summary = None
+            elif self._is_skipped(place):
+                place.summary = type(value), value.size if isinstance(value, np.ndarray) else len(value)
             else:
-                self.places[path], self._paths[id(value)] = (summary(value), found), path
-                self.found.append(found)
-                self.held[id(value)] = [_child(found, link) for link in self.links.of(value)]
-                pending += self.held[id(value)]
+                place.summary, self._paths[id(value)] = summary(value), path
+                self.objects.append(place)
+                self.children[id(value)] = self.contents.of(place)
+                pending += self.children[id(value)]
 
-    def _is_set_aside(self, found: Found) -> bool:
-        value = found.value
+    def _is_skipped(self, place: Place) -> bool:
+        """Leave out bulky data, such as a data set, for as long as the step is not seen to use it."""
+        value = place.value
         if not isinstance(value, (*CONTAINERS, set, frozenset, np.ndarray)) and value is not torch.default_generator:
             return False
-        named = next(each for each in found.lineage() if each.link.via is not Via.ITEM)
+        named = next(each for each in place.lineage() if not each.is_item)
         if named.parent is None:
             return False
         if value is torch.default_generator:
-            self.usage.note_generator(named.parent.value, named.link)
+            self.usage.note_generator(named)
             return False
-        size = value.nbytes // 1024 if isinstance(value, np.ndarray) else len(found.value)
-        if size <= 8 and named is found:  # such as a layer's strides, which a large model has many of
+        size = value.nbytes // 1024 if isinstance(value, np.ndarray) else len(place.value)
+        if size <= 8 and named is place:  # such as a layer's strides, which a large model has many of
             return False
-        self._items[named.link.label] += size
-        return self._items[named.link.label] > _BULK and self.usage.set_aside(named.parent.value, named.link)
+        self._items[named.label] += size
+        return self._items[named.label] > _BULK and self.usage.skip(named)
 
-    def tensors(self) -> list[Found]:
-        return [found for found in self.found if isinstance(found.value, torch.Tensor)]
+    def has_entered(self, value: Any) -> bool:
+        return id(value) in self.children and (not isinstance(value, type) or self.contents.is_entered(value))
+
+    def tensors(self) -> list[Place]:
+        return [place for place in self.objects if isinstance(place.value, torch.Tensor)]
 
     def array_memory(self) -> dict[str, range]:
         """Return the addresses of each NumPy array by its path. A tensor may share that memory."""
-        arrays = (found for found in self.found if isinstance(found.value, np.ndarray))
-        return {found.path: range(*np.lib.array_utils.byte_bounds(found.value)) for found in arrays}
+        arrays = (place for place in self.objects if isinstance(place.value, np.ndarray))
+        return {place.path: range(*np.lib.array_utils.byte_bounds(place.value)) for place in arrays}
 
-    def the_steps(self) -> set[Found] | None:
+    def used_by_the_step(self) -> set[Place] | None:
         """Return the places that the step may have changed, or None if there is no other thread to change any."""
-        if not self.usage.has_company or self.usage.handed_over_at is not None:
+        if not self.usage.has_other_threads or self.usage.handed_over_at is not None:
             return None
-        pending = [*self.roots, self._environment, *(self._generators if self.usage.names("random") else ())]
+        draws = self.usage.names("random")
+        pending = [root for root in self.roots if draws or root.label not in _GENERATORS]
         places, entered = set(pending), set()
         while pending:
             if id(holder := pending.pop().value) not in entered:
                 entered.add(id(holder))
-                used = [found for found in self.held.get(id(holder), ()) if self.usage.touches(holder, found.link)]
+                used = list(filter(self.usage.touches, self.children.get(id(holder), ())))
                 places.update(used)
                 pending += used
         return places
 
-    def changes(self, earlier: HeapWalk) -> list[tuple[Found | None, Found | None]]:
-        """List (what `earlier` found, what this walk found) for each path at which the step has made them differ."""
-        absent = (UNSET, None)
-        paths = earlier.places | self.places
-        pairs = [(earlier.places.get(path, absent), self.places.get(path, absent)) for path in paths]
-        changed = [(old[1], new[1]) for old, new in pairs if old[0] != new[0]]
-        if not changed or (own := self.the_steps()) is None:
-            return changed
-        own |= earlier.the_steps() or set()
-        values = {id(found.value) for found in own if not is_plain(found.value)}
-        return [pair for pair in changed if any(each in own or (each and id(each.value) in values) for each in pair)]
+    def changes_in(self, holder: Place) -> Iterator[Change]:
+        """Compare one of the `objects` with itself as it is now. Yield each place that holds another object."""
+        old, new = self.children[id(holder.value)], self.contents.of(holder)
+        if len(old) != len(new) or any(
+            a.stored is not b.stored or a.label != b.label for a, b in zip(old, new, strict=True)
+        ):
+            before, after = ({_slot(place): place for place in places} for places in (old, new))
+            changes = (Change(before.get(slot), after.get(slot)) for slot in before | after)
+            yield from (change for change in changes if not is_same(change.before, change.after))
 
 
-def _root(name: str, value: Any) -> Found:
-    return Found(Link(Via.ARGUMENT, name, value), name, name, None)
+def _slot(place: Place) -> Any:
+    if place.via is not Via.ITEM:
+        return place.via, place.label
+    return place.via, repr(place.key) if shows_value(place.key) else id(place.key)
 
 
-def _child(parent: Found, link: Link) -> Found:
-    is_alone = link.via in _NAMED_ALONE or not parent.path
-    key = link.label if is_alone or link.via is not Via.ITEM else f"{parent.key}.{link.label}"
-    path = link.label if is_alone else f"{parent.path}.{link.label}"
-    return Found(link, path, key, parent, parent.is_hidden or link.is_hidden)
+def is_same(first: Any, second: Any) -> bool:
+    """Return whether two values are one object, or equal plain values of one type."""
+    if first is second:
+        return True
+    return type(first) is type(second) and is_plain(first) and summary(first) == summary(second) != "number"
+
+
+def process_roots() -> list[Place]:
+    """List what every step can reach without a variable."""
+    return [Place.root(name, value) for name, value in (*_GENERATORS.items(), ("os.environ", os.environ))]
+
+
+def diff(before: Walk, after: Walk) -> list[Change]:
+    """Compare two walks path by path. List the places at which the step has made their summaries differ."""
+    pairs = (Change(before.places.get(path), after.places.get(path)) for path in before.places | after.places)
+    changes = [pair for pair in pairs if not pair.old or not pair.new or pair.old.summary != pair.new.summary]
+    if not changes or (used := after.used_by_the_step()) is None:
+        return changes
+    used |= before.used_by_the_step() or set()
+    values = {id(place.value) for place in used if not is_plain(place.value)}
+    return [pair for pair in changes if any(place in used or (place and id(place.value) in values) for place in pair)]

@@ -23,7 +23,7 @@ from trainhlo.objects.tensors import copies, is_inexact, is_same, norm, plain, r
 from trainhlo.reference import batches, nudges
 from trainhlo.reference.runner import LOST_EDIT, Moment, Runner, Tensors
 from trainhlo.reference.sketch import sketch_of_gap
-from trainhlo.reference.waypoint import Waypoint
+from trainhlo.reference.waypoint import between_calls
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Call:
     def __init__(self, runner: Runner, form: Form, batch: Any, moment: Moment, earlier: Tensors) -> None:
         self.runner, self.form, self.batch, self.moment = runner, form, batch, moment
         self.before = _copies(runner.state(moment), earlier)
-        self.start = Waypoint(runner.step, self.before)
+        self.start = between_calls(runner.step, self.before)
         try:
             tensors = tree.leaves(own := batches.copied(batch))
             self.expected = _copies(runner.run(form, own, moment), self.before)
@@ -64,7 +64,7 @@ class Call:
         except BaseException:
             self.start.put_back()
             raise
-        self._end = Waypoint(runner.step, self.expected)
+        self._end = between_calls(runner.step, self.expected)
         self.signature = runner.signatures[form]
         self._pairs, self._saw_ties, self._nudges_batch = 0, False, runner.may_fail_alone
         # By name: the L2 distance or, for integers and booleans, the number of elements that differ.

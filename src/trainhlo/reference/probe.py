@@ -65,7 +65,7 @@ def halve_rates(step: Step, state: Collection[str]) -> None:
     """Halve the learning rates that are in the state."""
     for name, entry in naming.entries(step.objects).items():
         if entry.kind == HYPER_PARAMETER and entry.key == "lr" and name in state:
-            set_value(entry.holder, "lr", float(entry.get()) / 2)
+            set_value(entry.place.holder, "lr", float(entry.get()) / 2)
 
 
 def break_ties(step: Step, initial: Tensors) -> None:

@@ -15,9 +15,7 @@ from trainhlo.aten.source import RefusalScope, lines_of, refuse
 from trainhlo.errors import Error
 from trainhlo.objects.backends import compiled_cond, exact_cudnn
 from trainhlo.objects.forms import Form
-from trainhlo.objects.snapshot import Snapshot
 from trainhlo.objects.step import Step
-from trainhlo.objects.usage import Usage
 from trainhlo.reference import batches, probe
 from trainhlo.reference.call import Call
 from trainhlo.reference.rounds import Round, Rounds
@@ -51,8 +49,8 @@ def record_reference(
     Raises:
         ExportError: The step fails in eager PyTorch, or `initial_state` does not fit the objects.
     """
-    usage, form = Usage(), Form.of(step_fn, args, kwargs)
-    return usage.run(lambda: reference_of(Step.of([form], state, usage=usage), initial_state, signature))
+    step = Step([Form.of(step_fn, args, kwargs)], state)
+    return step.run(lambda: reference_of(step, initial_state, signature))
 
 
 def reference_of(step: Step, initial_state: Mapping[str, Any], signature: Signature | None) -> Reference:
@@ -119,12 +117,12 @@ def check_runs_in_eager(step: Step) -> None:
 @contextlib.contextmanager
 def in_eager(step: Step, copies: Tensors) -> Iterator[None]:
     """Undo what the block does to the step's objects, and make its failure a refusal."""
-    with Snapshot(step, with_values=True, copies=copies) as snapshot, RefusalScope(step.forms[0].definition()) as scope:
+    with step.snapshot(with_values=True, copies=copies) as snapshot, RefusalScope(step.forms[0].definition()) as scope:
         scope.frame = sys._getframe(2)  # the function whose `with` block this is
         try:
             with torch_private.without_torch_compile(), exact_cudnn(), contextlib.ExitStack() as stack:
                 if step.calls_cond:
-                    stack.enter_context(compiled_cond(snapshot.heap.links.namespaces.values()))
+                    stack.enter_context(compiled_cond(snapshot.walk))
                 yield
         except Error:
             raise

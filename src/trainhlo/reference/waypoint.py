@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -30,30 +31,24 @@ class _Gradient:
         weight.grad = gradient
 
 
-class Waypoint:
-    """A `Snapshot` with values. `copies` has those, by state name, that the caller has made already.
+def between_calls(step: Step, copies: Mapping[str, torch.Tensor]) -> Snapshot:
+    """Take a snapshot with values. `copies` has those, by state name, that the caller has made already.
 
     Most steps make new gradients in each call, so each plain snapshot would hold the model's size in old ones.
     """
-
-    def __init__(self, step: Step, copies: Mapping[str, torch.Tensor]) -> None:
-        named = ((name, entry.get()) for name, entry in reversed(step.entries().items()))
-        weights = {id(value): (name, value) for name, value in named if _has_loose_gradient(value)}.values()
-        own = {name: copies.get(f"{name}.{GRADIENT}") for name, _ in weights}
-        lacking = {name: weight.grad for name, weight in weights if own[name] is None}
-        own |= dict(zip(lacking, tensors.copies(list(lacking.values())), strict=True))
-        held = [(weight, weight.grad) for _, weight in weights]
-        self._gradients = [_Gradient(weight, weight.grad, own[name]) for name, weight in weights]  # type: ignore[arg-type]
-        for weight, _ in held:
-            weight.grad = None
-        self._snapshot = Snapshot(step, with_values=True, copies=copies)
-        for weight, gradient in held:
-            weight.grad = gradient
-
-    def put_back(self) -> None:
-        self._snapshot.put_back()
-        for gradient in self._gradients:
-            gradient.put_back()
+    named = ((name, entry.get()) for name, entry in reversed(step.entries().items()))
+    weights = {id(value): (name, value) for name, value in named if _has_loose_gradient(value)}.values()
+    copied: dict[str, Any] = {name: copies.get(f"{name}.{GRADIENT}") for name, _ in weights}
+    lacking = {name: weight.grad for name, weight in weights if copied[name] is None}
+    copied |= dict(zip(lacking, tensors.copies(list(lacking.values())), strict=True))
+    gradients = [(weight, weight.grad, copied[name]) for name, weight in weights]
+    for weight, *_ in gradients:
+        weight.grad = None
+    snapshot = step.snapshot(with_values=True, copies=copies)
+    for weight, gradient, copy in gradients:
+        weight.grad = gradient
+        snapshot.also(_Gradient(weight, gradient, copy).put_back)
+    return snapshot
 
 
 def _has_loose_gradient(value: object) -> bool:

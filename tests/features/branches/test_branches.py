@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import Loop, Loops, adam, assert_follows_eager, build, count_traces, network, normal, spoiled_at
+from loops import Loop, Loops, adam, assert_follows_eager, build, count_traces, network, normal, shifted, spoiled_at
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import trainhlo
 
@@ -375,6 +376,72 @@ def unfused_observers():
 
     model = nn.Sequential(nn.Linear(3, 2), quantization.FakeQuantize())
     return Loop(model)
+
+
+@loop
+def closure_that_may_be_the_only_backward():
+    model, calls = network(), [0]
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.5)
+
+    def step(x, y):
+        calls[0] += 1
+        if calls[0] % 2 == 0 or calls[0] > 4:
+            optimizer.step(lambda: F.mse_loss(model(x), y).backward())
+            optimizer.zero_grad()
+        else:
+            F.mse_loss(model(x), y).backward()
+
+    return Loop(model, optimizer=optimizer, step=step)
+
+
+def checkpointed_sometimes(block, **options):
+    model = nn.ModuleList([block, network()])
+
+    def loss_of(x, y):
+        if x[0, 0] > 0:
+            x = x + checkpoint(block, x.requires_grad_(), **options)
+        return F.mse_loss(model[1](x), y)
+
+    return Loop(model, loss_of, torch.optim.SGD(model.parameters(), 0.1))
+
+
+@loop
+def batch_norm_in_a_checkpoint_that_is_skipped():
+    return checkpointed_sometimes(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh()), use_reentrant=False)
+
+
+@loop
+def assertion_in_a_checkpoint_that_is_skipped():
+    class Block(nn.Linear):
+        def forward(self, x):
+            if not x[0, 0] > 0:
+                raise ValueError
+            return super().forward(x).tanh()
+
+    return checkpointed_sometimes(Block(3, 3), use_reentrant=False)
+
+
+@loop
+def weights_swapped_with_their_average():
+    model, average = network(), network().requires_grad_(False)
+    optimizer = adam(model)
+
+    def update(_):
+        optimizer.step()
+        for weight, kept in zip(model.parameters(), average.parameters(), strict=True):
+            weight.data, kept.data = kept.data, weight.data
+
+    return Loop(model, None, optimizer, update, others={"average": average})
+
+
+@loop
+def counts_of_a_fixed_length():
+    def shift(x):
+        labels = (x[:, 0] > 0).long() + (x[:, 1] > 0)
+        counts = labels.bincount(minlength=3) + torch.bincount(labels[x[:, 2] > 0], x[x[:, 2] > 0, 0], 3)
+        return counts[1:] / 4
+
+    return shifted(shift)
 
 
 @pytest.mark.parametrize(("make", "options"), loop.cases())

@@ -252,7 +252,9 @@ def test_dropout_on_a_selection_draws_as_the_reference_does():
     ],
 )
 def test_an_op_that_the_padding_would_reach_is_refused(use):
-    with pytest.raises(trainhlo.ExportError, match=r"test_selections\.py:\d+: .*(depends on the data|changes from step)"):
+    with pytest.raises(
+        trainhlo.ExportError, match=r"test_selections\.py:\d+: .*(depends on the data|changes from step)"
+    ):
         trainhlo.export(lambda x: use(x[x[:, 0] > 0]), normal(0)[:1], reference=False)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -12,16 +11,16 @@ import torch
 
 from trainhlo.aten import torch_private
 from trainhlo.aten.storage import Journal, Storage
-from trainhlo.capture.bytecode import Statement
-from trainhlo.capture.fork import Answers, folded
-from trainhlo.capture.tracer import Tracer
-from trainhlo.features.branches.values import Count, Gradient, Joiner, Unjoinable
-from trainhlo.objects import places
-from trainhlo.objects.links import CONTAINERS, MAX_ITEMS, UNSET, Link, Links, Via, is_plain, summary
-from trainhlo.objects.step import Step
-from trainhlo.objects.walk import HeapWalk
+from trainhlo.capture.paths import Answers, folded
+from trainhlo.capture.session import Session
+from trainhlo.features.branches.values import Count, Gradient, Joiner, Unjoinable, Unjoined
+from trainhlo.features.rewriting.sites import Site
+from trainhlo.objects.place import UNSET, Place
+from trainhlo.objects.summaries import CONTAINERS, summary
+from trainhlo.objects.walk import Change
 
 Outcome = dict[Hashable, Any]  # the new value of each storage, variable or other place that a path has changed
+_Edit = tuple[Hashable, Any, Any, Callable[[Any], Any]]  # a place, its old and its new value, and how to set it
 
 
 class Effects:
@@ -29,57 +28,55 @@ class Effects:
 
     def __init__(
         self,
-        step: Step,
-        tracer: Tracer,
+        session: Session,
         joiner: Joiner,
-        statement: Statement,
+        site: Site,
         namespace: dict[str, Any],
         variables: dict[str, Any],
+        sites_with_copies: set[Site],
     ) -> None:
-        self._tracer, self._joiner, self._statement, self._namespace = tracer, joiner, statement, namespace
+        self._tracer, self._joiner, self._site, self._sites_with_copies = (
+            session.tracer,
+            joiner,
+            site,
+            sites_with_copies,
+        )
         self._variables = dict(variables)
-        self._globals = {name: namespace.get(name, UNSET) for name in statement.names}
         self._places: dict[Hashable, tuple[Any, Callable[[Any], Any]]] = {}  # the old value, and how to set one
-        self._draws, self._modes = tracer.draw_position, _modes()
+        self._draws, self._modes = self._tracer.draw_position, _modes()
         self._copies: dict[str, torch.Tensor] = {}
         self._overwritten: set[Storage] = set()
+        mentions = types.FunctionType(site.mentions, namespace)
+        roots = [Place.root(name, side) for name, value in variables.items() for side in _sides(value)]
         with torch_private.without_modes():
-            self._heap = HeapWalk(step.functions, dict(self._roots(step)), step.usage, only_declared=True)
-            self._summaries = [_summary(found.value) for found in self._heap.found]
-        joiner.is_old = lambda value: id(value) in self._heap.held
+            self._walk = session.step.walk_from([*roots, Place.root("", mentions)], entering=[id(mentions)])
+            self._summaries = [_summary(place.value) for place in self._walk.objects]
+        joiner.is_old = self._walk.has_entered
         self._journal, self._assigned = Journal(), dict[int, Any]()
-        tracer.memory.journals.append(self._journal)
-        tracer.gradients.assigned.append(self._assigned)
+        self._tracer.memory.journals.append(self._journal)
+        joiner.gradients.assigned.append(self._assigned)
         self.begin_path(variables)
-
-    def _roots(self, step: Step) -> Iterator[tuple[str, Any]]:
-        is_users = Links(step.functions).is_users
-        for name in self._statement.names:
-            for place, values in enumerate((self._variables, self._globals, sys.modules)):
-                value = values.get(name)
-                is_own_module = isinstance(value, types.ModuleType) and is_users(value)
-                yield f"{name}{place}", vars(value) if is_own_module else value
 
     def begin_path(self, variables: dict[str, Any]) -> None:
         """Let a path that adds to a loss in place work on a copy, since autograd cannot undo that."""
-        for name in self._statement.names if self._statement in self._tracer.lessons.with_copies else ():
+        for name in self._site.variables if self._site in self._sites_with_copies else ():
             if isinstance(tensor := variables.get(name), torch_private.FakeTensor) and not tensor.is_leaf:
                 variables[name] = self._copies[name] = self._joiner.copy(tensor)
 
     def close(self) -> None:
         self._tracer.memory.journals.pop()
-        self._tracer.gradients.assigned.pop()
+        self._joiner.gradients.assigned.pop()
 
     def undo(self, variables: dict[str, Any]) -> Outcome:
         """Return what the path has changed, and make everything as it was before."""
-        tracer, journal = self._tracer, self._journal
+        journal, site = self._journal, self._site
         if journal.has_tracked_write:
-            tracer.lessons.learn(tracer.lessons.with_copies, self._statement)
+            self._tracer.attempts.learn(self._sites_with_copies, site, reason=f"{site} writes to what autograd tracks")
         if journal.has_tracked_write or journal.is_final or _modes() != self._modes:
             raise Unjoinable
         outcome: Outcome = {storage: storage.value for storage in journal.before}
         journal.undo()
-        for key, old, new, assign in reversed(list(self._changes(variables))):  # a list shrinks from its end
+        for key, old, new, assign in reversed(list(self._edits(variables))):  # a list shrinks from its end
             outcome[key] = new
             self._places[key] = old, assign
             assign(old)
@@ -87,100 +84,79 @@ class Effects:
 
     def join(self, paths: list[tuple[Answers, Outcome]], variables: dict[str, Any]) -> None:
         """Give each place its value on whichever path is taken."""
-        memory = self._tracer.memory
+        memory, joiner = self._tracer.memory, self._joiner
         self._tracer.position.located_graph()
-
-        def joined(key: Hashable, old: Callable[[], Any]) -> Any:
-            return folded([(path, new[key] if key in new else old()) for path, new in paths], self._joiner.join)
-
         # Memory first, so that a tensor which is joined below shows what its own path wrote.
         for storage in dict.fromkeys(key for _, outcome in paths for key in outcome if isinstance(key, Storage)):
-            memory.write_at(
-                storage, storage.root, joined(storage, functools.partial(memory.read_at, storage, storage.root))
-            )
+            values = [(path, new.get(storage) or memory.read_at(storage, storage.root)) for path, new in paths]
+            memory.write_at(storage, storage.root, folded(values, joiner.join))
         for key, (old, assign) in reversed(self._places.items()):
-            if isinstance(key, str):
-                if key in self._statement.live:
-                    variables[key] = folded(
-                        _bound([(path, new.get(key, old)) for path, new in paths]), self._joiner.join
-                    )
+            values = [(path, new.get(key, old)) for path, new in paths]
+            if not isinstance(key, str):
+                assign(folded(values, joiner.join))
             else:
-                assign(joined(key, functools.partial(lambda value: value, old)))
+                variables[key] = folded(values, joiner.join if key in self._site.shared else joiner.join_local)
         for storage in self._overwritten:
-            self._joiner.forbid(storage)
+            joiner.forbid(storage)
 
-    def _changes(self, variables: dict[str, Any]) -> Iterator[tuple[Hashable, Any, Any, Callable[[Any], Any]]]:
-        """Yield each changed place with its old and its new value, and the function that sets it."""
-        tracer = self._tracer
+    def _edits(self, variables: dict[str, Any]) -> Iterator[_Edit]:
+        tracer, gradients = self._tracer, self._joiner.gradients
         for name, copy in self._copies.items():
             original = tracer.storage_of(self._variables[name])
             if tracer.storage_of(copy).written_at:
                 self._overwritten.add(original)
                 original.on_read = None
-            elif variables[name] is copy:
+            elif variables.get(name) is copy:
                 variables[name] = self._variables[name]
-        for name in self._statement.code.co_varnames + tuple(variables.keys() - self._statement.code.co_varnames):
+        for name in self._site.variables:
             if (new := variables.get(name, UNSET)) is not (old := self._variables.get(name, UNSET)):
                 yield name, old, new, functools.partial(variables.__setitem__, name)
-        for name, old in self._globals.items():
-            if (new := self._namespace.get(name, UNSET)) is not old:
-                link = Link(Via.ITEM, name, None, name)
-                yield (Via.GLOBAL, name), old, new, functools.partial(places.assign, self._namespace, link)
         if tracer.draw_position is not self._draws:
-            positions = (Count(each) for each in (self._draws, tracer.draw_position))
-            yield (Tracer, "draws"), *positions, lambda count: setattr(tracer, "draw_position", count.value)  # type: ignore[misc]
+            counts = Count(self._draws), Count(tracer.draw_position)
+            yield (Count,), *counts, lambda count: setattr(tracer, "draw_position", count.value)
         for leaf, old in list(self._assigned.values()):
             if leaf.grad is not old:
-                gradients = (Gradient(each, tracer.gradients.presence(each)) for each in (old, leaf.grad))
-                yield (id(leaf), "grad"), *gradients, functools.partial(self._set_gradient, leaf)  # type: ignore[misc]
+                before, after = (Gradient(each, gradients.presence(each)) for each in (old, leaf.grad))
+                yield (Gradient, id(leaf)), before, after, functools.partial(self._set_gradient, leaf)
         with torch_private.without_modes():
-            changes = list(self._heap_changes())
-        for holder, link, old, new in changes:
-            yield (id(holder), link.via, link.label), old, new, functools.partial(places.assign, holder, link)
+            changes = list(self._changes())
+        for change in changes:
+            yield change.place.location_as_found(), change.before, change.after, change.place.assign
 
     def _set_gradient(self, leaf: torch.Tensor, gradient: Gradient) -> None:
         leaf.grad = gradient.tensor
         if gradient.tensor is not None:
-            self._tracer.gradients.set_presence(gradient.tensor, gradient.exists)
+            self._joiner.gradients.set_presence(gradient.tensor, gradient.exists)
 
-    def _heap_changes(self) -> Iterator[tuple[Any, Link, Any, Any]]:
-        heap = self._heap
-        for found, summed_up in zip(heap.found, self._summaries, strict=True):
-            holder = found.value
-            if _summary(holder) != summed_up:
+    def _changes(self) -> Iterator[Change]:
+        """Yield the changes to Python's objects. Only additions and new values leave the order of items as it was."""
+        usage = self._walk.usage
+        for holder, (before, keys) in zip(self._walk.objects, self._summaries, strict=True):
+            after, later_keys = _summary(holder.value)
+            if after != before or later_keys[: len(keys)] != keys:
                 raise Unjoinable
-            old, new = [each.link for each in heap.held[id(holder)]], list(heap.links.of(holder))
-            if len(old) == len(new) and all(
-                a.value is b.value and a.label == b.label for a, b in zip(old, new, strict=True)
-            ):
-                continue
-            before, after = ({(link.via, link.label): link for link in links} for links in (old, new))
-            # Only additions can be undone, and leave the order as it was.
-            if len(before) < len(old) or [key for key in after if key in before] != list(before):
-                raise Unjoinable
-            for key, link in after.items():
-                value = before[key].value if key in before else UNSET
-                is_same = value is link.value or (is_plain(value) and _is_equal(value, link.value))
-                if not is_same and (not heap.usage.has_company or heap.usage.touches(holder, link)):
-                    if link.is_hidden or not places.can_assign(holder, link):
+            for change in self._walk.changes_in(holder):
+                if not usage.has_other_threads or usage.touches(change.place):
+                    if change.new is None or change.place.is_hidden or not change.place.can_assign:
                         raise Unjoinable
-                    yield holder, link, value, link.value
+                    yield change
 
 
-def _bound(paths: list[tuple[Answers, Any]]) -> list[tuple[Answers, Any]]:
-    """Leave out the paths on which a variable has no value. To read it there would be an error."""
-    return [path for path in paths if path[1] is not UNSET] or paths[:1]
+def _sides(value: Any) -> Iterator[Any]:
+    if type(value) is Unjoined:
+        yield from (side for each in value.sides for side in _sides(each))
+    else:
+        yield value
 
 
-def _is_equal(first: Any, second: Any) -> bool:
-    return type(first) is type(second) and summary(first) == summary(second) != "number"
-
-
-def _summary(value: Any) -> Any:
-    """Sum up what links do not show of an object."""
+def _summary(value: Any) -> tuple[Any, list[Any]]:
+    """Sum up what the places of an object do not show, and list its keys."""
     if isinstance(value, torch_private.FakeTensor):
-        return value.requires_grad, [(name, id(item)) for name, item in vars(value).items() if name[0] != "_"]
-    return None if isinstance(value, CONTAINERS) and len(value) < MAX_ITEMS else summary(value)
+        return (value.requires_grad, [(name, id(item)) for name, item in vars(value).items() if name[0] != "_"]), []
+    whole = summary(value)
+    if isinstance(value, dict):
+        return whole.rest, whole.keys
+    return whole.rest if isinstance(value, CONTAINERS) else whole, []
 
 
 def _modes() -> tuple[bool, ...]:

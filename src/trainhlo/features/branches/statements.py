@@ -1,144 +1,187 @@
 """Runs a statement that branches on data once for each of its paths, within one traced call, and joins the results.
 
-When the statement has ended, what it did is noted and undone, and its frame is sent back to its first line, as a
-debugger's "jump" does. After the last path, each thing that any path has changed gets a select between its values.
-So a call is traced once however many branches it has. If the paths leave Python too unlike for that, the next attempt
-tries the statement around this one, and at last whole calls.
+`features/rewriting/` puts a loop around the statement. After each round, what the path did is noted and undone. After
+the last, each thing that any path has changed gets a select between its values. So a call is traced once however many
+branches it has. If the paths leave Python too unlike for that, the next attempt tries the statement that has called
+this function, and at last whole calls.
 """
 
 from __future__ import annotations
 
-import collections
-import contextlib
+import ast
 import functools
-import warnings
-from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+import sys
+from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, NoReturn
 
-from trainhlo.capture.bytecode import Statement, flow_of
-from trainhlo.capture.fork import Answers, Fork
-from trainhlo.capture.lessons import Need
-from trainhlo.capture.tracer import Tracer
+from trainhlo.aten.source import refuse
+from trainhlo.capture.feature import Feature
+from trainhlo.capture.paths import Answers, Fork
+from trainhlo.capture.session import Session
 from trainhlo.features.branches.effects import Effects, Outcome
-from trainhlo.features.branches.values import Joiner, Unjoinable
-from trainhlo.objects.step import Step
-from trainhlo.objects.usage import calls_reported
+from trainhlo.features.branches.gradients import Gradients
+from trainhlo.features.branches.values import Joiner, Unjoinable, Unjoined
+from trainhlo.features.rewriting.functions import Rewriting, rewritable_frames
+from trainhlo.features.rewriting.sites import Site, ends_a_while_loop, sites_around
+from trainhlo.features.rewriting.source import final_raise
+from trainhlo.objects.place import UNSET
+
+MAX_PATHS = 512  # through one statement
+# A joined value can do less than either of its sides.
+_APART = "with a whole call for each side of each branch"
+
+
+@dataclass
+class _Sites:
+    """What earlier attempts have found."""
+
+    branching: set[Site] = field(default_factory=set)
+    with_copies: set[Site] = field(default_factory=set)  # those that write in place to what autograd tracks
+    unjoinable: set[Site] = field(default_factory=set)  # those whose sides leave Python too unlike
+
+
+class Statements(Feature):
+    """Finds the site of each branch."""
+
+    def __init__(self, session: Session, rewriting: Rewriting, gradients: Gradients) -> None:
+        self.session, self.rewriting, self.gradients = session, rewriting, gradients
+        self._attempts, self.sites = session.step.attempts, session.step.attempts.memory(_Sites)
+        self._joins = not self._attempts.has_fallen_back(_APART)
+        rewriting.sites = frozenset(self.sites.branching - self.sites.unjoinable if self._joins else ())
+        rewriting.fork, rewriting.read = functools.partial(_Running, self), self._read
+        for function in (locals, vars, dir, eval):
+            rewriting.stand_ins.add(function, functools.partial(_with_locals, function))
+        if rewriting.sites:
+            self._attempts.offer_fallback(_APART)
+
+    def before_branch(self) -> None:
+        """Make sure that the smallest statement that may be joined has its fork, if need be in the next attempt."""
+        rewriting = self.rewriting
+        for depth, frame in enumerate(rewritable_frames()):
+            definition = rewriting.definition_of(frame)
+            chain = definition.around(frame) if definition else []
+            if not depth:
+                rewriting.want(frame)
+                if not chain or _may_need_no_branch(chain[-1]):
+                    rewriting.stop_if_any_is_new()
+                if ends_a_while_loop(chain):
+                    refuse(
+                        "the length of this loop depends on data, and a program's is fixed",
+                        "Run a fixed number of rounds, and keep the result of the last one that counts with "
+                        "torch.where.",
+                    )
+            sites = sites_around(definition, chain) if definition and self._joins else ()
+            if site := next((site for site in sites if site not in self.sites.unjoinable), None):
+                rewriting.want(frame)
+                self._attempts.learn(self.sites.branching, site, reason=f"{site} branches on data")
+                break
+        rewriting.stop_if_any_is_new()
+
+    def give_up(self, site: Site) -> NoReturn:
+        self.sites.unjoinable.add(site)
+        self._attempts.trace_again(f"the sides of {site} cannot be joined")
+
+    def _read(self, value: Any) -> Any:
+        """Return the value of a local variable, which the paths of a statement may have left too unlike to join."""
+        tracer = self.session.tracer
+        while type(value) is Unjoined:
+            answer = tracer.paths.answer_so_far(value.condition)
+            if answer is None and UNSET not in (x for x in value.sides if type(x) is str):
+                value.give_up()
+            if answer is None:  # it is an error to read it on the side that has not set it
+                answer = value.sides[0] is not UNSET
+                is_set = value.condition if answer else tracer.graph.negation(value.condition)
+                tracer.checks.require(is_set, "a variable has no value", (UnboundLocalError,), is_written=True)
+            if (value := value.sides[not answer]) is UNSET:
+                raise tracer.checks.error("a variable has no value", (UnboundLocalError,))
+        return value
+
+
+def _with_locals(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for a built-in function that may look at all its caller's variables."""
+    if kwargs or len(args) != (function is eval):
+        return function(*args, **kwargs)
+    frame = sys._getframe(1)
+    variables = {name: value for name, value in frame.f_locals.items() if not name.startswith(".fork")}
+    for value in variables.values():
+        if type(value) is Unjoined:
+            value.give_up()
+    return eval(args[0], frame.f_globals, variables) if args else sorted(variables) if function is dir else variables
+
+
+def _may_need_no_branch(statement: ast.stmt) -> bool:
+    """Return whether the rewrite alone may do, as for an `assert` or a `max`. This only spares a needless site."""
+    if isinstance(statement, ast.If):
+        return bool(final_raise(statement.body) or final_raise(statement.orelse))
+    return not any(isinstance(node, (ast.IfExp, ast.BoolOp)) for node in ast.walk(statement)) or isinstance(
+        statement, ast.Assert
+    )
 
 
 class _Running:
-    """A statement that has begun in a frame."""
+    """One execution of a site. The loop around it calls `next_path`, and then sets its variables to `value_of`."""
 
-    def __init__(self, frame: FrameType, statement: Statement, effects: Effects) -> None:
-        self.frame, self.statement, self.effects = frame, statement, effects
-        self.fork = Fork(statement)
-        self.paths: list[tuple[Answers, Outcome]] = []
+    def __init__(self, statements: Statements, site: Site) -> None:
+        self._statements, self._site, self._tracer = statements, site, statements.session.tracer
+        self._fork, self._paths = Fork(MAX_PATHS), list[tuple[Answers, Outcome]]()
+        self._effects: Effects | None = None
+        self._variables: dict[str, Any] = {}
+        self.is_joined = False
 
+    def __enter__(self) -> _Running:
+        return self
 
-class Statements:
-    """Follows the frames that have a statement which is known to branch."""
+    def __exit__(self, kind: Any, *_: object) -> None:
+        has_branched, self._variables = bool(self._paths or self._fork.answers), {}
+        if self._effects is not None:  # an exception has left the statement, on some paths at least
+            self._close()
+            if has_branched and issubclass(kind, (Exception, SystemExit)):
+                self._statements.give_up(self._site)
 
-    def __init__(self, step: Step, tracer: Tracer) -> None:
-        self._step, self._tracer, self._lessons = step, tracer, tracer.lessons
-        self._running: list[_Running] = []
-        self._by_code: dict[CodeType, list[Statement]] = collections.defaultdict(list)
-        joinable = () if Need.NO_JOINS in self._lessons.needs else self._lessons.statements - self._lessons.unjoinable
-        for statement in sorted(joinable, key=lambda each: (-len(each.names), -each.end)):  # outer ones first
-            self._by_code[statement.code].append(statement)
-        self._names = {code.co_name for code in self._by_code}  # quicker to look up than code
-
-    @contextlib.contextmanager
-    def joining(self) -> Iterator[None]:
-        """Wrap one traced call."""
-
-        def follow(frame: FrameType) -> Callable[..., Any] | None:
-            is_known = frame.f_code.co_name in self._names and frame.f_code in self._by_code
-            return self._on_event if is_known else None
-
-        self._running = []
-        with calls_reported(follow) if self._by_code else contextlib.nullcontext():
-            yield
-
-    def _on_event(self, frame: FrameType, event: str, argument: Any) -> Callable[..., Any]:
-        if event == "return" or (event == "exception" and not _ends_a_loop(frame, argument[0])):
-            # An exception takes a way that the statement's edges do not show, also if the frame catches it.
-            for running in reversed([each for each in self._running if each.frame is frame]):
-                self._abandon(running)
-        elif event == "line":
-            self._on_line(frame)
-        return self._on_event
-
-    def _on_line(self, frame: FrameType) -> None:
-        offset = frame.f_lasti
-        own = [each for each in self._running if each.frame is frame]
-        ending = [each for each in own if each.statement.end == offset]
-        if not ending and all(each.start != offset for each in self._by_code[frame.f_code]):
-            return
-        variables = dict(frame.f_locals)
-        for running in reversed(ending):
-            if running is not self._running[-1]:
-                self._give_up(running.statement)
-            if self._end_path(running, variables):
-                offset = self._jump(frame, running.statement)
-                break
-        for statement in self._by_code[frame.f_code]:
-            if statement.start == offset and not any(
-                x.frame is frame and x.statement == statement for x in self._running
-            ):
-                self._begin(frame, statement, variables)
-        # Last and at once: before Python 3.13, each look at `f_locals` forgets what was written to it.
-        current = frame.f_locals
-        for name, value in variables.items():
-            if name not in current or current[name] is not value:
-                current[name] = value
-
-    def _begin(self, frame: FrameType, statement: Statement, variables: dict[str, Any]) -> None:
-        joiner = Joiner(self._tracer, self._step.usage, functools.partial(self._give_up, statement))
-        effects = Effects(self._step, self._tracer, joiner, statement, frame.f_globals, variables)
-        self._running.append(running := _Running(frame, statement, effects))
-        self._tracer.decisions.forks.append(running.fork)
-
-    def _end_path(self, running: _Running, variables: dict[str, Any]) -> bool:
-        """Take note of a path's outcome. Return whether the statement must run again."""
-        path, is_unfinished = running.fork.finish_run()
+    def next_path(self) -> bool:
+        """End the path that has just run, and prepare the next or join them all. Return whether to set variables."""
+        frame, site = sys._getframe(1), self._site
+        now = frame.f_locals
+        self._variables = {name: now[name] for name in site.names if name in now}
         try:
-            if path:
-                running.paths.append((path, running.effects.undo(variables)))
-            if is_unfinished:
-                running.effects.begin_path(variables)
+            if self._effects is None:
+                self._begin(frame)
                 return True
-            self._close(running)
-            if path:
-                running.effects.join(running.paths, variables)
+            return self._end_path(self._effects)
         except Unjoinable:
-            self._give_up(running.statement)
-        return False
+            self._statements.give_up(site)
 
-    def _close(self, running: _Running) -> None:
-        self._running.pop()
-        self._tracer.decisions.forks.pop()
-        running.effects.close()
+    def has_value(self, name: str) -> bool:
+        return self._variables.get(name, UNSET) is not UNSET
 
-    def _abandon(self, running: _Running) -> None:
-        if (running.paths or running.fork.answers) and not self._lessons.is_due:
-            self._give_up(running.statement)
-        self._close(running)
+    def value_of(self, name: str) -> Any:
+        return self._variables[name]
 
-    def _jump(self, frame: FrameType, statement: Statement) -> int:
-        with warnings.catch_warnings(), contextlib.suppress(ValueError):
-            warnings.filterwarnings("ignore", "assigning None to")  # Python 3.12 does so to unbound variables
-            frame.f_lineno = statement.line  # type: ignore[misc]
-        if frame.f_lasti != statement.start:
-            self._give_up(statement)
-        return statement.start
+    def _begin(self, frame: FrameType) -> None:
+        statements, site = self._statements, self._site
+        give_up = functools.partial(statements.give_up, site)
+        joiner = Joiner(self._tracer, statements.gradients, statements.rewriting.joined, give_up)
+        self._effects = Effects(
+            statements.session, joiner, site, frame.f_globals, self._variables, statements.sites.with_copies
+        )
+        self._tracer.paths.forks.append(self._fork)
 
-    def _give_up(self, statement: Statement) -> NoReturn:
-        self._lessons.unjoinable.add(statement)
-        self._lessons.trace_again()
+    def _end_path(self, effects: Effects) -> bool:
+        path, is_unfinished = self._fork.finish_run()
+        if path:
+            self._paths.append((path, effects.undo(self._variables)))
+        if is_unfinished:
+            effects.begin_path(self._variables)
+            return True
+        self._close()
+        if path:
+            effects.join(self._paths, self._variables)
+        self.is_joined, self._paths = True, []
+        return bool(path)
 
-
-def _ends_a_loop(frame: FrameType, exception: type) -> bool:
-    return exception is StopIteration and flow_of(frame.f_code).instruction(frame.f_lasti).opname in (
-        "FOR_ITER",
-        "END_FOR",
-    )
+    def _close(self) -> None:
+        assert self._effects is not None
+        self._tracer.paths.forks.pop()
+        self._effects.close()
+        self._effects = None

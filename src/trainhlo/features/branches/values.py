@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -11,15 +12,15 @@ from torch import Tensor
 
 from trainhlo.aten import torch_private
 from trainhlo.aten.graph import Meta, Node
-from trainhlo.aten.source import step_frames, written_by
 from trainhlo.aten.storage import Storage
-from trainhlo.capture import numbers, presence
-from trainhlo.capture.lessons import Need
+from trainhlo.capture import numbers
 from trainhlo.capture.numbers import Number
 from trainhlo.capture.tracer import Tracer
-from trainhlo.objects.links import is_plain
-from trainhlo.objects.usage import Usage
-from trainhlo.objects.variables import is_number
+from trainhlo.features.branches import presence
+from trainhlo.features.branches.gradients import Gradients
+from trainhlo.features.rewriting.joined import JoinedTensors, forbid_reads
+from trainhlo.objects.entries import is_number
+from trainhlo.objects.summaries import is_plain
 
 
 class Unjoinable(Exception):
@@ -39,11 +40,23 @@ class Count(NamedTuple):
     value: int | Node
 
 
+@dataclass(eq=False)
+class Unjoined:
+    """What a local variable holds if its sides could not be joined. That matters only if it is read."""
+
+    condition: Node
+    sides: tuple[Any, Any]  # if true, and if false
+    give_up: Callable[[], NoReturn]
+
+
 class Joiner:
     """Joins the values of one statement. `give_up` is called if the step later does what a join cannot follow."""
 
-    def __init__(self, tracer: Tracer, usage: Usage, give_up: Callable[[], NoReturn]) -> None:
-        self._tracer, self._usage, self._give_up = tracer, usage, give_up
+    def __init__(
+        self, tracer: Tracer, gradients: Gradients, tensors: JoinedTensors, give_up: Callable[[], NoReturn]
+    ) -> None:
+        self._tracer, self.gradients, self._tensors, self._give_up = tracer, gradients, tensors, give_up
+        self._containers: set[tuple[Node, int]] = set()
         self._joined: dict[tuple[Node, int, int], tuple[Any, Any, Any]] = {}  # so that two names keep one object
         self.is_old: Callable[[Any], bool] = lambda _: False  # whether an object was there before the statement
 
@@ -53,6 +66,12 @@ class Joiner:
         if (key := (condition, id(if_true), id(if_false))) not in self._joined:
             self._joined[key] = self._join(condition, if_true, if_false), if_true, if_false
         return self._joined[key][0]
+
+    def join_local(self, condition: Node, if_true: Any, if_false: Any) -> Any:
+        try:
+            return self.join(condition, if_true, if_false)
+        except Unjoinable:
+            return Unjoined(condition, (if_true, if_false), self._give_up)
 
     def _join(self, condition: Node, first: Any, second: Any) -> Any:
         graph, sides = self._tracer.graph, (first, second)
@@ -68,16 +87,18 @@ class Joiner:
         if type(first) is type(second) is not Number and is_plain(first) and repr(first) == repr(second):
             return first
         if all(map(is_number, sides)):
-            if self._usage.singles_out_bools and any(isinstance(each, bool) for each in sides):
-                raise Unjoinable
-            if first.__class__ is not second.__class__ and _may_test_types():
-                raise Unjoinable
-            return numbers.select(self._tracer, condition, first, second)
+            number = numbers.select(self._tracer, condition, first, second)
+            number.give_up = self._give_up
+            return number
         if any(isinstance(each, Tensor) for each in sides):
             return self._tensor(condition, first, second)
         is_fresh = type(first) in (list, dict) and not any(map(self.is_old, sides))
         if type(first) is not type(second) or not (is_fresh or isinstance(first, tuple)) or len(first) != len(second):
             raise Unjoinable
+        if is_fresh:  # which two variables may share on one side only
+            if not self._containers.isdisjoint(own := {(condition, id(side)) for side in sides}):
+                raise Unjoinable
+            self._containers |= own
         if isinstance(first, dict):
             if not all(a is b or (type(a) is type(b) is str and a == b) for a, b in zip(first, second, strict=True)):
                 raise Unjoinable
@@ -100,24 +121,26 @@ class Joiner:
         numbers = [each for each in (first, second) if is_number(each)]
         like = tensors[0]
         is_scalar = like.ndim == 0 and like.is_floating_point()  # which does all that a number does
-        if len(tensors) == 1 and not (numbers and (may_fill or (is_scalar and not _may_test_types()))):
+        if len(tensors) == 1 and not (numbers and (may_fill or is_scalar)):
             raise Unjoinable
         for each in tensors:
             is_plain_tensor = type(each) in (Tensor, torch.nn.Parameter, torch_private.FakeTensor)
             is_usual = is_plain_tensor and each.layout == torch.strided and not torch_private.is_wrapped(each)
             if (
                 not is_usual
-                or tracer.storage_of(each) in tracer.padded
+                or any(feature.row_counts(each) for feature in tracer.features)
                 or (Meta.of(each), each.device) != (Meta.of(like), like.device)
             ):
                 raise Unjoinable
-            if each.requires_grad and (each.is_leaf or Need.NO_GRADIENT_JOINS in tracer.lessons.needs):
+            if each.requires_grad and (each.is_leaf or not self.gradients.may_join):
                 raise Unjoinable
+        sides = first, second
         if numbers and type(numbers[0]) is Number:
             first, second = (x if x is like else tracer.tensor(x.node).to(like.dtype) for x in (first, second))
         with torch.enable_grad():
-            joined = tracer.gradients.select(condition, first, second)
+            joined = self.gradients.select(condition, first, second)
         self._may_be(joined, tensors)
+        self._tensors.note(joined, tensors if may_fill else sides, self._give_up)
         return joined
 
     def copy(self, tensor: Tensor) -> Tensor:
@@ -125,6 +148,7 @@ class Joiner:
         with torch.enable_grad():
             clone = tensor.clone()
         self._may_be(clone, [tensor])
+        self._tensors.note(clone, [tensor], self._give_up)
         return clone
 
     def _may_be(self, tensor: Tensor, originals: list[Tensor]) -> None:
@@ -137,19 +161,4 @@ class Joiner:
                     other.may_share[own] = functools.partial(self.forbid, own)
 
     def forbid(self, storage: Storage) -> None:
-        """Give the statement up if this storage is read again."""
-
-        def on_read(_: Storage) -> Node:
-            # Autograd would refuse to read what has been written since it was saved, so the old value is the right one.
-            if torch_private.running_autograd_node() is None:
-                self._give_up()
-            storage.on_read = on_read
-            return storage.value
-
-        storage.on_read = on_read
-
-
-def _may_test_types() -> bool:
-    """Return whether the running code might notice that a value has the type of the other side."""
-    codes = (frame.f_code for frame in step_frames() if written_by(frame.f_code.co_filename) != "framework")
-    return any(not {"isinstance", "is_tensor", "type", "hasattr"}.isdisjoint(code.co_names) for code in codes)
+        forbid_reads(storage, self._give_up)

@@ -6,9 +6,11 @@ Both hand their tensors to C++ and to other threads, where no mode can follow.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -16,12 +18,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from trainhlo.artifact import tree
 from trainhlo.aten import graph as g
 from trainhlo.aten import torch_private
 from trainhlo.aten.evaluate import REDUCTIONS
 from trainhlo.aten.per_thread import Replacement
+from trainhlo.aten.program import Program
 from trainhlo.aten.source import refuse
-from trainhlo.capture.tracer import Tracer
+from trainhlo.capture.feature import Backward, Feature
+from trainhlo.capture.session import Session
+from trainhlo.features.branches.gradients import Gradients
+from trainhlo.objects.backends import replaced_everywhere
 
 
 class _Done:
@@ -33,19 +40,37 @@ class _Done:
     is_completed = wait
 
 
-class Collectives:
-    """The stand-ins of one export.
+class Collectives(Feature):
+    """The stand-ins of one attempt."""
 
-    Attributes:
-        branches: For each collective, the conditions of the branches that led to it.
-    """
+    def __init__(self, session: Session, gradients: Gradients) -> None:
+        self._tracer, self._walk, self._gradients = session.tracer, session.walk, gradients
+        self._awaiting: dict[DistributedDataParallel, None] = {}
+        self._branches: dict[g.Node, set[g.Node]] = {}  # for each collective, the conditions that led to it
+        self._has_reducer = False  # whether a `DistributedDataParallel` counts the weights that get a gradient
 
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._awaiting = tracer, dict[DistributedDataParallel, None]()
-        self.branches: dict[g.Node, set[g.Node]] = {}
-
-    def replacements(self) -> list[Replacement]:
+    def around_call(self) -> AbstractContextManager[None]:
         self._awaiting.clear()
+        return replaced_everywhere(self._replacements(), self._walk)
+
+    def before_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        tracer = self._tracer
+        for tensor in tree.leaves((args, kwargs), of=Tensor) if self._has_reducer else ():
+            is_real = not isinstance(tensor, torch_private.FakeTensor)
+            if is_real and torch_private.is_reducers_tally(tensor) and not tracer.real_tensors.knows(tensor):
+                tracer.real_tensors.substitute(tensor, tracer.tensor(tracer.graph.full(0, g.Meta.of(tensor))))
+
+    def shared_failure(self, failed: g.Node) -> g.Node:
+        """Let one replica's failed check stop them all."""
+        if not self._branches:
+            return failed
+        return self._tracer.graph.add(g.ALL_REDUCE, (failed, "maximum", dist.get_world_size()), failed.meta)
+
+    def finish(self, program: Program, constants: Mapping[g.Node, g.Node]) -> Program:
+        conditions = program.graph.substitute(set().union(*self._branches.values()), constants)
+        return dataclasses.replace(program, collective_conditions=frozenset(conditions))
+
+    def _replacements(self) -> list[Replacement]:
         if not (dist.is_available() and dist.is_initialized()):
             return []
         own: dict[str, Callable[..., None]] = {
@@ -66,7 +91,7 @@ class Collectives:
             node = tracer.node(tensor)
             if count > 1:
                 node = tracer.position.located_graph().add(kind, (node, option, count), meta)
-                self.branches.setdefault(node, set()).update(tracer.decisions.known())
+                self._branches.setdefault(node, set()).update(tracer.paths.known())
             return tracer.tensor(node, tensor.device)
 
     def _reduced(self, kind: str, tensor: Tensor, op: Any, shape: Any = None) -> Tensor:
@@ -100,7 +125,7 @@ class Collectives:
                 f"DistributedDataParallel has {ways[0]}, which cannot be traced",
                 "Leave it out. To reduce gradients in your own way, call all_reduce on them after backward().",
             )
-        self._tracer.has_reducer |= wrapper.find_unused_parameters
+        self._has_reducer |= wrapper.find_unused_parameters
         if wrapper.will_sync_module_buffers():
             for name, buffer in wrapper.module.named_buffers():
                 if name not in wrapper.parameters_to_ignore:
@@ -111,9 +136,9 @@ class Collectives:
         return wrapper.module(*args, **kwargs)
 
     @contextlib.contextmanager
-    def averaging(self, accumulates: bool) -> Iterator[None]:
+    def around_backward(self, backward: Backward) -> Iterator[None]:
         """Wrap a backward pass, after which the wrappers that it went through average their gradients."""
-        if not (accumulates and self._awaiting) or torch_private.running_autograd_node() is not None:
+        if not (backward.accumulates and self._awaiting) or torch_private.running_autograd_node() is not None:
             yield
             return
         reached: dict[DistributedDataParallel, None] = {}
@@ -128,7 +153,7 @@ class Collectives:
             del self._awaiting[wrapper]
             with torch.no_grad(), torch_private.without_function_modes():
                 for gradient in (weight.grad for weight in _weights(wrapper) if weight.grad is not None):
-                    if self._tracer.gradients.presence(gradient) is not True:
+                    if self._gradients.presence(gradient) is not True:
                         refuse(
                             "under DistributedDataParallel, a weight has a gradient only for some batches",
                             "Use torch.where in place of the branch, so that every replica has the same gradients.",

@@ -15,7 +15,6 @@ class FlashAttention:
 
     def __init__(self) -> None:
         ((self.function, self.spec),) = standard_composites("attention").items()
-        self.was_marked = False
 
     def marks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Return whether a call of `scaled_dot_product_attention` becomes a composite."""
@@ -26,6 +25,4 @@ class FlashAttention:
         has_no_dropout = type(dropout) in (int, float) and dropout == 0
         suits = query.ndim == given["key"].ndim == 4 and has_no_dropout and not getattr(mask, "requires_grad", False)
         is_long = suits and query.shape[2] * given["key"].shape[2] >= MIN_SCORES
-        suits &= is_long or (dtype in _HALF and (mask is None or mask.dtype == torch.bool))
-        self.was_marked |= suits
-        return suits
+        return suits and (is_long or (dtype in _HALF and (mask is None or mask.dtype == torch.bool)))

@@ -18,6 +18,7 @@ from trainhlo.capture.eager_paths import laid_out_as_attention
 from trainhlo.capture.tracer import Tracer
 from trainhlo.features.composites.region_call import RegionCall
 from trainhlo.features.composites.spec import Composite
+from trainhlo.features.selections.padding import Paddings
 
 aten = torch.ops.aten
 NAME = "trainhlo.flash_attention"
@@ -31,8 +32,8 @@ class FlashCalls:
     Libraries hand it a causal mask as a tensor, and repeat the heads of keys and values first. This undoes both.
     """
 
-    def __init__(self, tracer: Tracer, spec: Composite) -> None:
-        self._tracer, self._spec = tracer, spec
+    def __init__(self, tracer: Tracer, paddings: Paddings, spec: Composite) -> None:
+        self._tracer, self._paddings, self._spec = tracer, paddings, spec
         self._repeated: dict[g.Node, tuple[Any, Tensor]] = {}  # the `grad_fn` of each repetition, and what it repeats
         self.wrappers = dict.fromkeys((Tensor.expand, Tensor.repeat_interleave, torch.repeat_interleave), self._repeat)
 
@@ -41,7 +42,7 @@ class FlashCalls:
 
     def _repeat(self, run: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
         result, source = run(*args, **kwargs), args[0] if args else None
-        if isinstance(source, Tensor) and source.ndim == result.ndim > 3 and not self._tracer.padded:
+        if isinstance(source, Tensor) and source.ndim == result.ndim > 3 and not self._paddings.views:
             grown = [axis for axis in range(source.ndim) if source.shape[axis] != result.shape[axis]]
             is_interleaved = source.ndim == 4 and isinstance(kwargs.get("repeats", args[1:] and args[1]), int)
             if grown == [source.ndim - 3] and (source.shape[-3] == 1 or is_interleaved):

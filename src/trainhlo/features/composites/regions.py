@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -16,27 +17,34 @@ from torch.optim import Optimizer
 from trainhlo.aten import graph as g
 from trainhlo.aten import torch_private
 from trainhlo.aten.per_thread import Replacement
+from trainhlo.aten.program import Program
 from trainhlo.aten.randomness import threefry
 from trainhlo.aten.source import refuse
-from trainhlo.capture.tracer import Tracer
+from trainhlo.capture.feature import Feature, Run
+from trainhlo.capture.session import Session
 from trainhlo.errors import ExportError
 from trainhlo.features.composites import clip_grad, flash_attention
 from trainhlo.features.composites.attention import FlashAttention
 from trainhlo.features.composites.random_bits import outline_draws
 from trainhlo.features.composites.region_call import Place, RegionCall, escape
 from trainhlo.features.composites.spec import Composite, run_region
-from trainhlo.features.composites.updates import Update
-from trainhlo.objects.walk import HeapWalk
+from trainhlo.features.composites.updates import Update, outline_updates
+from trainhlo.features.selections.padding import Paddings
+from trainhlo.objects.backends import replaced_everywhere
+
+# Nobody has asked for that composite, so it must not cost an export: it has no second derivative, for one.
+_WITHOUT_ATTENTION = "without a composite for attention"
 
 
-class Regions:
-    """The composites of one export, and which of them have matched."""
+class Regions(Feature):
+    """The composites of one attempt, and which of them have matched. With `marks_attention`, None means attention."""
 
-    def __init__(self, tracer: Tracer, heap: HeapWalk, composites: Any) -> None:
-        self.wrappers: dict[Any, Callable[..., Any]] = {}  # for the function mode
-        if isinstance(composites, FlashAttention):
-            self.wrappers[composites.function] = functools.partial(self._run_attention, composites)
-            composites = None
+    def __init__(self, session: Session, paddings: Paddings, composites: Any, marks_attention: bool) -> None:
+        tracer, self._walk, self._paddings = session.tracer, session.walk, paddings
+        self._wrappers: dict[Any, Callable[..., Any]] = {}  # `wrapper(run, args, kwargs)`, by the torch function
+        if composites is None and marks_attention and not tracer.attempts.has_fallen_back(_WITHOUT_ATTENTION):
+            flash = FlashAttention()
+            self._wrappers[flash.function] = functools.partial(self._run_attention, flash)
         if composites is not None and not isinstance(composites, Mapping):
             raise ExportError('composites= takes a dict, as in {nn.GELU: "my.gelu"}')
         self.tracer = tracer
@@ -44,11 +52,11 @@ class Regions:
             key: spec if isinstance(spec, Composite) else Composite(spec) for key, spec in (composites or {}).items()
         }
         self._matched: set[Any] = set()
-        self._modules = [found.value for found in heap.found if isinstance(found.value, Module)]
+        self._modules = [place.value for place in self._walk.objects if isinstance(place.value, Module)]
         self._updates: list[Update] = []
         self._before: dict[torch.Tensor, list[g.Node]] = {}
         self._flash_calls: list[flash_attention.FlashCalls] = []
-        self.replacements: list[Replacement] = []
+        self._replacements: list[Replacement] = []
         for key in self._specs:
             for each in _alternatives(key):
                 if not callable(each) and not isinstance(each, Optimizer):
@@ -59,22 +67,37 @@ class Regions:
                     self._watch_function(key, each)
 
     def _watch_function(self, key: Any, function: Any) -> None:
-        self.wrappers[function] = functools.partial(self._run_function, key, function)
-        self.replacements += clip_grad.replacements(function, self.wrappers[function])
+        self._wrappers[function] = functools.partial(self._run_function, key, function)
+        self._replacements += clip_grad.replacements(function, self._wrappers[function])
         if self._specs[key].name == flash_attention.NAME and function is functional.scaled_dot_product_attention:
-            self._flash_calls.append(flash_attention.FlashCalls(self.tracer, self._specs[key]))
-            self.wrappers = self._flash_calls[-1].wrappers | self.wrappers
-            self.wrappers[function] = functools.partial(self._run_flash_attention, key)
+            self._flash_calls.append(flash_attention.FlashCalls(self.tracer, self._paddings, self._specs[key]))
+            self._wrappers = self._flash_calls[-1].wrappers | self._wrappers
+            self._wrappers[function] = functools.partial(self._run_flash_attention, key)
 
     def _run_flash_attention(self, key: Any, run: Any, args: Any, kwargs: Any) -> Any:
         self._matched.add(key)
         return self._flash_calls[-1](run, args, kwargs)
 
-    def with_random_bits(self, nodes: list[g.Node]) -> Callable[[g.Node], g.Node]:
-        """Return what becomes of these nodes and their ancestors, if the random generator is a composite."""
-        spec = self._specs.get(threefry.uniform)
-        mapped = outline_draws(self.tracer.graph, nodes, spec.name) if spec else {}
-        return lambda node: mapped.get(node, node)
+    def wraps(self, function: Any) -> bool:
+        return function in self._wrappers
+
+    def rewrite(self, run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        wrapper = self._wrappers.get(function)
+        return wrapper(lambda *a, **k: run(function, *a, **k), args, kwargs) if wrapper else NotImplemented
+
+    def after_join(self, results: list[g.Node], marked: Sequence[Any], labels: dict[g.Node, str]) -> list[g.Node]:
+        self._check_all_matched()
+        return outline_updates(self.tracer.graph, results, list(marked), labels)
+
+    def finish(self, program: Program, constants: Mapping[g.Node, g.Node]) -> Program:
+        parameters, results = program.function.parameters, program.function.results
+        self._check_sealed(g.ancestors(results))
+        if not (spec := self._specs.get(threefry.uniform)):
+            return program
+        mapped = outline_draws(self.tracer.graph, results, spec.name)
+        function = g.Function(parameters, tuple(map(mapped.__getitem__, results)))
+        conditions = program.conditions | {mapped.get(node, node) for node in program.conditions}
+        return dataclasses.replace(program, function=function, conditions=conditions)
 
     def _key_for(self, subject: Any) -> Any:
         """Return the key that names a module or optimizer: an instance before a class, and a subclass first."""
@@ -85,10 +108,11 @@ class Regions:
         return None
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def around_call(self) -> Iterator[None]:
         """Intercept the calls of matching modules, and of functions marked with `@composite`."""
         with contextlib.ExitStack() as stack:
             stack.callback(run_region.reset, run_region.set(self._run))
+            stack.enter_context(replaced_everywhere(self._replacements, self._walk))
             for calls in self._flash_calls:
                 stack.callback(calls.forget)
             for module in self._modules:
@@ -104,6 +128,7 @@ class Regions:
     def _run_attention(self, flash: FlashAttention, run: Any, args: Any, kwargs: Any) -> Any:
         if not flash.marks(args, kwargs):
             return run(*args, **kwargs)
+        self.tracer.attempts.offer_fallback(_WITHOUT_ATTENTION)
         return self._run(flash.spec, run, args, _in_declared_order(flash.function, kwargs))
 
     def _run_module(self, key: Any, module: Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -140,11 +165,11 @@ class Regions:
                 nodes = [*self._before[parameter], *results.values()]
                 self._updates.append(Update(self._specs[key], id(optimizer), attributes, list(results), nodes))
 
-    def take_updates(self) -> list[Update]:
+    def take_marked(self) -> list[Update]:
         updates, self._updates = self._updates, []
         return updates
 
-    def check_all_matched(self) -> None:
+    def _check_all_matched(self) -> None:
         self._matched.update([threefry.uniform] * (self.tracer.rng in self.tracer.graph.used))
         for key, spec in self._specs.items():
             if spec.required and key is threefry.uniform and key not in self._matched:
@@ -156,13 +181,13 @@ class Regions:
                     "or, for a function of your own, mark it with @trainhlo.composite."
                 )
 
-    def check_sealed(self, live: list[g.Node]) -> None:
+    def _check_sealed(self, live: list[g.Node]) -> None:
         """Refuse the step if a value or a gradient gets past the edge of a region."""
         for node in live:
             if node.target == g.MARK:
                 refuse(*escape(node.args[1][0].removesuffix("_backward")), node.origin.stack)
         for region in {node.args[0] for node in live if node.target == g.COMPOSITE}:
-            self.check_sealed(g.ancestors(region.body.results))
+            self._check_sealed(g.ancestors(region.body.results))
 
 
 _FORMS = ("foreach", "fused", "capturable", "differentiable")

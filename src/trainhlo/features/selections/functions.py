@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,15 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainhlo.artifact import tree
-from trainhlo.aten import torch_private
+from trainhlo.aten import per_thread, torch_private
 from trainhlo.aten.per_thread import Replacement
 from trainhlo.aten.source import refuse
 from trainhlo.capture.assumptions import SHAPE
+from trainhlo.capture.feature import Feature, Run
 from trainhlo.capture.numbers import Number
 from trainhlo.features.selections import reductions
 from trainhlo.features.selections.indexing import ADDING, SETTING, Indexing
-from trainhlo.features.selections.padding import Padding, Paddings, refuse_use
-from trainhlo.features.selections.row_wise import Run, row_wise
+from trainhlo.features.selections.padding import Lengths, Padding, Paddings, refuse_use
+from trainhlo.features.selections.row_wise import row_wise
 
 _FINDERS = {
     torch.nonzero,
@@ -39,16 +41,19 @@ _LOOKUPS = ("gather", "index_select")
 _AUTOGRAD = ("backward", "grad", "register_hook", "retain_grad", "requires_grad_", "stride", "split", "chunk")
 
 
-class Selections:
-    """A rewrite for the function mode."""
+class Selections(Feature):
+    """Picks the rule for each function."""
 
     def __init__(self, paddings: Paddings) -> None:
         self._paddings, self._tracer = paddings, paddings.tracer
         self._indexing = Indexing(paddings)
 
-    def __call__(self, run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def around_call(self) -> AbstractContextManager[None]:
+        return per_thread.replaced(_size_replacements() if self._tracer.attempts.memory(Lengths).reach_the_step else [])
+
+    def rewrite(self, run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         paddings = self._paddings
-        if not self._tracer.padded and function not in _FINDERS and function not in _INDEXERS:
+        if not paddings.views and function not in _FINDERS and function not in _INDEXERS:
             return NotImplemented
         leaves = tree.leaves((args, kwargs), of=(Tensor, Number))
         padded = [padding for leaf in leaves if (padding := paddings.of(leaf))]
@@ -130,7 +135,7 @@ class Selections:
 
     def _size(self, name: str, x: Tensor, padding: Padding, dim: Any = None) -> Any:
         if name == "__len__" and padding.axis == 0:
-            self._tracer.before_conversion()
+            self._tracer.assumptions.before_value()
             refuse(SHAPE[0], "Use x.shape[0] in place of len(x).")
         shape = (*x.shape[: padding.axis], self._paddings.length(x, padding), *x.shape[padding.axis + 1 :])
         if name in ("numel", "nelement"):
@@ -176,7 +181,7 @@ def _unparsed(function: Any) -> Any:
     return call
 
 
-def size_replacements() -> list[Replacement]:
+def _size_replacements() -> list[Replacement]:
     """List stand-ins for the functions that take sizes. PyTorch's parser would ask a `Number` for its value."""
     homes = ((Tensor if hasattr(Tensor, name) else torch, name) for name in (*_FACTORIES, "view", "reshape"))
     return [(home, name, _unparsed(getattr(home, name))) for home, name in homes]

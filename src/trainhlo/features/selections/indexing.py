@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainhlo.capture.feature import Run
 from trainhlo.capture.numbers import Number
 from trainhlo.features.selections.indices import axes_of, is_mask
 from trainhlo.features.selections.padding import Padding, Paddings, refuse_use
-from trainhlo.features.selections.row_wise import Run, row_wise
+from trainhlo.features.selections.row_wise import row_wise
 
 ADDING, SETTING = ("index_add", "scatter_add"), ("index_copy", "index_fill", "scatter")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,20 +11,21 @@ from torch import Tensor
 from trainhlo.aten import torch_private
 from trainhlo.aten.graph import Node
 from trainhlo.aten.storage import Storage
+from trainhlo.capture.feature import Feature, Run
 from trainhlo.features import recurrent
 from trainhlo.features.selections.padding import Padding, Paddings, refuse_use
 
 _PACK, _UNPACK = torch_private.packing_functions()
 
 
-class PackedSequences:
-    """A rewrite for the function mode."""
+class PackedSequences(Feature):
+    """Knows which steps each packed sequence has."""
 
     def __init__(self, paddings: Paddings) -> None:
         self._paddings, self._tracer = paddings, paddings.tracer
         self._masks: dict[Storage, Node] = {}  # by the `batch_sizes`: which steps each sequence has, time first
 
-    def __call__(self, run: Callable[..., Any], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def rewrite(self, run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is not _PACK and not self._masks:
             return NotImplemented
         with self._paddings.handled():

@@ -8,19 +8,22 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
+from trainhlo.artifact import tree
 from trainhlo.aten import graph as g
 from trainhlo.aten import torch_private
 from trainhlo.aten.graph import Node
 from trainhlo.aten.recorder import Recorder
 from trainhlo.aten.source import calling_frame, refuse, written_by
+from trainhlo.aten.storage import Storage
 from trainhlo.aten.views import Geometry
 from trainhlo.capture.assumptions import SHAPE
-from trainhlo.capture.lessons import Need
+from trainhlo.capture.feature import Feature
 from trainhlo.capture.numbers import Number
 from trainhlo.capture.tracer import Tracer
 
@@ -39,34 +42,59 @@ def refuse_use(what: str) -> NoReturn:
     )
 
 
-class Paddings:
+@dataclass
+class Lengths:
+    """What earlier attempts have found."""
+
+    reach_the_step: bool = False  # which may then pass one on as a size
+
+
+class Paddings(Feature):
     """Knows which tensors of the present call are padded, and masks them."""
 
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
         self._lengths: dict[Node, tuple[Padding, int]] = {}  # those handed to Python, each with its bound
+        self.views: dict[Storage, dict[Geometry, Padding]] = {}  # of each storage that holds a selection
+        self._is_handled = False
+
+    def begin_call(self) -> None:
+        self.views.clear()
+
+    def before_read(self, tensor: Tensor) -> None:
+        if self.views and not self._is_handled and self.tracer.storage_of(tensor) in self.views:
+            refuse(*SHAPE)
+
+    def before_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.views and torch_private.running_autograd_node() is None:
+            for tensor in tree.leaves((args, kwargs), of=Tensor):
+                self.before_read(tensor)
+
+    def row_counts(self, tensor: Tensor) -> list[Node]:
+        views = self.views.get(self.tracer.storage_of(tensor), {}) if self.views else {}
+        return list(dict.fromkeys(padding.rows for padding in views.values()))
 
     def of(self, value: Any) -> Padding | None:
         if not isinstance(value, torch_private.FakeTensor) or not self.tracer.memory.knows(value):
             return None
-        views = self.tracer.padded.get(self.tracer.memory.storage(value))
+        views = self.views.get(self.tracer.memory.storage(value))
         return None if views is None else views.get(Geometry.of(value)) or refuse_use("a view")
 
     def required(self, tensor: Tensor, what: str) -> Padding:
         return self.of(tensor) or refuse_use(what)
 
     def mark(self, tensor: Tensor, padding: Padding) -> Tensor:
-        self.tracer.padded.setdefault(self.tracer.memory.storage(tensor), {})[Geometry.of(tensor)] = padding
+        self.views.setdefault(self.tracer.memory.storage(tensor), {})[Geometry.of(tensor)] = padding
         return tensor
 
     @contextlib.contextmanager
     def handled(self) -> Iterator[None]:
         """Let the ops inside the block have padded operands. Their results count as plain until they are marked."""
-        before, self.tracer.handles_padding = self.tracer.handles_padding, True
+        before, self._is_handled = self._is_handled, True
         try:
             yield
         finally:
-            self.tracer.handles_padding = before
+            self._is_handled = before
 
     def varies(self, tensor: Tensor) -> bool:
         """Return whether a mask or an index depends on data. If not, it is applied at export."""
@@ -84,8 +112,10 @@ class Paddings:
 
     def length(self, tensor: Tensor, padding: Padding) -> Number:
         """Return what Python sees as the size of the padded axis."""
-        if (frame := calling_frame()) and written_by(frame.f_code.co_filename) != "framework":
-            self.tracer.lessons.learn(self.tracer.lessons.needs, Need.TRACED_SIZES)
+        frame, lengths = calling_frame(), self.tracer.attempts.memory(Lengths)
+        if frame and written_by(frame.f_code.co_filename) != "framework" and not lengths.reach_the_step:
+            lengths.reach_the_step = True
+            self.tracer.attempts.trace_again("the step asks for the length of a selection")
         node = self.node(self.count(padding))
         self._lengths[node] = padding, tensor.shape[padding.axis]
         return Number(self.tracer, node, is_double=True)
@@ -120,7 +150,7 @@ class Paddings:
 
     def require(self, holds: Tensor, cause: str) -> None:
         graph = self.tracer.graph
-        self.tracer.decisions.check(graph.negation(graph.truth(self.node(holds))), cause)
+        self.tracer.checks.add(graph.negation(graph.truth(self.node(holds))), cause)
 
     def common(self, paddings: list[Padding]) -> Padding:
         """Return the first of some paddings, whose counts must be equal."""
@@ -129,7 +159,7 @@ class Paddings:
                 refuse_use("an op on two selections")
             if other.rows is not paddings[0].rows:
                 differ = self.tracer.graph.add(torch.ops.aten.ne.Tensor, (other.rows, paddings[0].rows), g.BOOLEAN)
-                self.tracer.decisions.check(differ, "two selections that must have as many rows as each other do not")
+                self.tracer.checks.add(differ, "two selections that must have as many rows as each other do not")
         return paddings[0]
 
     def nonzero(self, mask: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +10,11 @@ from torch import Tensor
 
 from trainhlo.artifact import tree
 from trainhlo.aten import schemas, torch_private
+from trainhlo.capture.feature import Run
 from trainhlo.features.selections.padding import Padding, Paddings, refuse_use
 
 aten = torch.ops.aten
-Run = Callable[..., Any]
+
 
 # Beside the ops that PyTorch tags as pointwise, these mix elements only along the axes that their arguments name, or
 # along an axis whose size does not reach their first result.

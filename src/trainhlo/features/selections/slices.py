@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainhlo.aten import graph as g
-from trainhlo.aten import torch_private
+from trainhlo.aten import schemas, torch_private
 from trainhlo.aten.graph import Meta, Node
 from trainhlo.aten.source import refuse
 from trainhlo.aten.storage import Storage
 from trainhlo.aten.views import Geometry
+from trainhlo.capture.feature import Feature, Run
 from trainhlo.capture.numbers import Number, item, select
 from trainhlo.capture.tracer import Tracer
 from trainhlo.features.selections.indices import axes_of, is_mask
-from trainhlo.features.selections.padding import refuse_use
+from trainhlo.features.selections.padding import Paddings, refuse_use
 
 aten = torch.ops.aten
 Window = tuple[Tracer, int, Node, int]  # the axis, the start and the length
@@ -62,13 +62,18 @@ def _updated(x: Node, part: Node, window: Window) -> Node:
     return tracer.position.located_graph().add(g.DYNAMIC_UPDATE_SLICE, (x, axis, start, part), x.meta)
 
 
-class Slices:
-    """A rewrite for the function mode."""
+class Slices(Feature):
+    """Reads and writes such windows."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(self, paddings: Paddings) -> None:
+        self._paddings, self._tracer = paddings, paddings.tracer
+        self._is_write_tracked = False  # whether autograd records the write that is being dispatched
 
-    def __call__(self, run: Callable[..., Any], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def before_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if schemas.written_arguments(op):
+            self._is_write_tracked = schemas.is_tracked(args, kwargs)
+
+    def rewrite(self, run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (
             function in (torch.narrow, Tensor.narrow)
             and len(args) == 4
@@ -95,7 +100,7 @@ class Slices:
                 rest[position] = slice(None, None, each.step) if is_slice else 0
         if not windows or None in windows:
             return NotImplemented
-        if self._tracer.storage_of(x) in self._tracer.padded:
+        if self._tracer.storage_of(x) in self._paddings.views:
             refuse_use("a slice at a computed position")
         if not value:
             for window in windows:
@@ -133,7 +138,7 @@ class Slices:
         # Python would cut a slice short at the end, or where a negative one reaches 0.
         is_inside = (start >= 0) & (start <= size - length) | (start >= -size) & (start <= -length - is_slice)
         what = f"a slice of {length}" if is_slice else "an index"
-        tracer.decisions.check(tracer.graph.negation(is_inside.node), f"{what} is not within the {size} of its axis")
+        tracer.checks.add(tracer.graph.negation(is_inside.node), f"{what} is not within the {size} of its axis")
         return tracer, axis, select(tracer, (start < 0).node, start + size, start).node, length
 
     def _view(self, x: Tensor, window: Window) -> Tensor:
@@ -142,7 +147,7 @@ class Slices:
         whole, own, geometry = tracer.storage_of(x), tracer.storage_of(part), Geometry.of(tracer.fake(x))
 
         def write_through() -> None:
-            if tracer.is_write_tracked:
+            if self._is_write_tracked:
                 whole.on_read = _refuse_read
             else:
                 tracer.memory.write_at(

@@ -107,7 +107,7 @@ def _updates(step: Step, entries: Mapping[str, naming.Entry], stepped: set[int])
     slots: dict[int, dict[str, str]] = {}
     for name, entry in entries.items():
         if entry.kind == SLOT:
-            slots.setdefault(id(entry.holder), {})[entry.key] = name
+            slots.setdefault(id(entry.place.holder), {})[entry.key] = name
     for key, optimizer in naming.optimizers(step.objects).items():
         for index, group in enumerate(optimizer.param_groups):
             settings = {option: value for option, value in group.items() if option not in ("params", "lr")}

@@ -21,7 +21,6 @@ from trainhlo.lower.module import matmul_precision
 from trainhlo.objects import naming
 from trainhlo.objects.forms import Form
 from trainhlo.objects.step import Step
-from trainhlo.objects.usage import Usage
 from trainhlo.reference.record import reference_of
 from trainhlo.tools.routes.first_step import FirstStep, Update, take_first_step
 from trainhlo.tools.verification import compare, require_judgement
@@ -59,19 +58,18 @@ class Route:
         state: Mapping[str, Any],
         arg_names: Sequence[str] = (),
     ) -> None:
-        self._name, usage = name, Usage()
+        self._name, form = name, Form.of(step_fn, args, None)
         self._refused: ExportError | None = None
+        form.arg_names = (*arg_names, *form.arg_names[len(arg_names) :])
+        step = Step([form], state)
 
         def in_eager() -> tuple[FirstStep, Reference]:
-            form = Form.of(step_fn, args, None)
-            form.arg_names = (*arg_names, *form.arg_names[len(arg_names) :])
-            step = Step.of([form], state, usage=usage)
             self._refuse_hooks(step)
             first = take_first_step(step)
             step.may_draw = RNG in first.state
             return first, reference_of(step, first.state, first.signature)
 
-        self._first, self.reference = usage.run(in_eager)
+        self._first, self.reference = step.run(in_eager)
         self.state, self.signature = self._first.state, self._first.signature
 
     def __enter__(self) -> Route:

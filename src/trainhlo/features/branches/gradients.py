@@ -9,8 +9,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -18,25 +18,35 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from trainhlo.aten import torch_private
+from trainhlo.artifact import tree
+from trainhlo.aten import schemas, torch_private
 from trainhlo.aten.graph import Node
-from trainhlo.aten.recorder import Recorder
-from trainhlo.aten.source import is_ours, written_by
-from trainhlo.capture import presence
-from trainhlo.capture.answers import Decisions
-from trainhlo.capture.lessons import Need
-from trainhlo.capture.presence import Presence
+from trainhlo.aten.source import is_ours, is_torchs, written_by
+from trainhlo.aten.storage import Journal
+from trainhlo.capture.feature import Backward, Feature, Run
+from trainhlo.capture.session import Session
+from trainhlo.features.branches import presence
+from trainhlo.features.branches.presence import Presence
 
-# PyTorch's code that does the same with a gradient of zeros as with None.
-_INDIFFERENT_FILES, _INDIFFERENT_FUNCTIONS = ("clip_grad.py", "grad_scaler.py"), ("zero_grad",)
-_TORCH_XLAS_CLIPPING = os.path.join("torch_xla", "_patched_functions.py")  # importing it replaces `clip_grad_norm_`
+_GET_GRAD, _SET_GRAD = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[attr-defined,union-attr]
+_GET_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+# PyTorch's code that does the same with a gradient of zeros as with None. Importing torch_xla replaces the first.
+_INDIFFERENT_MODULES = ("torch.nn.utils.clip_grad", "torch.amp.grad_scaler", "torch_xla._patched_functions")
 
 
-class Gradients:
+@dataclass
+class _Joins:
+    """What earlier attempts have found."""
+
+    are_possible: bool = True  # or else each side that yields a tensor with a gradient needs a whole call
+
+
+class Gradients(Feature):
     """The joins in autograd's graph of the present call, and the presence of each gradient."""
 
-    def __init__(self, recorder: Recorder, decisions: Decisions) -> None:
-        self._recorder, self._decisions = recorder, decisions
+    def __init__(self, session: Session) -> None:
+        self._step, self._tracer, self._found = session.step, session.tracer, session.step.attempts.memory(_Joins)
+        self.may_join = self._found.are_possible
         self.begin_call()
 
     def begin_call(self) -> None:
@@ -47,26 +57,44 @@ class Gradients:
         self.gated: set[int] = set()  # the weights whose update will be undone in the calls without a gradient
         self.assigned: list[dict[int, tuple[Tensor, Tensor | None]]] = []  # each gets the old value of a `.grad`
 
+    def rewrite(self, run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        caller: Any = self._tracer.position.caller
+        if self.has_joins and function == _GET_GRAD:
+            return self._read(args[0], caller)
+        if self.has_joins and function == _GET_REQUIRES_GRAD and written_by(caller.f_code.co_filename) != "framework":
+            return self._requires_grad(args[0])
+        if function == _SET_GRAD:
+            for assigned in self.assigned:
+                assigned.setdefault(id(args[0]), (args[0], args[0].grad))
+        if function in (Tensor.register_hook, Tensor.retain_grad):
+            self._hooked.add(args[0].grad_fn)
+            self._tracer.memory.note_final()
+        return NotImplemented
+
+    def before_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Tell the journals of a write that changes more than a storage's value."""
+        if not self._tracer.memory.journals or not schemas.written_arguments(op):
+            return
+        named = schemas.bind(op, args, kwargs)
+        written = tree.leaves([named[name] for name in schemas.written_arguments(op)], of=Tensor)
+        for journal in self._tracer.memory.journals:
+            if not journal.born.issuperset(map(self._tracer.storage_of, written)):
+                journal.has_tracked_write |= schemas.is_tracked(args, kwargs)
+                journal.is_final |= torch.Tag.inplace_view in op.tags
+
     @property
     def has_joins(self) -> bool:
         return bool(self._joins or self._presence)
 
     def select(self, condition: Node, if_true: Any, if_false: Any) -> Tensor:
         """Return one of two tensors, of which eager PyTorch would differentiate only that one."""
-        return self.mark(torch.where(self._recorder.tensor(condition), if_true, if_false), condition)
+        return self.mark(torch.where(self._tracer.tensor(condition), if_true, if_false), condition)
 
     def mark(self, selected: Tensor, condition: Node) -> Tensor:
         """Take note that the result of a `torch.where` stands for a branch."""
         if selected.grad_fn is not None:
             self._joins[selected.grad_fn] = condition
         return selected
-
-    def note_hook(self, tensor: Tensor) -> None:
-        self._hooked.add(tensor.grad_fn)
-
-    def note_assignment(self, leaf: Tensor) -> None:
-        for assigned in self.assigned:
-            assigned.setdefault(id(leaf), (leaf, leaf.grad))
 
     def presence(self, gradient: Tensor | None) -> Presence:
         return gradient is not None and self._presence.get(id(gradient), (gradient, True))[1]
@@ -76,21 +104,17 @@ class Gradients:
 
     def decide(self, exists: Presence) -> bool:
         while not isinstance(exists, bool):
-            exists = exists[1 if self._decisions.decide(exists[0]) else 2]
+            exists = exists[1 if self._tracer.paths.decide(exists[0]) else 2]
         return exists
 
-    def read(self, leaf: Tensor, caller: FrameType) -> Tensor | None:
+    def _read(self, leaf: Tensor, caller: FrameType) -> Tensor | None:
         """Return `leaf.grad`. Whether it is None is a branch, unless the caller's code is known not to care."""
         file = caller.f_code.co_filename
-        is_indifferent = written_by(file) == "framework" and (
-            os.path.basename(file) in _INDIFFERENT_FILES
-            or caller.f_code.co_name in _INDIFFERENT_FUNCTIONS
-            or id(leaf) in self.gated
-        )
-        is_indifferent |= is_ours(file) or file.endswith(_TORCH_XLAS_CLIPPING)
+        is_indifferent = is_torchs(file) and (caller.f_code.co_name == "zero_grad" or id(leaf) in self.gated)
+        is_indifferent |= is_ours(file) or caller.f_globals.get("__name__") in _INDIFFERENT_MODULES
         return leaf.grad if is_indifferent or self.decide(self.presence(leaf.grad)) else None
 
-    def requires_grad(self, tensor: Tensor) -> bool:
+    def _requires_grad(self, tensor: Tensor) -> bool:
         """Answer `tensor.requires_grad`, which may hold on one side of a branch only."""
         if tensor.grad_fn is None:
             return tensor.requires_grad
@@ -98,11 +122,9 @@ class Gradients:
         return self.decide(functools.reduce(presence.either, leaves, False))
 
     @contextlib.contextmanager
-    def differentiating(
-        self, roots: list[Any], inputs: list[Any], may_be_unused: bool, accumulates: bool
-    ) -> Iterator[None]:
-        """Wrap a backward pass from `roots` to `inputs`, or to all leaves if there are none."""
-        self._recorder.memory.note_final()
+    def around_backward(self, backward: Backward) -> Iterator[None]:
+        roots, inputs, may_be_unused, accumulates = backward
+        self._tracer.memory.note_final()
         self.passes += accumulates
         if not self.has_joins:
             yield
@@ -122,6 +144,7 @@ class Gradients:
                 masks = [None if self._is_plain(node, i, reached) else edge for i, edge in self._edges(node, reached)]
                 if any(mask is not None for mask in masks):
                     hooks.enter_context(node.register_hook(functools.partial(self._masked, masks)))
+            hooks.enter_context(self._without_effects({node: x for node, x in reached.items() if x is not True}))
             yield
         for leaf, exists in leaves.items() if accumulates else ():
             if leaf.grad is not None:
@@ -133,8 +156,38 @@ class Gradients:
         return [node.variable for node, exists in reached.items() if exists is not True and hasattr(node, "variable")]
 
     def give_up(self) -> None:
-        lessons = self._decisions.lessons
-        lessons.learn(lessons.needs, Need.NO_GRADIENT_JOINS)
+        if self._found.are_possible:
+            self._found.are_possible = False
+            self._step.attempts.trace_again("a gradient that exists on some paths only has further effects")
+
+    @contextlib.contextmanager
+    def _without_effects(self, sometimes: dict[Any, Presence]) -> Iterator[None]:
+        """Watch the nodes that eager runs in some calls only, since a checkpoint's forward may run again inside one."""
+        tracer, running, has_recomputed = self._tracer, contextlib.ExitStack(), False
+
+        def enter(exists: Presence, _: Any) -> None:
+            count = tracer.position.recomputations
+            running.enter_context(tracer.checks.assuming(lambda: presence.node_of(tracer.graph, exists), True))
+            tracer.memory.journals.append(Journal())
+            running.callback(lambda: leave(tracer.memory.journals.pop(), count))
+
+        def leave(journal: Journal, recomputations: int) -> None:
+            nonlocal has_recomputed
+            has_recomputed |= tracer.position.recomputations > recomputations
+            if any(storage.written_at and storage.written_at.is_repeated for storage in journal.before):
+                self.give_up()
+
+        with contextlib.ExitStack() as hooks, running:
+            for node in (node for node in sometimes if not hasattr(node, "variable")):
+                hooks.enter_context(node.register_prehook(functools.partial(enter, sometimes[node])))
+                hooks.enter_context(node.register_hook(lambda *_: running.close()))
+            with torch_private.without_modes():
+                walk = self._step.walk_from() if not sometimes else self._step.walk()
+            yield
+        with torch_private.without_modes():
+            changes = (change for holder in walk.objects if has_recomputed for change in walk.changes_in(holder))
+            if any(not walk.usage.has_other_threads or walk.usage.touches(change.place) for change in changes):
+                self.give_up()
 
     def _has_effects(self, node: Any) -> bool:
         """Return whether an autograd node runs the user's code, which must not happen on a side that is not taken."""
@@ -174,7 +227,7 @@ class Gradients:
         return reached
 
     def _masked(self, edges: list[Presence], gradients: Sequence[Tensor | None], _: Any) -> tuple[Tensor | None, ...]:
-        graph = self._recorder.graph
+        graph = self._tracer.graph
         return tuple(
             gradient if edge is None or gradient is None else self.select(presence.node_of(graph, edge), gradient, 0)
             for edge, gradient in zip(edges, gradients, strict=True)

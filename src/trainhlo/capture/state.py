@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
 
@@ -14,21 +15,38 @@ from trainhlo.aten.graph import Meta, Node
 from trainhlo.aten.source import refuse
 from trainhlo.aten.storage import Storage
 from trainhlo.capture.inputs import StateInput
-from trainhlo.capture.numbers import Number
+from trainhlo.capture.numbers import Number, types_of
 from trainhlo.capture.tracer import Tracer
-from trainhlo.features.python_state.kept_gradients import KeptGradient
 from trainhlo.objects import naming
+from trainhlo.objects.entries import NUMBER_DTYPES, Entry, Variable, is_number, number_dtype
 from trainhlo.objects.step import Step
 from trainhlo.objects.tensors import identity, is_sparse_constant, unusable
-from trainhlo.objects.variables import NUMBER_DTYPES, is_number, number_dtype
+
+
+@dataclass
+class Changing:
+    """What earlier attempts have found of the state, by state name."""
+
+    names: set[str] = field(default_factory=set)  # what the step changes, so that it may not be pinned
+    wide: set[str] = field(default_factory=set)  # numbers of an optimizer that need float64
+
+
+class Part(Protocol):
+    """Some state that a feature keeps in a way of its own."""
+
+    pieces: list[StateInput]
+
+    def rewind(self) -> None: ...
+
+    def read(self) -> tuple[dict[StateInput, Node | None], dict[StateInput, Storage]]: ...
 
 
 class StateInputs:
     """The `StateInput`s of one export, in the order of the signature."""
 
     def __init__(self, step: Step, tracer: Tracer) -> None:
-        self._step, self._tracer = step, tracer
-        self._tensors: dict[naming.Entry, torch.Tensor] = {}  # what each place holds when a call begins
+        self._step, self._tracer, self._changing = step, tracer, step.attempts.memory(Changing)
+        self._tensors: dict[Entry, torch.Tensor] = {}  # what each place holds when a call begins
         self.constants: dict[str, Any] = {}  # numbers that are not state, unless the first call changes them
         kept = [name for name, variable in step.variables.items() if variable.is_gradient]
         entries = sorted(
@@ -46,19 +64,15 @@ class StateInputs:
                 by_identity[key] = self._declare(entry)
             by_identity[key].entries.append(entry)
         self._all = list(by_identity.values())
-        shared_flags: dict[Any, Node] = {}
-        self.gradients = [KeptGradient(step, tracer, name, shared_flags) for name in kept]
-        self.gradient_flags = set(shared_flags.values())
+        self.parts: list[Part] = []
 
     def __iter__(self) -> Iterator[StateInput]:
-        return itertools.chain(self._all, *(gradient.pieces for gradient in self.gradients))
+        return itertools.chain(self._all, *(part.pieces for part in self.parts))
 
-    def _is_state(self, entry: naming.Entry) -> bool:
+    def _is_state(self, entry: Entry) -> bool:
         value = entry.get()
         if not isinstance(value, torch.Tensor):
-            if not (
-                varies := entry.is_variable or naming.can_vary(entry) or entry.name in self._tracer.lessons.varying
-            ):
+            if not (varies := entry.is_variable or naming.can_vary(entry) or entry.name in self._changing.names):
                 self.constants[entry.name] = value
             return varies
         if is_sparse_constant(value):
@@ -68,17 +82,17 @@ class StateInputs:
             refuse(f"{entry.name} is {problem[0]}", problem[1])
         return not problem
 
-    def _declare(self, entry: naming.Entry) -> StateInput:
+    def _declare(self, entry: Entry) -> StateInput:
         tracer, value = self._tracer, entry.get()
         initial = naming.as_tensor(entry, self._is_wide)
-        varies = entry.is_variable or entry.name in tracer.lessons.varying
+        varies = entry.is_variable or entry.name in self._changing.names
         if isinstance(value, torch.Tensor):
             stand_in = tracer.real_tensors.stand_in(value, entry.name if _is_rebound(entry) else None)
             self._tensors[entry] = stand_in.fake if _is_rebound(entry) else value
             if varies:
                 tracer.assumptions.never_pin(stand_in.start)
             return StateInput([], stand_in.start, initial, stand_in.storage)
-        if entry.name in tracer.lessons.floats:
+        if entry.name in self._changing.wide:
             initial = torch.tensor(value, dtype=torch.float64)
         node = tracer.graph.input(entry.name, Meta.of(initial))
         tracer.assumptions.declare(node, initial, may_pin=not varies)
@@ -97,8 +111,8 @@ class StateInputs:
             if name in named or not (entry.is_variable or entry.kind in (SLOT, HYPER_PARAMETER)) or unchanged:
                 continue
             if _place(entry) not in by_place:
-                meta = entry.holder.meta if entry.is_variable else self.node_of(value).meta
-                meta = Meta((), torch.float64) if name in tracer.lessons.floats else meta
+                meta = entry.meta if isinstance(entry, Variable) else self.node_of(value).meta
+                meta = Meta((), torch.float64) if name in self._changing.wide else meta
                 piece = by_place[_place(entry)] = StateInput([], tracer.graph.input(name, meta), None)
                 tracer.assumptions.declare(piece.node, torch.zeros((), dtype=meta.dtype).expand(meta.shape))
                 if isinstance(value, torch.Tensor):
@@ -112,15 +126,16 @@ class StateInputs:
 
     def check_fixed(self, changed: Collection[Node]) -> None:
         """Trace again if a value was taken for fixed and is among the `changed` inputs."""
-        lessons, assumptions = self._tracer.lessons, self._tracer.assumptions
+        assumptions = self._tracer.assumptions
         moving = [piece for piece in self if piece.node in changed]
         wrong = [piece for piece in moving if piece.node in assumptions.pinned or piece.node in assumptions.nonzero]
-        if lessons.needs or lessons.statements or self._step.variables:
+        if self._tracer.paths.seen.has_branches or self._step.variables:
             wrong += [piece for piece in moving if piece.name in self.constants]  # no flag could say when it starts
         # A scheduler computes each rate from the last, and float32 would drift.
         rates = [p for p in moving if self._step.variables and p.known is not None and p.entry.kind == HYPER_PARAMETER]
-        lessons.floats |= {piece.name for piece in rates}
-        lessons.learn(lessons.varying, *(entry.name for piece in wrong + rates for entry in piece.entries))
+        self._changing.wide |= {piece.name for piece in rates}
+        names = [entry.name for piece in wrong + rates for entry in piece.entries]
+        self._step.attempts.learn(self._changing.names, *names, reason=f"the step changes {', '.join(names[:3])}")
 
     def lasting_storages(self) -> dict[Storage, Node]:
         """Map each storage that `rewind` resets to its start value. Any other is a call's leftover."""
@@ -134,16 +149,18 @@ class StateInputs:
         for storage, node in self.lasting_storages().items():
             storage.reset(node)
         current = self._step.entries()
-        for gradient in self.gradients:
-            gradient.rewind()
+        for part in self.parts:
+            part.rewind()
         for piece in (piece for piece in self._all if piece in present):
             for entry in piece.entries:
-                current.get(entry.name, entry).set(self._start(piece, entry))
+                current.get(entry.name, entry).place.set(self._start(piece, entry))
 
-    def _start(self, piece: StateInput, entry: naming.Entry) -> Any:
+    def _start(self, piece: StateInput, entry: Entry) -> Any:
         if piece.storage is None:
-            return Number(self._tracer, piece.node, piece.known, is_double=entry.is_variable)
-        if not (entry.is_variable and entry.holder.has_history):
+            number = Number(self._tracer, piece.node, piece.known, is_double=entry.is_variable)
+            number.may_be(*getattr(entry, "number_types", ()))
+            return number
+        if not (isinstance(entry, Variable) and entry.has_history):
             return self._tensors[entry]
         with torch.enable_grad():
             make = functools.partial(self._tracer.tensor_like, piece.node, self._tensors[entry])
@@ -170,10 +187,9 @@ class StateInputs:
         current = self._step.entries()
         finals: dict[StateInput, Node | None] = {}
         storages: dict[StateInput, Storage] = {}
-        for gradient in self.gradients:
-            finals |= gradient.read()
-            if (entry := current.get(gradient.pieces[0].name)) is not None:
-                storages[gradient.pieces[0]] = self._tracer.storage_of(entry.get())
+        for nodes_of_part, storages_of_part in (part.read() for part in self.parts):
+            finals |= nodes_of_part
+            storages |= storages_of_part
         for piece in self._all:
             values = [current[entry.name].get() if entry.name in current else None for entry in piece.entries]
             dtype = piece.node.meta.dtype
@@ -182,6 +198,9 @@ class StateInputs:
                 continue
             if piece.storage is None and is_number(values[0]):
                 self._make_room(piece, number_dtype(values[0]))
+                if isinstance(piece.entry, Variable):
+                    types = types_of(values[0]) | types_of(self._start(piece, piece.entry))
+                    self._learn_types(piece.entry, types)
             nodes = [None if value is None else self.node_of(value, dtype) for value in values]
             parted = [entry for entry, node in zip(piece.entries, nodes, strict=True) if node is not nodes[0]]
             if any(not entry.is_attribute for entry in parted):
@@ -195,12 +214,17 @@ class StateInputs:
 
     def _make_room(self, piece: StateInput, dtype: torch.dtype) -> None:
         """Trace again with a wider dtype, if a number that began as an int has become a float, or a bool an int."""
-        lessons, own = self._tracer.lessons, piece.node.meta.dtype
+        own, reason = piece.node.meta.dtype, f"{piece.name} needs the dtype {dtype}"
         if not own.is_floating_point and NUMBER_DTYPES.index(dtype) > NUMBER_DTYPES.index(own):
-            if not piece.entry.is_variable:
-                return lessons.learn(lessons.floats, *(entry.name for entry in piece.entries))
-            piece.entry.holder.meta = Meta((), dtype)
-            lessons.trace_again()
+            if not isinstance(piece.entry, Variable):
+                return self._step.attempts.learn(self._changing.wide, *(x.name for x in piece.entries), reason=reason)
+            piece.entry.meta = Meta((), dtype)
+            self._step.attempts.trace_again(reason)
+
+    def _learn_types(self, variable: Variable, types: set[type]) -> None:
+        """Trace again if a variable holds a type of number in some calls that it was not known to hold."""
+        if len(types) > 1:
+            self._step.attempts.learn(variable.number_types, *types, reason=f"{variable.name} changes its type")
 
     def labels(self) -> dict[Node, str]:
         """Return short names for the inputs of slots and then of hyper-parameters, such as `exp_avg`."""
@@ -227,9 +251,13 @@ class _EarlierCall(torch.autograd.Function):
         refuse(f"the step differentiates through {name}, back into the previous call", f"Use {name}.detach().")
 
 
-def _is_rebound(entry: naming.Entry) -> bool:
-    return entry.is_variable and entry.holder.is_rebound
+def _is_rebound(entry: Entry) -> bool:
+    return isinstance(entry, Variable) and entry.is_rebound
 
 
-def _place(entry: naming.Entry) -> Any:
-    return id(entry.holder), entry.key, entry.position
+def _place(entry: Entry) -> Any:
+    return (
+        id(entry)
+        if entry.is_variable
+        else (id(next(x for x in entry.place.lineage() if not x.parent).value), entry.key, entry.position)
+    )

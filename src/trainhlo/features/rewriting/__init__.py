@@ -1,0 +1,1 @@
+"""Rewrites the syntax tree of the functions that meet traced values. Start with `functions.py`."""

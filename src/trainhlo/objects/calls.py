@@ -1,0 +1,108 @@
+"""Reports the functions that a step calls. It is a profile function, so debuggers and coverage tools go on working."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Collection, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from trainhlo.aten.source import written_by
+
+
+class Listener:
+    """Hears of the calls on the step's thread. An exception that it raises comes out of the call that it has heard."""
+
+    function_names: Collection[str] = ()
+    builtin_names: Collection[str] = ()
+    receivers: Collection[int] = ()  # the ids of objects
+
+    def on_new_function(self, frame: FrameType) -> None:
+        """Called before a Python function first runs in a call of the step."""
+
+    def on_function(self, frame: FrameType) -> None:
+        """Called before each run of a Python function that has one of the `function_names`."""
+
+    def on_builtin(self, caller: FrameType, function: Any) -> None:
+        """Called before a function written in C, if it has one of the `builtin_names` or is a method of `receivers`."""
+
+
+class Calls:
+    """The listeners of one export."""
+
+    def __init__(self) -> None:
+        self._listeners: list[Listener] = []
+        self._seen: dict[int, CodeType] = {}  # by id, which is quicker than code's own hash
+
+    @contextlib.contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        """Let a listener hear the calls of the step that begin inside the block."""
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+    def count_all_as_new(self) -> None:
+        self._seen.clear()
+
+    @contextlib.contextmanager
+    def reported(self) -> Iterator[None]:
+        """Wrap one call of the step."""
+        listeners, seen = list(self._listeners), self._seen
+        functions = {name for listener in listeners for name in listener.function_names}
+        builtins = {name for listener in listeners for name in listener.builtin_names}
+        receivers = {receiver for listener in listeners for receiver in listener.receivers}
+
+        def on_event(frame: FrameType, event: str, function: Any) -> None:
+            if event == "call":
+                if id(code := frame.f_code) not in seen:
+                    seen[id(code)] = code
+                    for listener in () if _is_generated_for_us(frame) else listeners:
+                        listener.on_new_function(frame)
+                if code.co_name in functions:
+                    for listener in listeners:
+                        if code.co_name in listener.function_names:
+                            listener.on_function(frame)
+            elif event == "c_call" and (
+                function.__name__ in builtins or (receivers and _receiver(function) in receivers)
+            ):
+                for listener in listeners:
+                    if function.__name__ in listener.builtin_names or _receiver(function) in listener.receivers:
+                        listener.on_builtin(frame, function)
+
+        seen.clear()
+        with profile_function(on_event):
+            yield
+
+
+def _is_generated_for_us(frame: FrameType) -> bool:
+    """Return whether a function without a file, such as a dataclass's `__eq__`, belongs to the framework."""
+    return frame.f_code.co_filename == "<string>" and written_by(frame.f_globals.get("__file__") or "") == "framework"
+
+
+def _receiver(function: Any) -> int:
+    return id(getattr(function, "__self__", None))
+
+
+@contextlib.contextmanager
+def profile_function(function: Callable[..., Any] | None) -> Iterator[None]:
+    """Give this thread another profile function, or none, inside the block."""
+    earlier: Any = sys.getprofile()
+    sys.setprofile(function)
+    try:
+        yield
+    finally:
+        sys.setprofile(earlier if callable(earlier) else None)
+        if hasattr(earlier, "enable"):  # cProfile's, before Python 3.12
+            earlier.enable()
+
+
+def is_importing(frame: FrameType | None) -> bool:
+    """Return whether a frame of the step runs for an import. The export itself may be part of another."""
+    while frame is not None and frame.f_globals.get("__name__") != "trainhlo.objects.step":
+        if frame.f_globals.get("__name__") in ("importlib._bootstrap", "_frozen_importlib"):
+            return True
+        frame = frame.f_back
+    return False
