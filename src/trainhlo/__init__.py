@@ -30,8 +30,8 @@ if TYPE_CHECKING:  # so that editors and type checkers see what `__getattr__` gi
     from trainhlo.job import ExportedJob as ExportedJob
     from trainhlo.job import JobStep as JobStep
     from trainhlo.job import load as load
-    from trainhlo.objects.forms import Example as Example
     from trainhlo.objects.naming import named_state as named_state
+    from trainhlo.objects.variants import Example as Example
     from trainhlo.reference.record import record_reference as record_reference
     from trainhlo.restoring import restore as restore
     from trainhlo.run.xla.parallel import DataParallel as DataParallel
@@ -49,7 +49,7 @@ _HOMES = {
     "Case": "artifact.reference",
     "Composite": "features.composites.spec",
     "DataParallel": "run.xla.parallel",
-    "Example": "objects.forms",
+    "Example": "objects.variants",
     "ExportedJob": "job",
     "ExportedStep": "exported",
     "JobStep": "job",

@@ -18,6 +18,7 @@ from trainhlo.hlo.collectives import Replicas
 from trainhlo.hlo.jax_private import mlir, tensor_type
 from trainhlo.passes import apply_passes
 from trainhlo.passes.narrowing import narrow_types
+from trainhlo.passes.plain import make_portable
 from trainhlo.run.compiled import CompiledStep, Returned
 from trainhlo.run.iree.compiler import save_vmfbs
 from trainhlo.run.protocol import Runtime, compile_module
@@ -276,7 +277,7 @@ def _portable_bytecode(source: str | bytes, signature: Signature, version: str |
     if version is not None:
         portable.check_version(version)
     with ir.opened(source) as module:
-        portable.make_portable(module)
+        make_portable(module)
         _check_module(module, signature)
         arguments, results = ([spec.name for spec in specs] for specs in (signature.arguments, signature.results))
         _replicas_of(signature).mark(module)

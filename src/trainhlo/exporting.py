@@ -14,7 +14,7 @@ from trainhlo.artifact.signature import Signature
 from trainhlo.artifact.state_names import PARAMETER
 from trainhlo.aten.program import Program
 from trainhlo.aten.source import Code
-from trainhlo.capture import weightless
+from trainhlo.capture import meta_device
 from trainhlo.capture.driver import capture
 from trainhlo.errors import ArgumentError, ArtifactError, ExportError
 from trainhlo.exported import ExportedStep, watching
@@ -22,12 +22,12 @@ from trainhlo.features.all import all_features
 from trainhlo.features.collectives.replicas import Replicas, communicates
 from trainhlo.job import ExportedJob
 from trainhlo.lower.module import check_ops, lower
-from trainhlo.objects.forms import Example, Form, forms_of
-from trainhlo.objects.frozen_values import FrozenValues
+from trainhlo.objects.constants import FrozenValues
 from trainhlo.objects.observers import sized_observers
 from trainhlo.objects.step import Step
 from trainhlo.objects.tensors import read_only
-from trainhlo.reference import together
+from trainhlo.objects.variants import Example, Form, forms_of
+from trainhlo.reference import processes
 from trainhlo.reference.call import Call
 from trainhlo.reference.record import check_runs_in_eager, take_calls
 from trainhlo.reference.runner import Runner
@@ -173,7 +173,7 @@ def _export(forms: Callable[[], list[Form]], objects: Mapping[str, Any] | None, 
 def _export_step(step: Step, options: _Options, as_job: bool) -> ExportedStep | ExportedJob:
     version = options.stablehlo_version
     if options.reference:
-        weightless.check_has_values(step)
+        meta_device.check_has_values(step)
     began = time.monotonic()
     captured = _capture(step, options)
     frozen = FrozenValues(step.walk(), captured[0].varying)
@@ -191,7 +191,7 @@ def _export_step(step: Step, options: _Options, as_job: bool) -> ExportedStep | 
     signatures = {form: _within(on_whole_state[form], program.state) for form, program in programs.items()}
     modules = lower(list(programs.values()), options.lowerings, options.export_node_metadata)
 
-    initial = weightless.stored_state(captured[0], on_whole_state[step.forms[0]])
+    initial = meta_device.stored_state(captured[0], on_whole_state[step.forms[0]])
     references = _judge(Runner(step, initial, on_whole_state), whole, signatures, options) if options.reference else {}
     state, steps = {name: read_only(tensor) for name, tensor in initial.items()}, []
     for form, module in zip(step.forms, progress.counted("writing StableHLO", modules), strict=True):
@@ -213,7 +213,7 @@ def _export_replicas(step: Step, own: Program, frozen: FrozenValues, options: _O
     own_signature = _signature(form, own, frozen.by_path)
     signature, cases = replicas.signature(own_signature), []
     (module,) = lower([replicas.program(own_signature)], options.lowerings, options.export_node_metadata)
-    initial = weightless.stored_state(own, own_signature)
+    initial = meta_device.stored_state(own, own_signature)
     state = {name: read_only(tensor) for name, tensor in initial.items()}
 
     def use(call: Call) -> None:
@@ -223,7 +223,7 @@ def _export_replicas(step: Step, own: Program, frozen: FrozenValues, options: _O
             check_call(own, call)
 
     if options.reference:
-        together.take_calls(Runner(step, initial, {form: own_signature}), use)
+        processes.take_calls(Runner(step, initial, {form: own_signature}), use)
     parts = module, signature, replicas.arrays(state, signature), Reference(tuple(cases)) if cases else None
     return ExportedStep(*parts, stablehlo_version=options.stablehlo_version)
 
@@ -235,7 +235,7 @@ def _capture(step: Step, options: _Options) -> list[Program]:
         return capture(step, features, options.seed, options.validate, functools.partial(check_ops, options.lowerings))
     except ExportError as error:
         # Eager tells a fault of the step from one of tracing. But it may wait for processes that never come.
-        if options.reference and Code.UNKNOWN_CAUSE in error.codes and not together.has_company():
+        if options.reference and Code.UNKNOWN_CAUSE in error.codes and not processes.has_company():
             check_runs_in_eager(step)
             advice = "The step runs in eager PyTorch, so move that line out of it, or report this as a bug."
             raise ExportError(f"{error}\n{advice}") from error.__cause__
@@ -259,7 +259,7 @@ def _signature(form: Form, program: Program, constants: dict[str, Any]) -> Signa
         for index, spec in enumerate(signature.inputs)
     )
     signature = dataclasses.replace(signature, inputs=tuple(inputs), constants=constants, checks=tuple(program.checks))
-    signature = weightless.without_weights(signature, program)
+    signature = meta_device.without_weights(signature, program)
     signature.flatten_inputs(*form.example)  # the example must be a batch that the program takes
     return signature
 

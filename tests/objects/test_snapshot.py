@@ -7,8 +7,8 @@ import pytest
 import torch
 from harness import assert_same_state, descend, mlp, seeded, supervised
 
-from trainhlo.objects.forms import Form
 from trainhlo.objects.step import Step
+from trainhlo.objects.variants import Form
 
 CALLS = 0
 

@@ -20,8 +20,8 @@ from torch.utils.checkpoint import checkpoint
 
 import trainhlo
 from trainhlo.objects import usage
-from trainhlo.objects.forms import Form
 from trainhlo.objects.step import Step
+from trainhlo.objects.variants import Form
 
 BATCH = torch.ones(8, 3), torch.ones(8, 2)
 

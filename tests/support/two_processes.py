@@ -14,7 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 import trainhlo
-from trainhlo.reference import together
+from trainhlo.reference import processes
 
 STEPS = 4
 
@@ -117,8 +117,8 @@ def main(folder, rank):
     objects["model"].register_comm_hook(None, fp16_compress_hook)
     refused = {step.__name__: refusal(step, rank) for step in (by_rank, behind_a_branch, to_one, hooked)}
     if rank == 0:
-        patience, together.PATIENCE = together.PATIENCE, 0
-        refused["alone"], together.PATIENCE = refusal(by_rank, rank), patience
+        patience, processes.PATIENCE = processes.PATIENCE, 0
+        refused["alone"], processes.PATIENCE = refusal(by_rank, rank), patience
     dist.barrier()
     (folder / f"refused.{rank}").write_text(json.dumps(refused))
     for name, make in TRAINED.items():

@@ -28,8 +28,8 @@ from trainhlo.capture.stages import Stage, Stages
 from trainhlo.objects import naming
 from trainhlo.objects.attempts import TraceAgain
 from trainhlo.objects.entries import NUMBER_DTYPES
-from trainhlo.objects.forms import Form
 from trainhlo.objects.step import Step
+from trainhlo.objects.variants import Form
 
 CheckOps = Callable[[Function, Mapping[int, str]], None]
 

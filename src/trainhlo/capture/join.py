@@ -29,7 +29,7 @@ from trainhlo.capture.overlay import Pair, merge, overlay
 from trainhlo.capture.paths import folded
 from trainhlo.capture.session import Session
 from trainhlo.capture.stages import Stage, Stages
-from trainhlo.objects.forms import Form
+from trainhlo.objects.variants import Form
 
 aten = torch.ops.aten
 Row = list[Node]  # for each form: the new state, the outputs, and whether each of its checks fails

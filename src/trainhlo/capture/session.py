@@ -34,11 +34,11 @@ from trainhlo.capture.tracer import Tracer
 from trainhlo.errors import Error
 from trainhlo.objects import files, naming
 from trainhlo.objects.arguments import Arguments
-from trainhlo.objects.forms import Form
 from trainhlo.objects.opaque import OpaqueObjects
 from trainhlo.objects.snapshot import Snapshot
 from trainhlo.objects.step import Step
 from trainhlo.objects.tensors import unusable
+from trainhlo.objects.variants import Form
 from trainhlo.objects.walk import Walk
 
 MakeFeatures = Callable[["Session"], Sequence[Feature]]

@@ -34,9 +34,9 @@ from trainhlo.capture.numbers import Number
 from trainhlo.capture.paths import Answers, Fork
 from trainhlo.capture.session import Session, Trace
 from trainhlo.objects.entries import is_number
-from trainhlo.objects.forms import Form
 from trainhlo.objects.snapshot import Snapshot
 from trainhlo.objects.summaries import generator_state
+from trainhlo.objects.variants import Form
 from trainhlo.objects.walk import Walk, diff
 
 MAX_STAGES, MAX_STAGES_OF_A_JOB = 16, 64

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -304,3 +305,10 @@ def main_types(module: Module) -> tuple[list[tuple[tuple[int, ...], str]], ...]:
     """Return two lists of (shape, dtype): for the arguments of `@main`, and for its results."""
     main = function_type(main_function(module))
     return list(map(shape_and_dtype, main.inputs)), list(map(shape_and_dtype, main.results))
+
+
+def is_view(op: Op) -> bool:
+    """Return whether an op only rearranges its operand."""
+    if op.name == "stablehlo.broadcast_in_dim":
+        return math.prod(op.operands[0].type.shape) == math.prod(op.result.type.shape)
+    return op.name in ("stablehlo.reshape", "stablehlo.transpose")

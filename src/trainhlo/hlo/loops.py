@@ -1,9 +1,7 @@
-"""Reads and unrolls the `stablehlo.while` ops that count from 0 to a constant, as those of RNNs do."""
-
-import numpy as np
+"""Reads the `stablehlo.while` ops that count from 0 to a constant, as those of RNNs do."""
 
 from trainhlo.hlo import ir
-from trainhlo.hlo.jax_private import mlir, stablehlo, to_attribute
+from trainhlo.hlo.jax_private import stablehlo
 
 
 def _returned(region: ir.Op) -> list[ir.Value]:
@@ -34,17 +32,3 @@ def repetitions(op: ir.Op) -> int:
     while (op := op.parent).name != "func.func":
         count *= found[1] if op.name == "stablehlo.while" and (found := counter_of(op)) else 1
     return count
-
-
-def unroll(loop: ir.Op) -> bool:
-    """Replace a counting loop by its rounds, and return whether it was one."""
-    if not (found := counter_of(loop)):
-        return False
-    (position, rounds), values = found, list(loop.operands)
-    dtype = ir.shape_and_dtype(values[position].type)[1]
-    with mlir.InsertionPoint(loop), loop.location:
-        for index in range(rounds):
-            values[position] = stablehlo.constant(to_attribute(np.array(index, dtype)))
-            values = ir.inlined(loop.regions[1].blocks[0], values)
-    ir.replace(loop, values)
-    return True

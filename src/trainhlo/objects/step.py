@@ -23,11 +23,11 @@ from trainhlo.objects.calls import Calls
 from trainhlo.objects.contents import Contents
 from trainhlo.objects.entries import Entry, Variable
 from trainhlo.objects.files import FileGuard
-from trainhlo.objects.forms import Form
 from trainhlo.objects.installed import InstalledCode, InstalledRoots
 from trainhlo.objects.place import Place
 from trainhlo.objects.snapshot import Snapshot, keep_container
 from trainhlo.objects.usage import Usage
+from trainhlo.objects.variants import Form
 from trainhlo.objects.walk import Walk, process_roots
 
 T = TypeVar("T")

@@ -23,7 +23,7 @@ from jax import lax
 
 from trainhlo.hlo import ir
 from trainhlo.hlo.conv_attributes import Axis, Convolution
-from trainhlo.hlo.splice import Splicer
+from trainhlo.passes.splice import Splicer
 
 # Takes x [batch, *space, group, in] and w [group, out, in, *kernel]; returns [batch, *space, group, out].
 Form = Callable[[Convolution, jax.Array, jax.Array], jax.Array]

@@ -10,7 +10,7 @@ from jax import lax
 
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import mlir, stablehlo, tensor_type
-from trainhlo.hlo.splice import Splicer
+from trainhlo.passes.splice import Splicer
 
 # Pi / 2 in short parts, whose products with a quadrant's number are exact.
 _HALF_PI = {

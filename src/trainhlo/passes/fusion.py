@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import mlir, stablehlo
-from trainhlo.passes.views import is_view
 
 _READS_MEMORY = (
     "stablehlo.dot_general",
@@ -53,7 +52,7 @@ def _is_better_kept(value: ir.Value) -> bool:
 def _users(value: ir.Value) -> Iterator[ir.Op]:
     for use in value.uses:
         user = use.owner.operation
-        yield from _users(user.result) if is_view(user) else (user,)
+        yield from _users(user.result) if ir.is_view(user) else (user,)
 
 
 def keep_kernels_vectorized(module: ir.Module) -> ir.Module:

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainhlo.hlo import ir
-from trainhlo.hlo.splice import Splicer, as_module, specs_of
 from trainhlo.passes.attention_calls import Call, calls_in
 from trainhlo.passes.cpu.attention import in_blocks
+from trainhlo.passes.splice import Splicer, as_module, specs_of
 
 _TOLERANCE = 0.03  # as `verify` allows a step in half precision
 _TILE = 128  # a kernel treats lengths alike that differ by a multiple of this

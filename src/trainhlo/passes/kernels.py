@@ -11,7 +11,7 @@ from trainhlo.artifact.arrays import describe
 from trainhlo.errors import ArgumentError, CompileError
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import mlir
-from trainhlo.hlo.splice import Splicer, specs_of
+from trainhlo.passes.splice import Splicer, specs_of
 
 
 def composite_names(module: ir.Module) -> set[str]:

@@ -11,7 +11,7 @@ from jax import lax
 from trainhlo.hlo import ir
 from trainhlo.hlo.conv_attributes import Convolution
 from trainhlo.hlo.jax_private import func, mlir, stablehlo, tensor_type, to_attribute
-from trainhlo.hlo.splice import Splicer
+from trainhlo.passes.splice import Splicer
 
 Ints = tuple[int, ...]
 

@@ -18,12 +18,12 @@ from trainhlo.artifact.reference import Case
 from trainhlo.artifact.signature import Signature
 from trainhlo.artifact.state_names import BUFFER
 from trainhlo.errors import ExportError
-from trainhlo.objects.forms import Form
 from trainhlo.objects.tensors import copies, is_inexact, is_same, norm, plain, read_only, widened
+from trainhlo.objects.variants import Form
 from trainhlo.reference import batches, nudges
+from trainhlo.reference.between_calls import between_calls
 from trainhlo.reference.runner import LOST_EDIT, Moment, Runner, Tensors
 from trainhlo.reference.sketch import sketch_of_gap
-from trainhlo.reference.waypoint import between_calls
 
 
 @dataclass(frozen=True)

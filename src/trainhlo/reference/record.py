@@ -14,8 +14,8 @@ from trainhlo.aten.randomness.ordinals import Ordinals
 from trainhlo.aten.source import RefusalScope, lines_of, refuse
 from trainhlo.errors import Error
 from trainhlo.objects.backends import compiled_cond, exact_cudnn
-from trainhlo.objects.forms import Form
 from trainhlo.objects.step import Step
+from trainhlo.objects.variants import Form
 from trainhlo.reference import batches, probe
 from trainhlo.reference.call import Call
 from trainhlo.reference.rounds import Round, Rounds

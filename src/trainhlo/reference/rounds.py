@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trainhlo.artifact.state_names import GRADIENT
 from trainhlo.errors import Error
-from trainhlo.objects.forms import Form
+from trainhlo.objects.variants import Form
 from trainhlo.reference import batches
 from trainhlo.reference.call import Call
 from trainhlo.reference.runner import Moment, Runner, Tensors

@@ -23,9 +23,9 @@ from trainhlo.errors import ExportError
 from trainhlo.objects import naming
 from trainhlo.objects.arguments import Arguments
 from trainhlo.objects.backends import plain_kernels
-from trainhlo.objects.forms import Form
 from trainhlo.objects.step import Step
 from trainhlo.objects.tensors import copies, plain
+from trainhlo.objects.variants import Form
 
 Tensors = dict[str, torch.Tensor]
 _LARGE_STATE = 2**24  # bytes

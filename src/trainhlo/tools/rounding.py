@@ -21,10 +21,10 @@ from trainhlo.artifact.signature import Signature
 from trainhlo.errors import ArgumentError
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import mlir, tensor_type
-from trainhlo.hlo.splice import Splicer
 from trainhlo.passes import apply_passes
 from trainhlo.passes.inline import inline_calls
 from trainhlo.passes.simplify import drop_aliasing, inline_composites
+from trainhlo.passes.splice import Splicer
 from trainhlo.run.protocol import compile_module
 
 DROPPED_BITS = {"tf32": 13, "bf16": 16}  # of float32's mantissa; the finest first

@@ -20,7 +20,7 @@ from trainhlo.aten.convert import to_torch
 from trainhlo.aten.program import Program
 from trainhlo.aten.randomness import threefry
 from trainhlo.aten.source import refuse
-from trainhlo.reference.together import from_all, meet
+from trainhlo.reference.processes import from_all, meet
 
 
 def _all_nodes(results: Sequence[g.Node]) -> list[g.Node]:

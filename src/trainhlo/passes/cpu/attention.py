@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 
 from trainhlo.hlo import ir
-from trainhlo.hlo.splice import Splicer
 from trainhlo.passes.attention_calls import MIN_SCORES, Call, calls_in
+from trainhlo.passes.splice import Splicer
 
 Array = jax.Array
 BLOCK_ROWS = 128

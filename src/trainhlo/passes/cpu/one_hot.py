@@ -9,7 +9,7 @@ from jax import lax
 
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import stablehlo
-from trainhlo.hlo.splice import Splicer
+from trainhlo.passes.splice import Splicer
 
 _LARGE = 1 << 16  # below this, compiling the lookup costs more than it ever saves
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import func, mlir
-from trainhlo.hlo.loops import unroll
-from trainhlo.hlo.splice import as_module, specs_of
 from trainhlo.passes.fitting import elementwise, lookups, movement, windows  # noqa: F401  (they fill the table)
+from trainhlo.passes.fitting.loops import unroll
 from trainhlo.passes.fitting.rules import RULES, Unfit
 from trainhlo.passes.inline import inline_calls
 from trainhlo.passes.legalize import fold_empty_operands, replace_deprecated_ops
+from trainhlo.passes.splice import as_module, specs_of
 from trainhlo.passes.tidy import tidy
 
 Has = Callable[[str], bool]  # takes the name of an op or of a composite

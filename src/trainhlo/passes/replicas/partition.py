@@ -15,10 +15,10 @@ from jax import lax
 from trainhlo.hlo import collectives, ir
 from trainhlo.hlo.excerpt import values_read
 from trainhlo.hlo.jax_private import func, mlir, tensor_type
-from trainhlo.hlo.splice import Splicer
 from trainhlo.passes.inline import inline_calls
 from trainhlo.passes.legalize import replace_deprecated_ops
 from trainhlo.passes.replicas.axes import Split, reshaped, ways
+from trainhlo.passes.splice import Splicer
 from trainhlo.passes.tidy import tidy
 
 _REBUILT = ir.ELEMENTWISE | ir.MOVES_VALUES | {"stablehlo.bitcast_convert"}

@@ -15,10 +15,10 @@ from trainhlo.passes import Pass, apply_passes, convolutions
 from trainhlo.passes.cpu.attention import attend_in_blocks
 from trainhlo.passes.cpu.channels_last import move_channels_last
 from trainhlo.passes.cpu.one_hot import look_up_one_hot_sums
+from trainhlo.passes.cpu.views import shorten_views
 from trainhlo.passes.fusion import compute_once, keep_kernels_vectorized
 from trainhlo.passes.inline import inline_calls
 from trainhlo.passes.simplify import erase_unused_ops, inline_composites, merge_equal_ops
-from trainhlo.passes.views import shorten_views
 
 _MAX_PATCH_BYTES = 30 << 20
 COMPILER_OPTIONS: dict[str, Any] = {

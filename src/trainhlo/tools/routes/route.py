@@ -19,8 +19,8 @@ from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import mlir
 from trainhlo.lower.module import matmul_precision
 from trainhlo.objects import naming
-from trainhlo.objects.forms import Form
 from trainhlo.objects.step import Step
+from trainhlo.objects.variants import Form
 from trainhlo.reference.record import reference_of
 from trainhlo.tools.routes.first_step import FirstStep, Update, take_first_step
 from trainhlo.tools.verification import compare, require_judgement

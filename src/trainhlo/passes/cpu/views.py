@@ -14,13 +14,6 @@ class _Run(NamedTuple):
     stride: int
 
 
-def is_view(op: ir.Op) -> bool:
-    """Return whether an op only rearranges its operand."""
-    if op.name == "stablehlo.broadcast_in_dim":
-        return _size(op.operands[0]) == _size(op.result)
-    return op.name in ("stablehlo.reshape", "stablehlo.transpose")
-
-
 def shorten_views(module: ir.Module) -> ir.Module:
     """Replace each chain of reshapes and transposes by one that has at most one transpose.
 
@@ -29,7 +22,7 @@ def shorten_views(module: ir.Module) -> ir.Module:
     # For each view: its source, and the nested loops that read the source in the view's order.
     views: dict[ir.Value, tuple[ir.Value, list[_Run]]] = {}
     for op in ir.operations(ir.main_function(module)):
-        if not is_view(op) or _size(op.result) < 2:
+        if not ir.is_view(op) or _size(op.result) < 2:
             continue
         operand, order = op.operands[0], _order(op)
         whole = [_Run(_size(operand), 1)]

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from trainhlo.errors import CompileError
-from trainhlo.hlo import ir, portable
+from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import func, merge_module, mlir
+from trainhlo.passes.plain import make_portable
 
 
 def specs_of(values: Sequence[ir.Value]) -> list[jax.ShapeDtypeStruct]:
@@ -55,7 +56,7 @@ def as_module(fn: Callable[..., Any], operands: list[Any], results: list[Any]) -
     # Only where it is needed: with x64 on, a NumPy constant turns a float32 kernel into a float64 one.
     with jax.enable_x64(any(spec.dtype.name in ("int64", "uint64", "float64") for spec in operands + results)):
         module = _lower(fn, operands)
-    portable.make_portable(module)
+    make_portable(module)
     return module
 
 

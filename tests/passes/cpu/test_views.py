@@ -5,7 +5,7 @@ import numpy as np
 from jax import lax
 from toy_steps import count_ops, portable, rewritten, run_untuned
 
-from trainhlo.passes.views import shorten_views
+from trainhlo.passes.cpu.views import shorten_views
 
 
 def random_views(rng):
