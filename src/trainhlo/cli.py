@@ -31,7 +31,6 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _inspect(args: argparse.Namespace) -> int:
-    from trainhlo.job import targets
     from trainhlo.tools import inspection, supported
 
     if args.mlir and args.supported:
@@ -39,11 +38,11 @@ def _inspect(args: argparse.Namespace) -> int:
     exported = _load(args)
     if args.mlir:
         # MLIR's tools split their input at this line.
-        texts = (f"// {printable(x.label)}\n" * bool(x.label) + x.program.mlir_module() for x in targets(exported))
+        texts = (f"// {printable(x.label)}\n" * bool(x.label) + x.program.mlir_module() for x in exported.targets())
         print("\n// -----\n".join(texts))
         return 0
     if args.supported:
-        found = supported.find_missing([each.program for each in targets(exported)], args.supported)
+        found = supported.find_missing([each.program for each in exported.targets()], args.supported)
         print(json.dumps(found, indent=2) if args.json else supported.format_missing(found))
         return int(bool(found["missing"]))
     if isinstance(exported, trainhlo.ExportedStep):
@@ -57,30 +56,28 @@ def _inspect(args: argparse.Namespace) -> int:
 
 def _convert(args: argparse.Namespace) -> int:
     from trainhlo.artifact.disk import files
-    from trainhlo.exported import with_module
-    from trainhlo.job import rewritten, targets
     from trainhlo.tools import fitting, replicas, supported
 
     if args.replicas is None and (args.shardy or args.replicate):
         raise trainhlo.ArgumentError("--shardy and --replicate need --replicas N")
     trainhlo.check_destination(args.output)
     exported = _load(args)
-    inputs = [spec.name for each in targets(exported) for spec in each.program.signature.inputs]
+    inputs = [spec.name for each in exported.targets() for spec in each.program.signature.inputs]
     if unknown := set(args.replicate) - set(inputs):
         raise trainhlo.ArgumentError(f"--replicate names {min(unknown)!r}, and the inputs are {', '.join(inputs)}")
-    has = args.supported and supported.OpList(args.supported, [each.program for each in targets(exported)])
-    exported = rewritten(exported, lambda each: with_module(each, each.module, args.stablehlo_version))
+    has = args.supported and supported.OpList(args.supported, [each.program for each in exported.targets()])
+    exported = exported.rewritten(lambda each: each.with_module(each.module, args.stablehlo_version))
     exported = exported.narrowed() if args.narrow else exported
     if args.replicas is not None and not args.shardy:  # first, or a lookup's mask would be that of the whole batch
-        exported = rewritten(exported, lambda each: replicas.for_replicas(each, args.replicas, args.replicate))
+        exported = exported.rewritten(lambda each: replicas.for_replicas(each, args.replicas, args.replicate))
     if has:
         _make_room_for_replicas(exported, at_most=fitting.MAX_CHECKED_REPLICAS)
-        exported = rewritten(exported, lambda each: fitting.fitted(each, has))
+        exported = exported.rewritten(lambda each: fitting.fitted(each, has))
     annotated = {
         f"module{f'.{each.number}' * bool(each.step)}.shardy.mlir": replicas.with_shardy(
             each.program, args.replicas, args.replicate
         )
-        for each in (targets(exported) if args.shardy else ())
+        for each in (exported.targets() if args.shardy else ())
     }
     exported.save(args.output)
     for name, text in annotated.items():
@@ -91,19 +88,17 @@ def _convert(args: argparse.Namespace) -> int:
 
 
 def _make_room_for_replicas(exported: Any, at_most: float = math.inf) -> Any:
-    from trainhlo.job import targets
     from trainhlo.run.xla.replicas import ask_for_cpu_devices
 
-    if 1 < (count := max(each.program.signature.replicas for each in targets(exported))) <= at_most:
+    if 1 < (count := max(each.program.signature.replicas for each in exported.targets())) <= at_most:
         ask_for_cpu_devices(count)
     return exported
 
 
 def _compile(args: argparse.Namespace) -> int:
-    from trainhlo.job import targets
     from trainhlo.run.iree.compiler import save_vmfbs
 
-    programs, output = targets(_load(args)), args.output
+    programs, output = _load(args).targets(), args.output
     paths = [output.parent / f"{output.stem}.{x.number}{output.suffix}" for x in programs] if programs[1:] else [output]
     modules = [(each.program.narrowed() if args.narrow else each.program).module for each in programs]
     save_vmfbs(dict(zip(paths, modules, strict=True)), args.iree_backend, args.iree_flag)

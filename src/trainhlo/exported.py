@@ -1,31 +1,177 @@
-"""Defines `ExportedStep`, which joins a step's saved parts to the runtimes."""
+"""Defines `ExportedStep`, which joins a step's saved parts to the runtimes, and what it shares with a job."""
 
+import abc
+import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from trainhlo.artifact import folder
 from trainhlo.artifact.arrays import to_numpy, type_text
 from trainhlo.artifact.disk.files import PathLike
 from trainhlo.artifact.narrowing import narrow
 from trainhlo.artifact.reference import Reference, checked_arrays
-from trainhlo.artifact.signature import FAILED_CHECK, Signature, TensorSpec, call_text, outputs_text, state_text, stored
+from trainhlo.artifact.signature import (
+    FAILED_CHECK,
+    Signature,
+    TensorSpec,
+    call_text,
+    outputs_text,
+    state_signature,
+    state_text,
+    stored,
+)
 from trainhlo.artifact.state_names import HYPER_PARAMETER
 from trainhlo.errors import ArgumentError, ArtifactError
 from trainhlo.hlo import ir, location, portable
 from trainhlo.hlo.collectives import Replicas
 from trainhlo.hlo.jax_private import mlir, tensor_type
 from trainhlo.passes import apply_passes
+from trainhlo.passes.kernels import check_kernels, composite_names
 from trainhlo.passes.narrowing import narrow_types
 from trainhlo.passes.plain import make_portable
-from trainhlo.run.compiled import CompiledStep, Returned
 from trainhlo.run.iree.compiler import save_vmfbs
-from trainhlo.run.protocol import Runtime, compile_module
+from trainhlo.run.program import CompiledProgram, Returned
+from trainhlo.run.protocol import Runtime, compile_module, find_factory
+from trainhlo.run.step import CompiledStep
 from trainhlo.run.xla.parallel import DataParallel
 
+Kernels = Mapping[str, Callable[..., Any]] | None
 
-class ExportedStep:
+
+class Target(NamedTuple):
+    """One program, with the part of a tool's options that applies to it."""
+
+    program: "ExportedStep"
+    step: str  # its name, in a job
+    number: int  # among all programs of its job
+    device: Any
+    kernels: Kernels
+
+    @property
+    def label(self) -> str:
+        """In a job, the step's name and the call that the program takes."""
+        return self.step and f"{repr(self.step)[1:-1]}{call_text(self.program.signature)}"
+
+
+class Exported(abc.ABC):
+    """Programs over one state: a job, one step of a job, or a lone step, which is a job with one program.
+
+    Attributes:
+        state_specs: The names, shapes and dtypes of the whole state.
+        watch: Warns if a frozen Python value has changed. Only an export sets it, in the process that has those values.
+    """
+
+    state_specs: tuple[TensorSpec, ...]
+    watch: Callable[[], None] | None = None
+    _state: dict[str, np.ndarray]
+
+    @abc.abstractmethod
+    def _all_programs(self) -> list[tuple[str, "ExportedStep"]]:
+        """List the whole job's programs, each with the name of its step. A lone step's is ""."""
+
+    @abc.abstractmethod
+    def rewritten(self, change: Callable[["ExportedStep"], "ExportedStep"]) -> Any:
+        """Change each program. One step of a job gives a job with just that step.
+
+        Args:
+            change: A function that keeps the names, shapes and dtypes of a program's state.
+
+        Returns:
+            A new step or job.
+        """
+
+    def _has_step(self, name: str) -> bool:
+        return True
+
+    @property
+    def initial_state(self) -> dict[str, Any]:
+        """A fresh copy of the state at export, as NumPy arrays. It lacks what was on the meta device."""
+        return folder.initial_state(self.state_specs, self._state)
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        """The names of the state that no program writes, hyper-parameters aside, for `save_state(..., without=)`."""
+        written = {name for _, program in self._all_programs() for name in program._written}
+        return frozenset(x.name for x in self.state_specs if x.name not in written and x.kind != HYPER_PARAMETER)
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """The Python values that the programs have frozen, by their paths. A string's value is not kept."""
+        return {path: x for _, program in self._all_programs() for path, x in program.signature.constants.items()}
+
+    @property
+    def stablehlo_version(self) -> str:
+        """The oldest StableHLO that reads every module."""
+        return max((ir.version_of(program.module) for _, program in self._all_programs()), key=portable.version_numbers)
+
+    def save(self, path: PathLike) -> None:
+        """Write it to a folder. An interrupted save leaves what was there before.
+
+        Args:
+            path: The folder. If it exists, it must be empty or hold another artifact, which is replaced.
+
+        Raises:
+            ArtifactError: The path holds something else, or cannot be written.
+        """
+        targets = self.targets()
+        names = [target.step for target in targets] if targets[0].step else None
+        artifact = folder.Artifact(self.state_specs, self._state, [x.program.contents for x in targets], names)
+        folder.write(artifact, self.stablehlo_version, path)
+
+    def targets(self, device: Any = None, kernels: Kernels = None) -> list[Target]:
+        """List the programs, and share out options among them.
+
+        Args:
+            device: As for `compile`. A `DataParallel` may replicate an input that only some programs of the job have.
+            kernels: Likewise, and only some programs may have their composites.
+
+        Returns:
+            Each program with its step's name, its number in the job, its device and its kernels.
+
+        Raises:
+            ArgumentError: A kernel matches no composite.
+        """
+        programs, composites = self._all_programs(), dict[int, set[str]]()
+        for number, (_, program) in enumerate(programs if kernels else ()):
+            with ir.opened(program.module) as module:
+                composites[number] = composite_names(module)
+        if kernels:
+            check_kernels(kernels, set().union(*composites.values()))
+        inputs = {spec.name for _, program in programs for spec in program.signature.inputs}
+
+        def target(number: int, name: str, program: ExportedStep) -> Target:
+            own_device, of_others = device, inputs - {spec.name for spec in program.signature.inputs}
+            if isinstance(device, DataParallel) and of_others:
+                own_device = dataclasses.replace(device, replicate=set(device.replicate) - of_others)
+            own_kernels = {key: kernel for key, kernel in (kernels or {}).items() if key in composites[number]}
+            return Target(program, name, number, own_device, own_kernels)
+
+        return [target(number, name, x) for number, (name, x) in enumerate(programs) if self._has_step(name)]
+
+    def _compile(
+        self, runtime: Runtime, device: Any, kernels: Kernels, ahead: bool, returned: Returned | None = None
+    ) -> CompiledStep:
+        """The steps of a job share `returned`. A lone step's runtime may use up even the state that it only reads."""
+        find_factory(runtime)
+        targets = self.targets(device, kernels)
+        places = [_placed(target.program.signature, runtime, target.device) for target in targets]
+
+        def compile_one(number: int) -> CompiledProgram:
+            (signature, placement), (program, *_, own_kernels) = places[number], targets[number]
+            executable = compile_module(program.module, runtime, placement, own_kernels, signature.replicas)
+            written = program._written if returned else None
+            return CompiledProgram(signature, executable, written, returned or Returned())
+
+        signatures = [signature for signature, _ in places]
+        whole_state = state_signature(self.state_specs) if returned else signatures[0]
+        return CompiledStep(targets[0].step, whole_state, signatures, compile_one, self.watch, ahead)
+
+
+class ExportedStep(Exported):
     """A training step as a pure StableHLO function, `(state, batch) -> (new state, outputs)`.
 
     `export` and `load` make one. Call the class itself only for a module that another tool has traced.
@@ -43,9 +189,6 @@ class ExportedStep:
         ArgumentError: The state or the reference contradicts the signature, or the version is unknown.
     """
 
-    # Warns if a frozen Python value has changed. Only `export` can set it, in the process that has those values.
-    _watch: Callable[[], None] | None = None
-
     def __init__(
         self,
         module: str | bytes,
@@ -55,12 +198,43 @@ class ExportedStep:
         *,
         stablehlo_version: str | None = None,
     ) -> None:
-        self._contents = folder.Contents(
+        contents = folder.Contents(
             _portable_bytecode(module, signature, stablehlo_version),
             signature,
             checked_arrays(state, stored(signature.state), "the state"),
             None if reference is None else reference.checked(signature),
         )
+        self._hold(contents)
+
+    @classmethod
+    def _of_checked(cls, contents: folder.Contents, watch: Callable[[], None] | None = None) -> "ExportedStep":
+        """Return the step whose parts have been checked. The module's bytes stay as they are."""
+        exported = cls.__new__(cls)
+        exported._hold(contents)
+        exported.watch = watch
+        return exported
+
+    def _hold(self, contents: folder.Contents) -> None:
+        self.contents, self.state_specs, self._state = contents, contents.signature.state, contents.state
+
+    def _all_programs(self) -> list[tuple[str, "ExportedStep"]]:
+        return [("", self)]
+
+    def rewritten(self, change: Callable[["ExportedStep"], "ExportedStep"]) -> "ExportedStep":
+        return change(self)
+
+    def with_module(self, module: bytes, stablehlo_version: str | None = None) -> "ExportedStep":
+        """Put another module in the place of this step's.
+
+        Args:
+            module: One that fits the same signature.
+            stablehlo_version: The version to write it for. By default, this step's.
+
+        Returns:
+            A new step.
+        """
+        bytecode = _portable_bytecode(module, self.signature, stablehlo_version or self.stablehlo_version)
+        return self._of_checked(self.contents._replace(module=bytecode), self.watch)
 
     def __repr__(self) -> str:
         signature = self.signature
@@ -71,32 +245,17 @@ class ExportedStep:
     @property
     def module(self) -> bytes:
         """The step as StableHLO portable bytecode."""
-        return self._contents.module
+        return self.contents.module
 
     @property
     def signature(self) -> Signature:
         """The names, shapes and dtypes of what the step takes and returns."""
-        return self._contents.signature
+        return self.contents.signature
 
     @property
     def reference(self) -> Reference | None:
         """What eager PyTorch computed at export, or None after `export(..., reference=False)`."""
-        return self._contents.reference
-
-    @property
-    def constants(self) -> dict[str, Any]:
-        """The Python values that the program has frozen, by their paths. A string's value is not kept."""
-        return dict(self.signature.constants)
-
-    @property
-    def stablehlo_version(self) -> str:
-        """The oldest StableHLO that reads `module`."""
-        return ir.version_of(self.module)
-
-    @property
-    def initial_state(self) -> dict[str, Any]:
-        """A fresh copy of the state at export, as NumPy arrays. It lacks what was on the meta device."""
-        return folder.initial_state(self.signature.state, self._contents.state)
+        return self.contents.reference
 
     def replica_state(self, state: Mapping[str, Any], rank: int = 0) -> dict[str, Any]:
         """Pick one process's state, for `restore`, out of that of a step which several processes have exported.
@@ -116,16 +275,11 @@ class ExportedStep:
         pairs = zip(self.signature.state, self.signature.flatten_state(state), strict=True)
         return {spec.name: to_numpy(value)[rank, ...] if spec.split else value for spec, value in pairs}
 
-    @property
-    def frozen(self) -> frozenset[str]:
-        """The names of the state that training never changes, for `save_state(..., without=)`."""
-        return frozen_names(self.signature.state, [self])
-
     @functools.cached_property
-    def _unwritten(self) -> set[str]:
+    def _written(self) -> set[str]:
         with ir.opened(self.module) as module:
             kept = ir.passed_on(ir.main_function(module))
-        return {spec.name for position, spec in enumerate(self.signature.state) if position in kept}
+        return {spec.name for position, spec in enumerate(self.signature.state) if position not in kept}
 
     def mlir_module(self) -> str:
         """Render the module as MLIR.
@@ -160,20 +314,9 @@ class ExportedStep:
             ArgumentError: A constant, the state or the reference does not fit, or an op needs all 64 bits.
         """
         module = apply_passes(self.module, [narrow_types])
-        narrowed = ExportedStep(*narrow(self._contents, module), stablehlo_version=self.stablehlo_version)
-        return watching(narrowed, self._watch)
-
-    def save(self, path: PathLike) -> None:
-        """Write the step to a folder. An interrupted save leaves what was there before.
-
-        Args:
-            path: The folder. If it exists, it must be empty or hold another artifact, which is replaced.
-
-        Raises:
-            ArtifactError: The path holds something else, or cannot be written.
-        """
-        artifact = folder.Artifact(self.signature.state, self._contents.state, [self._contents])
-        folder.write(artifact, self.stablehlo_version, path)
+        narrowed = ExportedStep(*narrow(self.contents, module), stablehlo_version=self.stablehlo_version)
+        narrowed.watch = self.watch
+        return narrowed
 
     def save_vmfb(self, path: PathLike, backend: str = "llvm-cpu", flags: Sequence[str] = ()) -> None:
         """Compile the step to a file that IREE's own tools run.
@@ -194,7 +337,7 @@ class ExportedStep:
         self,
         runtime: Runtime = "xla",
         device: Any = None,
-        kernels: Mapping[str, Callable[..., Any]] | None = None,
+        kernels: Kernels = None,
     ) -> CompiledStep:
         """Compile the step for a runtime.
 
@@ -213,10 +356,10 @@ class ExportedStep:
             ArgumentError: The runtime's name is unknown, a kernel matches no composite, or the batch does not divide
                 among the devices.
         """
-        return compile_program(self, *placed(self.signature, runtime, device), runtime, kernels)
+        return self._compile(runtime, device, kernels, ahead=True)
 
 
-def placed(signature: Signature, runtime: Runtime, device: Any) -> tuple[Signature, Any]:
+def _placed(signature: Signature, runtime: Runtime, device: Any) -> tuple[Signature, Any]:
     """Return what this process passes to a program, and the device as the runtime is to get it."""
     if not isinstance(device, DataParallel):
         return signature, device
@@ -226,51 +369,6 @@ def placed(signature: Signature, runtime: Runtime, device: Any) -> tuple[Signatu
         raise ArgumentError("DataParallel runs on XLA's partitioner: use runtime='xla'")
     placement = device.placement(signature)
     return device.local_signature(signature), placement
-
-
-def compile_program(
-    exported: ExportedStep,
-    signature: Signature,
-    device: Any,
-    runtime: Runtime,
-    kernels: Mapping[str, Callable[..., Any]] | None,
-    returned: Returned | None = None,
-) -> CompiledStep:
-    """Compile a step, given what `placed` makes of it. The programs of a job share `returned`."""
-    executable = compile_module(exported.module, runtime, device, kernels, signature.replicas)
-    # A lone step's runtime may use up every argument that it returns a result for.
-    unwritten = exported._unwritten if returned else ()
-    return CompiledStep(signature, executable, unwritten, exported._watch, returned)
-
-
-def frozen_names(state: Iterable[TensorSpec], programs: Iterable[ExportedStep]) -> frozenset[str]:
-    """Return what no program writes. Hyper-parameters are not among it, since the loop's scheduler writes those."""
-    written = {spec.name for each in programs for spec in each.signature.state if spec.name not in each._unwritten}
-    return frozenset(spec.name for spec in state if spec.name not in written and spec.kind != HYPER_PARAMETER)
-
-
-def watching(exported: ExportedStep, watch: Callable[[], None] | None) -> ExportedStep:
-    """Have the step's compiled forms call `watch` before each step, and return it."""
-    exported._watch = watch
-    return exported
-
-
-def contents_of(exported: ExportedStep) -> folder.Contents:
-    """Return a step's parts, without copying its state."""
-    return exported._contents
-
-
-def with_module(exported: ExportedStep, module: bytes, version: str | None = None) -> ExportedStep:
-    """Return the step with another module for the same signature, by default for the same version of StableHLO."""
-    bytecode = _portable_bytecode(module, exported.signature, version or exported.stablehlo_version)
-    return watching(from_checked(exported._contents._replace(module=bytecode)), exported._watch)
-
-
-def from_checked(contents: folder.Contents) -> ExportedStep:
-    """Return the step whose parts have been checked. The module's bytes stay as they are."""
-    exported = ExportedStep.__new__(ExportedStep)
-    exported._contents = contents
-    return exported
 
 
 def _portable_bytecode(source: str | bytes, signature: Signature, version: str | None) -> bytes:

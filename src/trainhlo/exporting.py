@@ -17,9 +17,9 @@ from trainhlo.aten.source import Code
 from trainhlo.capture import meta_device
 from trainhlo.capture.driver import capture
 from trainhlo.errors import ArgumentError, ArtifactError, ExportError
-from trainhlo.exported import ExportedStep, watching
+from trainhlo.exported import ExportedStep
 from trainhlo.features.all import all_features
-from trainhlo.features.collectives.replicas import Replicas, communicates
+from trainhlo.features.collectives.replicas import OneReplica, Replicas, communicates
 from trainhlo.job import ExportedJob
 from trainhlo.lower.module import check_ops, lower
 from trainhlo.objects.constants import FrozenValues
@@ -177,55 +177,34 @@ def _export_step(step: Step, options: _Options, as_job: bool) -> ExportedStep | 
     began = time.monotonic()
     captured = _capture(step, options)
     frozen = FrozenValues(step.walk(), captured[0].varying)
+    replicas = OneReplica()
     if any(map(communicates, captured)):
         if as_job:
             raise ExportError(
                 "a job's steps cannot communicate with other processes. Export the job of one process, for the whole "
                 "batch, and spread it with trainhlo convert --replicas."
             )
-        return watching(_export_replicas(step, captured[0], frozen, options, time.monotonic() - began), frozen)
+        if isinstance(options.reference, Reference):
+            raise ExportError("a Reference is for one process, and this step records its own: pass reference=True")
+        replicas = Replicas(captured[0], options.seed, time.monotonic() - began)
     # Eager PyTorch judges each program on the whole state. In a job, each is then saved without what it leaves idle.
     whole = dict(zip(step.forms, captured, strict=True))
     programs = {form: program.trimmed() if as_job else program for form, program in whole.items()}
     on_whole_state = {form: _signature(form, program, frozen.by_path) for form, program in whole.items()}
     signatures = {form: _within(on_whole_state[form], program.state) for form, program in programs.items()}
-    modules = lower(list(programs.values()), options.lowerings, options.export_node_metadata)
+    lowered = [replicas.program(program, signatures[form]) for form, program in programs.items()]
+    modules = lower(lowered, options.lowerings, options.export_node_metadata)
 
     initial = meta_device.stored_state(captured[0], on_whole_state[step.forms[0]])
-    references = _judge(Runner(step, initial, on_whole_state), whole, signatures, options) if options.reference else {}
+    runner = Runner(step, initial, on_whole_state, replicas.processes)
+    references = _judge(runner, whole, signatures, options) if options.reference else {}
     state, steps = {name: read_only(tensor) for name, tensor in initial.items()}, []
     for form, module in zip(step.forms, progress.counted("writing StableHLO", modules), strict=True):
-        parts = (
-            module,
-            signatures[form],
-            {x: state[x] for x in programs[form].state if x in state},
-            references.get(form),
-        )
-        steps.append((form.name, watching(ExportedStep(*parts, stablehlo_version=version), frozen)))
+        own_state = {name: state[name] for name in programs[form].state if name in state}
+        parts = replicas.joined(signatures[form], own_state, references.get(form))
+        steps.append((form.name, exported := ExportedStep(module, *parts, stablehlo_version=version)))
+        exported.watch = frozen
     return ExportedJob(on_whole_state[step.forms[0]].state, state, steps, frozen) if as_job else steps[0][1]
-
-
-def _export_replicas(step: Step, own: Program, frozen: FrozenValues, options: _Options, seconds: float) -> ExportedStep:
-    """Export a step that communicates. Every process of the group comes here, and gets the same step."""
-    if isinstance(options.reference, Reference):
-        raise ExportError("a Reference is for one process, and this step records its own: pass reference=True")
-    replicas, (form,) = Replicas(own, options.seed, seconds), step.forms
-    own_signature = _signature(form, own, frozen.by_path)
-    signature, cases = replicas.signature(own_signature), []
-    (module,) = lower([replicas.program(own_signature)], options.lowerings, options.export_node_metadata)
-    initial = meta_device.stored_state(own, own_signature)
-    state = {name: read_only(tensor) for name, tensor in initial.items()}
-
-    def use(call: Call) -> None:
-        progress.note(f"comparing with eager PyTorch, call {call.moment.calls + 1}")
-        cases.append(replicas.case(call.case(own_signature), state, signature))
-        if options.check:
-            check_call(own, call)
-
-    if options.reference:
-        processes.take_calls(Runner(step, initial, {form: own_signature}), use)
-    parts = module, signature, replicas.arrays(state, signature), Reference(tuple(cases)) if cases else None
-    return ExportedStep(*parts, stablehlo_version=options.stablehlo_version)
 
 
 def _capture(step: Step, options: _Options) -> list[Program]:
@@ -235,7 +214,7 @@ def _capture(step: Step, options: _Options) -> list[Program]:
         return capture(step, features, options.seed, options.validate, functools.partial(check_ops, options.lowerings))
     except ExportError as error:
         # Eager tells a fault of the step from one of tracing. But it may wait for processes that never come.
-        if options.reference and Code.UNKNOWN_CAUSE in error.codes and not processes.has_company():
+        if options.reference and Code.UNKNOWN_CAUSE in error.codes and not processes.are_several():
             check_runs_in_eager(step)
             advice = "The step runs in eager PyTorch, so move that line out of it, or report this as a bug."
             raise ExportError(f"{error}\n{advice}") from error.__cause__

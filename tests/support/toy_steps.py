@@ -15,7 +15,7 @@ from trainhlo.artifact import tree
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import call_module
 from trainhlo.passes import apply_passes
-from trainhlo.passes.simplify import erase_unused_ops, merge_equal_ops
+from trainhlo.passes.simplify import remove_redundant_ops
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -119,7 +119,7 @@ def rewritten(bytecode: bytes, *passes) -> bytes:
 
 def count_ops(bytecode: bytes, name: str) -> int:
     """How many distinct ops of this name the module needs."""
-    with ir.opened(rewritten(bytecode, erase_unused_ops, merge_equal_ops)) as module:
+    with ir.opened(rewritten(bytecode, remove_redundant_ops)) as module:
         return sum(op.name == f"stablehlo.{name}" for op in ir.walk(module))
 
 

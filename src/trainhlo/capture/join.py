@@ -8,9 +8,10 @@ A job's forms are laid side by side for this, so that they all agree on the stat
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -101,15 +102,13 @@ class _Join:
             return self._finished([], [], rows[full], _marked(full))
         for feature in self._session.features:
             feature.before_flags()
-        first, *_, last = self._stages.all
+        last = self._stages.all[-1]
         is_first_step = self._differ_in_first_step(list(kinds.values()), rows)
         # Flags tell stages apart, so nothing else may: a further call must be like the last.
         again = self._stages.traced_again(last)
         self._unified_outputs([*self._stages.all, again])
         self._kinds({last: rows[last], again: self._row(again)})
-        if is_first_step and full:
-            return self._by_stepped(first, full, rows)
-        return self._by_exists()
+        return self._with_flags(is_first_step)
 
     def _unified_outputs(self, stages: list[Stage]) -> dict[Form, Any]:
         return {
@@ -117,13 +116,12 @@ class _Join:
             for form in self._forms
         }
 
-    def _row(self, stage: Stage, with_flags: bool = False) -> Row:
-        """Return a stage's row. `with_flags`, it begins with whether each lazy piece exists after each form."""
-        parts = [self._part(stage, form, self._lazy if with_flags else []) for form in self._forms]
-        count = len(self._lazy) * with_flags
+    def _row(self, stage: Stage, flagged: Sequence[StateInput] = ()) -> Row:
+        """Return a stage's row. It begins with whether each of the `flagged` pieces exists after each form."""
+        parts, count = [self._part(stage, form, flagged) for form in self._forms], len(flagged)
         return [node for part in parts for node in part[:count]] + [node for part in parts for node in part[count:]]
 
-    def _part(self, stage: Stage, form: Form, flagged: list[StateInput]) -> Row:
+    def _part(self, stage: Stage, form: Form, flagged: Sequence[StateInput]) -> Row:
         graph = self._graph
 
         def of_path(state: Mapping[StateInput, Node | None], outputs: Iterable[Node]) -> Row:
@@ -145,10 +143,9 @@ class _Join:
         ]
 
     def _either(self, condition: Node, if_true: Row, if_false: Row) -> Row:
-        pairs = list(zip(if_false, if_true, strict=True))
         if any(map(_marked, self._stages.all)):  # an update that is to be a composite must stay as it was traced
-            return [self._graph.select(condition, true, false) for false, true in pairs]
-        return merge(self._graph, pairs, lambda _: condition)
+            return [self._graph.select(condition, *pair) for pair in zip(if_true, if_false, strict=True)]
+        return merge(self._graph, lambda _: condition, if_true, if_false)
 
     def _kinds(self, rows: dict[Stage, Row]) -> dict[frozenset[StateInput], Stage]:
         """Return one stage for each set of state that exists. Stages with the same set must compute the same."""
@@ -196,45 +193,43 @@ class _Join:
                 self._refuse_difference(first, kinds[1], pair)
         return len(_marked(first)) == len(_marked(kinds[1]))
 
-    def _by_stepped(self, first: Stage, later: Stage, rows: dict[Stage, Row]) -> Joined:
-        """Select between a first step and the later ones, with a flag for each optimizer."""
-        graph, numbers, new = self._graph, self._session.state.constants, {piece.node: piece for piece in self._lazy}
-        self._initial |= {
-            piece: torch.tensor(numbers[piece.name], dtype=piece.node.meta.dtype)
-            for piece in self._lazy
-            if piece.name in numbers
-        }
-        keys = dict.fromkeys(piece.entry.owner for piece in self._lazy)
-        inputs = {key: graph.input((key, STEPPED), g.BOOLEAN) for key in keys}
+    def _with_flags(self, is_first_step: bool) -> Joined:
+        """Select among the stages by flags that say which state exists.
 
-        def stepped(pair: Pair) -> Node:
-            key = next((node.origin.optimizer for node in pair if node.origin.optimizer), "")
-            return inputs.get(new[pair[1]].entry.owner if pair[1] in new else key) or next(iter(inputs.values()))
-
-        updates = [
-            other.with_nodes(merge(graph, list(zip(one.nodes, other.nodes, strict=True)), stepped))
-            for one, other in zip(_marked(first), _marked(later), strict=True)
-        ]
-        row = merge(graph, list(zip(rows[first], rows[later], strict=True)), stepped)
-        flags = [Flag(f"{key}.{STEPPED}", key, node, False) for key, node in inputs.items()]
-        return self._finished(flags, [graph.full(True, g.BOOLEAN)] * len(flags) * len(self._forms), row, updates)
-
-    def _by_exists(self) -> Joined:
-        """Select among any stages, with a flag for each piece of state that does not always exist."""
-        graph, lazy = self._graph, self._lazy
-        rows = {stage: self._row(stage, with_flags=True) for stage in self._stages.all}
+        Each piece has its own or, if only the first step differs, each optimizer has one for all its slots.
+        """
+        graph, numbers = self._graph, self._session.state.constants
+        names = {p: f"{p.entry.owner}.{STEPPED}" if is_first_step else f"{p.name}.{EXISTS}" for p in self._lazy}
+        flagged = {name: piece for piece, name in names.items()}
+        flags = [Flag(x, p.entry.owner, graph.input(x, g.BOOLEAN), p.initial is not None) for x, p in flagged.items()]
+        rows = {stage: self._row(stage, list(flagged.values())) for stage in self._stages.all}
         *others, last = kinds = list(self._kinds(rows).values())
-        inputs = {piece: graph.input((piece.name, EXISTS), g.BOOLEAN) for piece in lazy}
         # One flag speaks for all that exist in the same stages.
-        witnesses = {tuple(piece in stage.present for stage in kinds): piece for piece in reversed(lazy)}.values()
-        row = rows[last]
+        pairs = reversed(list(zip(flags, flagged.values(), strict=True)))
+        speakers = {tuple(piece in stage.present for stage in kinds): (flag, piece) for flag, piece in pairs}.values()
+        row, marked = rows[last], [group for stage in kinds for group in _marked(stage)]
+        if is_first_step:
+            self._initial |= {
+                piece: torch.tensor(numbers[piece.name], dtype=piece.node.meta.dtype)
+                for piece in self._lazy
+                if piece.name in numbers
+            }
+            # The two stages have the same updates, so each stays one, with the selects inside it.
+            merged = functools.partial(merge, graph, functools.partial(self._flag_at, flags))
+            updates = zip(_marked(last), _marked(others[0]), strict=True)
+            marked = [later.with_nodes(merged(later.nodes, first.nodes)) for later, first in updates]
+            row = merged(row, rows[others.pop()])
         for stage in reversed(others):
-            row = self._either(
-                graph.all_of((inputs[piece], piece in stage.present) for piece in witnesses), rows[stage], row
-            )
-        flags = [Flag(f"{p.name}.{EXISTS}", p.entry.owner, inputs[p], p.initial is not None) for p in lazy]
-        count, updates = len(flags) * len(self._forms), [update for stage in kinds for update in _marked(stage)]
-        return self._finished(flags, row[:count], row[count:], updates)
+            is_this_stage = graph.all_of((flag.node, piece in stage.present) for flag, piece in speakers)
+            row = self._either(is_this_stage, rows[stage], row)
+        count = len(flags) * len(self._forms)
+        return self._finished(flags, row[:count], row[count:], marked)
+
+    def _flag_at(self, flags: list[Flag], pair: Pair) -> Node:
+        """Return the flag of the optimizer in whose first step two traces part, so that each can be reset alone."""
+        owners = [piece.entry.owner for piece in self._lazy if piece.node is pair[1]]
+        owners += [node.origin.optimizer for node in pair]
+        return next((flag for owner in owners for flag in flags if flag.owner == owner), flags[0]).node
 
     def _finished(self, flags: list[Flag], flag_results: Row, row: Row, updates: list[Marked]) -> Joined:
         labels = self._session.state.labels() | {flag.node: flag.name.rpartition(".")[2] for flag in flags}

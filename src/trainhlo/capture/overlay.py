@@ -38,13 +38,14 @@ def overlay(results: list[Pair]) -> tuple[list[Pair], list[Pair]]:
     return sorted(alike, key=lambda pair: pair[1].index), parted
 
 
-def merge(graph: Graph, results: list[Pair], takes_second: Callable[[Pair], Node]) -> list[Node]:
-    """Return, for each pair, a node that is the second one where `takes_second` is true, and otherwise the first."""
+def merge(graph: Graph, condition_at: Callable[[Pair], Node], if_true: list[Node], if_false: list[Node]) -> list[Node]:
+    """Return the nodes that are those of one list or of the other, by a boolean scalar for each parting."""
+    results = list(zip(if_false, if_true, strict=True))
     alike, parted = overlay(results)
     merged: dict[Pair, Node] = {}
     for first, second in parted:
         graph.origin = (second if second.origin.phase == "optimizer" else first).origin
-        merged[first, second] = graph.select(takes_second((first, second)), second, first)
+        merged[first, second] = graph.select(condition_at((first, second)), second, first)
     for first, second in alike:
         operands = iter([merged.get(pair, pair[1]) for pair in zip(first.operands, second.operands, strict=True)])
         merged[first, second] = graph.with_operands(second, lambda _, operands=operands: next(operands))  # type: ignore[misc]

@@ -24,7 +24,7 @@ from trainhlo.lower.interpreter import REGION, SCOPE, Interpreter, spec_of
 from trainhlo.lower.roundings import keep_roundings
 from trainhlo.lower.subnormals import widen_subnormals
 from trainhlo.passes.inline import inline_calls
-from trainhlo.passes.tidy import tidy
+from trainhlo.passes.simplify import simplify
 from trainhlo.run.xla.gpu import leave_memory_for_pytorch
 
 
@@ -56,7 +56,7 @@ def _module(interpreter: Interpreter, program: Program, traced: list[Any], with_
             inline_calls(module)
             keep_roundings(widen_subnormals(cases_as_ifs(module)), _node_number)
             _locate(module, names)
-            tidy(module)
+            simplify(module)
     with modules[0].context, mlir.Location.unknown():
         _link_composites(modules[0], interpreter.regions, [ir.bytecode(body) for body in modules[1:]])
         return ir.bytecode(modules[0])

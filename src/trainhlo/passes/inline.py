@@ -1,4 +1,4 @@
-"""Inlines a module's calls. MLIR's own inliner leaves `func.call` alone in jaxlib's build."""
+"""Inlines a module's calls and composites. MLIR's own inliner leaves `func.call` alone in jaxlib's build."""
 
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import mlir
@@ -14,4 +14,10 @@ def inline_calls(module: ir.Module) -> ir.Module:
                 body = ir.body(functions[ir.callee(call) or ""])
                 ir.replace(call, ir.inlined(body, list(call.operands), call.location))
     ir.run_passes(module, "symbol-dce")
+    return module
+
+
+def inline_composites(module: ir.Module) -> ir.Module:
+    """Replace each composite by a call of its decomposition."""
+    ir.run_passes(module, "func.func(stablehlo-legalize-composite-to-call)")
     return module

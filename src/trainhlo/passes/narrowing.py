@@ -11,7 +11,7 @@ from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import tensor_type, to_attribute
 from trainhlo.hlo.location import Origin
 from trainhlo.passes.inline import inline_calls
-from trainhlo.passes.tidy import tidy
+from trainhlo.passes.simplify import simplify
 
 # These read or make the bits of a value, so they mean something else on a narrower one.
 _DEPEND_ON_WIDTH = {
@@ -30,7 +30,7 @@ _ORDERS = ir.MOVES_VALUES | {f"stablehlo.{name}" for name in ("select", "maximum
 
 def narrow_types(module: ir.Module) -> ir.Module:
     """Give every 64-bit value a 32-bit type. Raises `ArgumentError` for a constant or an op that needs all 64 bits."""
-    ops = ir.walk(tidy(inline_calls(module)))  # so that the uses of a constant can be followed
+    ops = ir.walk(simplify(inline_calls(module)))  # so that the uses of a constant can be followed
     for op in ops:
         if op.name in _DEPEND_ON_WIDTH and any(x.type != _narrow_type(x.type) for x in (*op.operands, *op.results)):
             raise ArgumentError(f"cannot narrow the step: {op.name}{_place(op)} works on the bits of a 64-bit value")

@@ -66,7 +66,7 @@ class Call:
             raise
         self._end = between_calls(runner.step, self.expected)
         self.signature = runner.signatures[form]
-        self._pairs, self._saw_ties, self._nudges_batch = 0, False, runner.may_fail_alone
+        self._pairs, self._saw_ties, self._nudges_batch = 0, False, runner.processes.may_fail_alone
         # By name: the L2 distance or, for integers and booleans, the number of elements that differ.
         self._from_expected: dict[str, float] = defaultdict(float)
         self._spread: dict[str, float] = defaultdict(float)
@@ -155,7 +155,7 @@ class Call:
                 self._spread[name] = max(self._spread[name], self._size(name, one - other))
             self._pairs += 1
         stepwise = {name: self.expected[name] for name in self._may_jump()} if is_first else {}
-        if self.runner.anywhere(bool(stepwise)):
+        if self.runner.processes.anywhere(bool(stepwise)):
             for size in (self._allowance.wide_nudge, -self._allowance.wide_nudge):
                 for name, gap in self._trial(0, size, stepwise).items():
                     self._jumps[name] = max(self._jumps[name], self._size(name, gap))

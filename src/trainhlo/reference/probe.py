@@ -16,6 +16,7 @@ from trainhlo.artifact.state_names import HYPER_PARAMETER, PARAMETER
 from trainhlo.objects import naming
 from trainhlo.objects.step import Step
 from trainhlo.objects.tensors import norm, plain, widened
+from trainhlo.reference.processes import OneProcess
 
 MAX_ATTEMPTS = 4
 _MAX_MOVE = 1 / 8  # of a group's weights, in one call
@@ -103,3 +104,11 @@ def raise_weight_decay(step: Step, before: Tensors, after: Tensors) -> None:
         if f"{group.prefix}.weight_decay" in before and group.rate and rate:
             move = min(max(2 * group.overall * rate / group.rate, group.clear), 2 * _MAX_MOVE)
             set_value(group.settings, "weight_decay", max(move / rate, float(group.settings["weight_decay"])))
+
+
+def share_settings(step: Step, processes: OneProcess) -> None:
+    """Give every process the first one's rates and decays, since each has raised them by its own data."""
+    for group in (group for optimizer in naming.optimizers(step.objects).values() for group in optimizer.param_groups):
+        for key in (key for key in ("lr", "weight_decay") if group.get(key) is not None):
+            if (first := processes.of_first(float(group[key]))) != float(group[key]):
+                set_value(group, key, first)

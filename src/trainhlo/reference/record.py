@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -75,7 +76,8 @@ def take_calls(runner: Runner, use: Callable[[Call, bool], None], awaited: Colle
     def accept(taken: Round, records_all: bool = False) -> Round:
         for call in taken.calls:
             unmoved.difference_update([name for name in unmoved if call.update(name)])
-            use(call, is_recorded := records_all or call in taken.chain)
+            is_recorded = records_all or call in taken.chain
+            runner.processes.on_all(functools.partial(use, call, is_recorded))
             unrecorded.difference_update([call.form] * is_recorded)
         rounds.go_on_from(taken)
         return taken
@@ -86,7 +88,7 @@ def take_calls(runner: Runner, use: Callable[[Call, bool], None], awaited: Colle
         probe.halve_rates(step, runner.initial)
         accept(_probe(rounds, accept(rounds.take(seed=1, repeats=True))), records_all=True)
         for seed in range(3, 3 + _MAX_FURTHER_ROUNDS):
-            if not unmoved and not unrecorded:
+            if not runner.processes.may_fail_alone or not (unmoved or unrecorded):
                 break
             try:
                 taken = rounds.take(seed)
@@ -134,16 +136,19 @@ def in_eager(step: Step, copies: Tensors) -> Iterator[None]:
 def _probe(rounds: Rounds, previous: Round) -> Round:
     """Take a round in which each update and each weight decay stands clear of rounding, if eager bears that."""
     runner, taken = rounds.runner, previous
-    with contextlib.suppress(Exception, SystemExit):
+    may_fail = runner.processes.may_fail_alone
+    with contextlib.suppress(Exception, SystemExit) if may_fail else contextlib.nullcontext():
         for attempt in range(1, probe.MAX_ATTEMPTS + 1):
             is_last = probe.raise_rates(runner.step, *taken.before_and_after) or attempt == probe.MAX_ATTEMPTS
+            is_last |= not may_fail
             if is_last:
                 probe.raise_weight_decay(runner.step, *taken.before_and_after)
                 probe.break_ties(runner.step, runner.initial)
+                probe.share_settings(runner.step, runner.processes)
             taken = rounds.take(seed=2, with_branches=is_last)
             if is_last:
                 break
-        if all(map(rounds.spoils_nothing, taken.calls)):
+        if not may_fail or all(map(rounds.spoils_nothing, taken.calls)):
             return taken
     rounds.go_on_from(previous)
     return rounds.take(seed=2)

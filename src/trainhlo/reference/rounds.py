@@ -91,6 +91,8 @@ class Rounds:
 
     def _call(self, form: Form, seed: int | None) -> Call:
         """Take a call on the most unlike batch that eager accepts and that spoils nothing."""
+        if seed and not self.runner.processes.may_fail_alone:
+            return Call(self.runner, form, batches.permuted(form.example, seed), self._moment, self._copies)
         for batch in batches.made_up(form.example, seed) if seed else ():
             with contextlib.suppress(Exception, SystemExit):  # we made the batch up, so the fault is ours
                 if self.spoils_nothing(call := Call(self.runner, form, batch, self._moment, self._copies)):

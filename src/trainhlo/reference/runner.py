@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ from trainhlo.objects.backends import plain_kernels
 from trainhlo.objects.step import Step
 from trainhlo.objects.tensors import copies, plain
 from trainhlo.objects.variants import Form
+from trainhlo.reference.processes import OneProcess
 
 Tensors = dict[str, torch.Tensor]
 _LARGE_STATE = 2**24  # bytes
@@ -60,14 +61,14 @@ class Runner:
     `initial` comes from `copy_of_state`. A form without a signature gets one from its first call.
     """
 
-    def __init__(self, step: Step, initial: Tensors, signatures: Mapping[Form, Signature]) -> None:
+    def __init__(
+        self, step: Step, initial: Tensors, signatures: Mapping[Form, Signature], processes: OneProcess | None = None
+    ) -> None:
         self.step, self.initial, self.signatures = step, initial, dict(signatures)
         self._may_vanish = {*step.entries(), *(name for name in self.initial if f"{name}.{EXISTS}" in self.initial)}
         self._is_large = sum(each.nbytes for each in initial.values()) > _LARGE_STATE
         self.is_half = False  # whether a call was seen to compute in half precision
-        # A step that communicates must be called equally often in all processes. These two see to that.
-        self.anywhere: Callable[[bool], bool] = bool  # whether something holds in any process
-        self.may_fail_alone = True  # whether a call may be tried on a batch that it may reject
+        self.processes = processes or OneProcess()
 
     def run(self, form: Form, batch: Any, moment: Moment, mode: Any = None) -> Tensors:
         """Call the step, under `mode` if one is given. The results may share the memory of the step's objects."""

@@ -55,10 +55,10 @@ def check_call(program: Program, call: Call) -> None:
     }
     wrong = [name for name, error in errors.items() if error and error > call.tolerance(name)]
     for pairs in _NUDGE_PAIRS:
-        if call.runner.anywhere(bool(wrong)):
+        if call.runner.processes.anywhere(bool(wrong)):
             call.measure_noise(pairs)
             wrong = [name for name in wrong if errors[name] > _MARGIN * call.tolerance(name)]
-    unset = call.unset(wrong) if call.runner.anywhere(bool(wrong)) else ()
+    unset = call.unset(wrong) if call.runner.processes.anywhere(bool(wrong)) else ()
     if wrong := [name for name in wrong if name not in unset]:
         nodes = dict(zip((spec.name for spec in specs), program.function.results, strict=True))
         _refuse(call, wrong, errors, nodes, set(program.function.parameters))

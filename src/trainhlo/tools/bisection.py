@@ -6,8 +6,9 @@ from typing import Any
 
 from trainhlo import progress
 from trainhlo.errors import ArgumentError, CompileError, VerificationError
+from trainhlo.exported import Exported, Target
 from trainhlo.hlo import ir
-from trainhlo.job import Exported, Target, targets
+from trainhlo.job import checked
 from trainhlo.run.protocol import Runtime, find_factory, runtime_name
 from trainhlo.tools.fault import Fault
 from trainhlo.tools.op_search import Runner, Search
@@ -80,7 +81,7 @@ def _faults(
     precision, found = checked_precision(precision), dict[str, Fault]()
     against = against or ("reference" if runtime == "xla" and device in (None, "cpu") else "xla")
     runners = Runner(runtime, device), Runner(against, "cpu" if against == "xla" else None)
-    for target in targets(exported, device):
+    for target in checked(exported).targets(device):
         for fault in _search(target, *runners, precision, found):
             found.setdefault(" ".join(fault.ops), dataclasses.replace(fault, program=target.label))
             if len(found) == limit:

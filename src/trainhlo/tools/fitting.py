@@ -1,7 +1,7 @@
 """Rewrites a step with the ops on a user's list, and checks the result."""
 
 from trainhlo.errors import ArgumentError, VerificationError
-from trainhlo.exported import ExportedStep, with_module
+from trainhlo.exported import ExportedStep
 from trainhlo.hlo import ir
 from trainhlo.passes.fitting.search import Lacking, fit
 from trainhlo.tools.inspection import table
@@ -16,7 +16,7 @@ def fitted(program: ExportedStep, has: OpList) -> ExportedStep:
     with ir.opened(program.module) as module:
         if lacking := fit(module, has):
             raise ArgumentError(_cannot_rewrite(lacking, has))
-        result = with_module(program, ir.serialize(module))
+        result = program.with_module(ir.serialize(module))
     is_checked = program.reference and program.signature.replicas <= MAX_CHECKED_REPLICAS
     if is_checked and (wrong := compare(result, "xla", "cpu").mismatches):
         cause = "already before the rewrite" if compare(program, "xla", "cpu").mismatches else "after the rewrite"

@@ -9,13 +9,12 @@ from typing import Any
 from trainhlo.artifact.arrays import scaled, type_text
 from trainhlo.artifact.signature import call_text
 from trainhlo.errors import printable
-from trainhlo.exported import ExportedStep
+from trainhlo.exported import Exported, ExportedStep
 from trainhlo.hlo import ir
 from trainhlo.hlo.conv_attributes import Convolution
 from trainhlo.hlo.jax_private import stablehlo
 from trainhlo.hlo.location import Origin
 from trainhlo.hlo.loops import repetitions
-from trainhlo.job import ExportedJob, JobStep, targets
 from trainhlo.tools.peak_memory import peak_memory
 
 _STATE_SHOWN = 12
@@ -74,14 +73,13 @@ def summarize(exported: ExportedStep) -> dict[str, Any]:
     }
 
 
-def summarize_job(chosen: ExportedJob | JobStep) -> dict[str, Any]:
+def summarize_job(job: Exported) -> dict[str, Any]:
     """Return the facts about a job's state, and under "programs" those of each program of the job or of its step."""
-    job = chosen.job if isinstance(chosen, JobStep) else chosen
     names = job.frozen
     frozen = [spec for spec in job.state_specs if spec.name in names]
     programs: list[dict[str, Any]] = [
         {"step": each.step, "number": each.number, "call": call_text(each.program.signature)} | summarize(each.program)
-        for each in targets(chosen)
+        for each in job.targets()
     ]
     state_bytes = sum(spec.nbytes for spec in job.state_specs)
     largest = max(programs, key=lambda each: each["peak_bytes"] - each["state_bytes"])

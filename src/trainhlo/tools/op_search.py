@@ -18,7 +18,7 @@ from trainhlo.artifact.arrays import is_exact, to_numpy
 from trainhlo.artifact.distance import distance
 from trainhlo.artifact.signature import TensorSpec
 from trainhlo.errors import CompileError
-from trainhlo.exported import ExportedStep, contents_of
+from trainhlo.exported import ExportedStep
 from trainhlo.hlo import ir, portable
 from trainhlo.hlo.excerpt import Excerpt, cut, values_read
 from trainhlo.hlo.location import Origin
@@ -79,7 +79,7 @@ class Search:
     def _arguments(self, index: int) -> Values:
         exported = self._exported
         assert exported.reference is not None
-        arrays = exported.reference.cases[index].arguments(exported.signature, contents_of(exported).state)
+        arrays = exported.reference.cases[index].arguments(exported.signature, exported.contents.state)
         return dict(zip(ir.body(self._functions["main"]).arguments, arrays, strict=True))
 
     def op_by_op(self, index: int) -> Iterator[Fault]:

@@ -2,8 +2,7 @@
 
 from trainhlo.hlo import ir
 from trainhlo.hlo.lifetimes import peak_bytes, size_of
-from trainhlo.passes.inline import inline_calls
-from trainhlo.passes.simplify import inline_composites
+from trainhlo.passes.inline import inline_calls, inline_composites
 
 
 def peak_memory(bytecode: bytes, state_count: int) -> dict[str, int]:

@@ -5,10 +5,10 @@ from collections.abc import Collection
 
 from trainhlo.artifact.signature import Signature, check_replicas
 from trainhlo.errors import ArgumentError
-from trainhlo.exported import ExportedStep, contents_of
+from trainhlo.exported import ExportedStep
 from trainhlo.hlo import ir
-from trainhlo.hlo.jax_private import mlir
 from trainhlo.passes.replicas.partition import partition
+from trainhlo.passes.replicas.shardy import annotate
 
 
 def _split_arguments(signature: Signature, count: int, replicate: Collection[str]) -> list[bool]:
@@ -27,7 +27,7 @@ def _split_arguments(signature: Signature, count: int, replicate: Collection[str
 
 def for_replicas(program: ExportedStep, count: int, replicate: Collection[str]) -> ExportedStep:
     """Return the step whose module is one replica's. It takes the same whole batch, and has the same reference."""
-    _, old, state, reference = contents_of(program)
+    _, old, state, reference = program.contents
     split, first = _split_arguments(old, count, replicate), len(old.state)
     if count == 1:
         return program
@@ -46,18 +46,5 @@ def with_shardy(program: ExportedStep, count: int, replicate: Collection[str]) -
     """Return the whole module as text, with a mesh, and the sharding of each argument and result of `@main`."""
     split = _split_arguments(program.signature, count, replicate)
     with ir.opened(program.module) as module:
-        main, (arguments, results) = ir.main_function(module), ir.main_types(module)
-        with mlir.InsertionPoint(main):
-            ir.parse(f'sdy.mesh @mesh = <["data"={count}]>').body.operations[0].clone()
-        for key, types, flags in (("arg_attrs", arguments, split), ("res_attrs", results, [False] * len(results))):
-            given = [list(each) for each in main.attributes[key]] if key in main.attributes else [[]] * len(types)
-            entries = []
-            for (shape, _), flag, others in zip(types, flags, given, strict=True):
-                axes = ", ".join('{"data"}' if flag and not axis else "{}" for axis in range(len(shape)))
-                sharding = mlir.Attribute.parse(f"#sdy.sharding<@mesh, [{axes}]>")
-                entries.append(
-                    mlir.DictAttr.get({each.name: each.attr for each in others} | {"sdy.sharding": sharding})
-                )
-            main.attributes[key] = mlir.ArrayAttr.get(entries)
-        module.operation.attributes["mhlo.num_partitions"] = mlir.Attribute.parse(f"{count} : i32")
+        annotate(module, count, split)
         return str(module)

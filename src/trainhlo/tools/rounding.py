@@ -22,8 +22,8 @@ from trainhlo.errors import ArgumentError
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import mlir, tensor_type
 from trainhlo.passes import apply_passes
-from trainhlo.passes.inline import inline_calls
-from trainhlo.passes.simplify import drop_aliasing, inline_composites
+from trainhlo.passes.aliasing import drop_aliasing
+from trainhlo.passes.inline import inline_calls, inline_composites
 from trainhlo.passes.splice import Splicer
 from trainhlo.run.protocol import compile_module
 

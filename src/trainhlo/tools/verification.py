@@ -19,8 +19,8 @@ from trainhlo.artifact.reference import Case
 from trainhlo.artifact.signature import Signature, TensorSpec
 from trainhlo.artifact.state_names import PARAMETER, RNG, SLOT
 from trainhlo.errors import CompileError, VerificationError, printable
-from trainhlo.exported import ExportedStep, contents_of
-from trainhlo.job import Exported, Kernels, targets
+from trainhlo.exported import Exported, ExportedStep, Kernels
+from trainhlo.job import checked
 from trainhlo.run.protocol import Executable, Runtime, blaming, check_results, runtime_name
 from trainhlo.tools.rounding import DROPPED_BITS, Emulator, checked_precision, widened
 
@@ -148,7 +148,7 @@ def verify(
         ArgumentError: An argument is wrong.
     """
     with progress.shown("verify"):
-        precision, programs = checked_precision(precision), targets(exported, device, kernels)
+        precision, programs = checked_precision(precision), checked(exported).targets(device, kernels)
         reports = [compare(x.program, runtime, x.device, x.kernels, x.label, precision, True) for x in programs]
     comparisons = tuple(found for report in reports for found in report.comparisons)
     unjudged = tuple(dict.fromkeys(name for report in reports for name in report.unjudged))
@@ -174,7 +174,7 @@ def require_judgement(exported: ExportedStep, report: Report, label: str = "") -
 
 def _judged(exported: ExportedStep, cases: Sequence[Case]) -> set[str]:
     """Return the results that some case computes, and holds to a tolerance that means something."""
-    initial, judged = contents_of(exported).state, set[str]()
+    initial, judged = exported.contents.state, set[str]()
     for case in cases:
         before = initial | case.state
         for name in case.expected.keys() - judged - set(case.unjudged):
@@ -215,7 +215,7 @@ def compare(
     cases, comparisons = [], []
     for index in progress.counted(f"running {label}".strip(), range(len(exported.reference.cases))):
         cases.append(case_allowing(exported, index, precision))
-        results = run_once(executable, cases[-1].arguments(signature, contents_of(exported).state), runtime)
+        results = run_once(executable, cases[-1].arguments(signature, exported.contents.state), runtime)
         compared = compare_case(signature, cases[-1], index, results)
         comparisons += [dataclasses.replace(found, program=label) for found in compared]
         if any(found.share > 1 for found in compared):
@@ -250,7 +250,7 @@ def case_allowing(exported: ExportedStep, index: int, precision: str | None) -> 
     if precision is None:
         return case
     progress.note(f"emulating {precision} products")
-    arguments = case.arguments(exported.signature, contents_of(exported).state)
+    arguments = case.arguments(exported.signature, exported.contents.state)
     return widened(case, exported.signature, arguments, _emulator(exported.module).allowances(arguments, precision))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from trainhlo.artifact.arrays import to_numpy
-from trainhlo.artifact.reference import Case
+from trainhlo.artifact.reference import Case, Reference
 from trainhlo.artifact.signature import Signature, TensorSpec
 from trainhlo.artifact.state_names import RNG
 from trainhlo.aten import graph as g
@@ -20,7 +20,7 @@ from trainhlo.aten.convert import to_torch
 from trainhlo.aten.program import Program
 from trainhlo.aten.randomness import threefry
 from trainhlo.aten.source import refuse
-from trainhlo.reference.processes import from_all, meet
+from trainhlo.reference.processes import AllProcesses, OneProcess, from_all, meet
 
 
 def _all_nodes(results: Sequence[g.Node]) -> list[g.Node]:
@@ -39,8 +39,25 @@ def _digest(value: Any) -> str:
     ).hexdigest()
 
 
-class Replicas:
+class OneReplica:
+    """What `Replicas` is for a step that does not communicate."""
+
+    processes = OneProcess()
+
+    def program(self, program: Program, own: Signature) -> Program:
+        return program
+
+    def joined(
+        self, own: Signature, state: dict[str, np.ndarray], reference: Reference | None
+    ) -> tuple[Signature, dict[str, np.ndarray], Reference | None]:
+        """Return the signature, the initial state and the reference of all replicas, given this one's."""
+        return own, state, reference
+
+
+class Replicas(OneReplica):
     """Knows which tensors differ between the replicas. Every process must make one, and call the same methods."""
+
+    processes = AllProcesses()
 
     def __init__(self, program: Program, seed: int, seconds_traced: float) -> None:
         meet(seconds_traced)
@@ -104,7 +121,14 @@ class Replicas:
         scalars = (spec.name for spec in signature.inputs if not spec.shape)
         return {*self._stacked, *scalars, *(spec.name for spec, node in outputs if node in self._varying)}
 
-    def signature(self, own: Signature) -> Signature:
+    def joined(
+        self, own: Signature, state: dict[str, np.ndarray], reference: Reference | None
+    ) -> tuple[Signature, dict[str, np.ndarray], Reference | None]:
+        signature = self._signature(own)
+        reference = reference and Reference(tuple(self._case(case, state, signature) for case in reference.cases))
+        return signature, self._arrays(state, signature), reference
+
+    def _signature(self, own: Signature) -> Signature:
         rows = self._rows(own)
 
         def whole(spec: TensorSpec) -> TensorSpec:
@@ -117,9 +141,9 @@ class Replicas:
         state, inputs, outputs = (tuple(map(whole, specs)) for specs in (own.state, own.inputs, own.outputs))
         return dataclasses.replace(own, state=state, inputs=inputs, outputs=outputs, replicas=self.count)
 
-    def program(self, own: Signature) -> Program:
+    def program(self, program: Program, own: Signature) -> Program:
         """Return one replica's program, in which a tensor with a row for each replica has its one row."""
-        program, graph, rows = self._program, self._program.graph, self._rows(own)
+        graph, rows = program.graph, self._rows(own)
         parameters, replaced = [], {}
         for spec, node in zip(own.arguments, program.function.parameters, strict=True):
             if spec.name in rows:
@@ -141,17 +165,17 @@ class Replicas:
             program, function=g.Function(tuple(parameters), tuple(results)), conditions=conditions
         )
 
-    def arrays(self, own: Mapping[str, np.ndarray], signature: Signature) -> dict[str, np.ndarray]:
+    def _arrays(self, own: Mapping[str, np.ndarray], signature: Signature) -> dict[str, np.ndarray]:
         """Join the processes' values of the tensors that are split. They must all name the same ones."""
         shapes = {spec.name: spec.shape for spec in (*signature.inputs, *signature.results) if spec.split}
         shares = from_all({name: np.array(own[name]) for name in own.keys() & shapes})
         return dict(own) | {name: np.stack([each[name] for each in shares]).reshape(shapes[name]) for name in shares[0]}
 
-    def case(self, own: Case, initial: Mapping[str, np.ndarray], signature: Signature) -> Case:
+    def _case(self, own: Case, initial: Mapping[str, np.ndarray], signature: Signature) -> Case:
         """Join the processes' cases. `initial` is this one's own initial state."""
         split = {spec.name for spec in signature.results if spec.split}
         state = {name: initial[name] for name in self._stacked} | own.state
-        inputs, state, expected = (self.arrays(each, signature) for each in (own.inputs, state, own.expected))
+        inputs, state, expected = (self._arrays(each, signature) for each in (own.inputs, state, own.expected))
         tolerances, leeways, unjudged = zip(*from_all((own.tolerance, own.leeway, own.unjudged)), strict=True)
 
         def joined(figures: Collection[Mapping[str, Any]], of_shares: Any) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from trainhlo.passes.fitting.loops import unroll
 from trainhlo.passes.fitting.rules import RULES, Unfit
 from trainhlo.passes.inline import inline_calls
 from trainhlo.passes.legalize import fold_empty_operands, replace_deprecated_ops
+from trainhlo.passes.simplify import simplify
 from trainhlo.passes.splice import as_module, specs_of
-from trainhlo.passes.tidy import tidy
 
 Has = Callable[[str], bool]  # takes the name of an op or of a composite
 Lacking = dict[str, set[str]]  # for each op that stays, what each of its rules would need
@@ -44,14 +44,14 @@ def fit(module: ir.Module, has: Has) -> Lacking:
     for name in functions.keys() - needed:  # the chip has a kernel for these, but may look inside all the same
         search.rewrite(functions[name], frozenset(), defaultdict(set))
     if all(map(has, _TIDY_MAY_ADD)):
-        tidy(module)
+        simplify(module)
     return dict(lacking)
 
 
 def _unroll_loops(module: ir.Module) -> None:
     loops = [op for op in ir.walk(module) if op.name == "stablehlo.while"]
     if sum(map(unroll, loops)):
-        tidy(module)  # folds the positions
+        simplify(module)  # folds the positions
 
 
 class _Search:

@@ -18,8 +18,8 @@ from trainhlo.hlo.jax_private import func, mlir, tensor_type
 from trainhlo.passes.inline import inline_calls
 from trainhlo.passes.legalize import replace_deprecated_ops
 from trainhlo.passes.replicas.axes import Split, reshaped, ways
+from trainhlo.passes.simplify import simplify
 from trainhlo.passes.splice import Splicer
-from trainhlo.passes.tidy import tidy
 
 _REBUILT = ir.ELEMENTWISE | ir.MOVES_VALUES | {"stablehlo.bitcast_convert"}
 _MAX_DEPTH = 200
@@ -47,7 +47,7 @@ def partition(module: ir.Module, count: int, is_split: Sequence[bool], may_stay:
     old.erase()
     main.attributes["sym_name"] = mlir.StringAttr.get("main")
     ir.set_function_type(main.operation, types, [value.type for value in results])
-    tidy(inline_calls(module))
+    simplify(inline_calls(module))
     return stays
 
 

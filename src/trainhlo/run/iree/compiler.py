@@ -12,14 +12,15 @@ from trainhlo.hlo import ir, portable
 from trainhlo.hlo.collectives import Replicas
 from trainhlo.hlo.conv_attributes import Convolution
 from trainhlo.passes import Pass, apply_passes, convolutions
+from trainhlo.passes.aliasing import drop_aliasing
 from trainhlo.passes.elementary import complete_powers, expand_in_float64
 from trainhlo.passes.fusion import limit_fused_reads, separate_concatenated_parts
-from trainhlo.passes.inline import inline_calls
+from trainhlo.passes.inline import inline_calls, inline_composites
 from trainhlo.passes.iree import miscompiles
 from trainhlo.passes.iree.allocations import without_pool
 from trainhlo.passes.legalize import expand_max_pool_gradients, fold_empty_operands, trim_convolution_inputs
 from trainhlo.passes.precision import sum_in_float64
-from trainhlo.passes.simplify import drop_aliasing, inline_composites, merge_equal_ops
+from trainhlo.passes.simplify import remove_redundant_ops
 
 _MAX_PATCH_BYTES = 128 << 20  # a layer's patches stay in memory until its backward
 
@@ -37,7 +38,7 @@ _AGAINST_MISCOMPILES: list[Pass] = [
     inline_calls,
     trim_convolution_inputs,
     miscompiles.convert_before_reshaping,
-    merge_equal_ops,  # as IREE will, which makes forms that the next passes look for
+    remove_redundant_ops,  # as IREE will, which makes forms that the next passes look for
     miscompiles.hide_constant_sums,
     miscompiles.separate_window_starts,
     miscompiles.separate_pads,

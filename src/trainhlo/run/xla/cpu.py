@@ -17,8 +17,8 @@ from trainhlo.passes.cpu.channels_last import move_channels_last
 from trainhlo.passes.cpu.one_hot import look_up_one_hot_sums
 from trainhlo.passes.cpu.views import shorten_views
 from trainhlo.passes.fusion import compute_once, keep_kernels_vectorized
-from trainhlo.passes.inline import inline_calls
-from trainhlo.passes.simplify import erase_unused_ops, inline_composites, merge_equal_ops
+from trainhlo.passes.inline import inline_calls, inline_composites
+from trainhlo.passes.simplify import remove_redundant_ops
 
 _MAX_PATCH_BYTES = 30 << 20
 COMPILER_OPTIONS: dict[str, Any] = {
@@ -65,8 +65,7 @@ PASSES: list[Pass] = [
     functools.partial(convolutions.rewrite_convolutions, choose=faster_form),
     inline_calls,
     shorten_views,
-    erase_unused_ops,  # or compute_once would count them as readers
-    merge_equal_ops,
+    remove_redundant_ops,  # or compute_once would count them as readers
     compute_once,
     keep_kernels_vectorized,
 ]

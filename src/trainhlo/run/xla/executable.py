@@ -12,7 +12,7 @@ from trainhlo.hlo import ir
 from trainhlo.hlo.collectives import Replicas
 from trainhlo.hlo.jax_private import call_module
 from trainhlo.passes import apply_passes
-from trainhlo.passes.simplify import drop_aliasing
+from trainhlo.passes.aliasing import drop_aliasing
 from trainhlo.run.xla import cpu, gpu, replicas
 from trainhlo.run.xla.parallel import Placement
 

@@ -1,4 +1,4 @@
-"""Defines the callable for one step of a job. It picks the program for each batch, and compiles it if need be."""
+"""Defines the callable that trains. It picks the program for each batch, and compiles it if need be."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,16 +7,17 @@ from typing import Any
 from trainhlo.artifact import tree
 from trainhlo.artifact.arrays import describe
 from trainhlo.artifact.nesting import arguments_text, nesting_of
-from trainhlo.artifact.signature import Signature, call_text
+from trainhlo.artifact.signature import Signature, call_text, outputs_text
 from trainhlo.errors import ArgumentError
-from trainhlo.run.compiled import CompiledStep
+from trainhlo.run.program import CompiledProgram
+from trainhlo.run.protocol import Executable
 
 
-class CompiledJobStep:
-    """A step of a job that is ready to train: `state, outputs = step(state, *batch)`.
+class CompiledStep:
+    """A step that is ready to train: `state, outputs = step(state, *batch)`.
 
     Attributes:
-        name: The step's name in its job.
+        name: The step's name in its job, or "".
         signatures: What each of its programs takes and returns in this process.
     """
 
@@ -25,48 +26,59 @@ class CompiledJobStep:
         name: str,
         whole_state: Signature,
         signatures: Sequence[Signature],
-        compile_program: Callable[[int], CompiledStep],
+        compile_program: Callable[[int], CompiledProgram],
         watch: Callable[[], None] | None,
+        ahead: bool,
     ) -> None:
         self.name, self.signatures, self._whole_state, self._watch = name, tuple(signatures), whole_state, watch
-        self._names = {spec.name for spec in whole_state.state}
         self._program = functools.cache(compile_program)
         self._by_shapes: dict[Any, list[int]] = {}
         for number, signature in enumerate(signatures):
             self._by_shapes.setdefault(_shapes(signature.inputs), []).append(number)
+            if ahead:
+                self._program(number)
 
     def __repr__(self) -> str:
+        if not self.name:
+            return f"<CompiledStep: {call_text(self.signature)} -> {outputs_text(self.signature)}>"
         compiled = self._program.cache_info().currsize
-        return f"<CompiledJobStep {self.name!r}: {compiled} of {len(self.signatures)} programs compiled>"
+        return f"<CompiledStep {self.name!r}: {compiled} of {len(self.signatures)} programs compiled>"
 
     @property
-    def programs(self) -> list[CompiledStep]:
-        """The programs, each over its own part of the state. Reading this compiles those that are not yet."""
-        return list(map(self._program, range(len(self.signatures))))
+    def signature(self) -> Signature:
+        """That of its first program, which is a lone step's only one."""
+        return self.signatures[0]
+
+    @property
+    def executable(self) -> Executable:
+        """The runtime's own callable on flat arrays, for that program."""
+        return self._program(0).executable
 
     def __call__(self, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], Any]:
-        """Take one step.
+        """Take one training step.
 
         Args:
-            state: The job's `initial_state`, or what any of its steps has last returned. The memory of what this step
-                writes may be reused. The rest is passed on as it is.
-            *args: The batch, arranged and shaped as one of the examples, in NumPy, JAX or PyTorch arrays.
+            state: `initial_state`, or what the last call returned, of any step in a job. Its memory may be reused,
+                so do not use it again, unless the call raises. After a `StepError` or Ctrl-C, it holds a whole step.
+            *args: The batch, arranged as at export, in NumPy, JAX or PyTorch arrays. What the step writes to them
+                arrives here too.
             **kwargs: The rest of the batch.
 
         Returns:
-            The whole new state, and what the step function returned.
+            The new state, which stays on the device, and what the step function returned.
 
         Raises:
-            ArgumentError: No program takes this batch, or the state is wrong. Nothing has run then.
-            CompileError: The program for this batch does not compile. Nothing has run then either.
-            StepError: The Python step would have raised here. The state is unchanged.
+            ArgumentError: A name, the nesting, a shape or a dtype is wrong, or the state was saved beside other frozen
+                weights. Nothing has run then.
+            CompileError: The program for this batch does not compile, or returns other results than it should.
+            StepError: The Python step would have raised on this batch. The state is unchanged.
         """
         if self._watch:
             self._watch()
-        if not isinstance(state, Mapping) or state.keys() != self._names:
-            self._whole_state.flatten_state(state)  # which says what is wrong
+        values = self._whole_state.flatten_state(state)
         number, inputs = self._pick(args, kwargs)
-        values = [state[spec.name] for spec in self.signatures[number].state]
+        if (signature := self.signatures[number]) is not self._whole_state:
+            values = [state[spec.name] for spec in signature.state]
         return self._program(number).run(state, values, inputs, (args, kwargs))
 
     def _pick(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, list[Any]]:

@@ -1,8 +1,8 @@
-"""Defines the callable that trains. It checks each call, runs the executable, and names and nests the results."""
+"""Runs one compiled program: it checks the arrays, calls the executable, and names and nests the results."""
 
 import itertools
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from trainhlo import interrupts
 from trainhlo.artifact import left_out
 from trainhlo.artifact.arrays import to_numpy
-from trainhlo.artifact.signature import Signature, TensorSpec, call_text, edits_of, outputs_text
+from trainhlo.artifact.signature import Signature, TensorSpec, edits_of
 from trainhlo.errors import StepError
 from trainhlo.handover import Handover, is_used_up, updated, usable
 from trainhlo.run.edits import planned
@@ -31,56 +31,18 @@ class Returned:
         self.handover = Handover()
 
 
-class CompiledStep:
-    """A step that is ready to train: `state, outputs = step(state, *batch)`.
-
-    Attributes:
-        signature: What a call takes and returns in this process.
-        executable: The runtime's own callable on flat arrays.
-    """
+class CompiledProgram:
+    """A program on a runtime. The state that is not among `written` is passed on as it is, unless that is None."""
 
     def __init__(
-        self,
-        signature: Signature,
-        executable: Executable,
-        unwritten: Collection[str] = (),
-        watch: Callable[[], None] | None = None,
-        returned: Returned | None = None,
+        self, signature: Signature, executable: Executable, written: Collection[str] | None, returned: Returned
     ) -> None:
-        self.signature, self._watch = signature, watch
-        self.executable = executable
+        self.signature, self.executable = signature, executable
         self._names = [spec.name for spec in signature.state]
-        self._unwritten = [position for position, name in enumerate(self._names) if name in unwritten]
-        self._returned = returned or Returned()
+        self._unwritten = [i for i, name in enumerate(self._names) if written is not None and name not in written]
+        self._returned = returned
         self._returned.device_types = tuple({*self._returned.device_types, *getattr(executable, "array_types", ())})
         self._has_run = False
-
-    def __repr__(self) -> str:
-        return f"<CompiledStep: {call_text(self.signature)} -> {outputs_text(self.signature)}>"
-
-    def __call__(self, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], Any]:
-        """Take one training step.
-
-        Args:
-            state: `initial_state`, or what the last call returned. Its memory may be reused, so do not use it again,
-                unless the call raises. After a `StepError` or Ctrl-C, it holds a whole step's state.
-            *args: The batch, arranged as at export, in NumPy, JAX or PyTorch arrays. What the step writes to them
-                arrives here too.
-            **kwargs: The rest of the batch.
-
-        Returns:
-            The new state, which stays on the device, and what the step function returned.
-
-        Raises:
-            ArgumentError: A name, the nesting, a shape or a dtype is wrong, or the state was saved beside other frozen
-                weights. Nothing has run then.
-            CompileError: The runtime returned other results than the signature lists.
-            StepError: The Python step would have raised on this batch. The state is unchanged.
-        """
-        if self._watch:
-            self._watch()
-        values = self.signature.flatten_state(state)
-        return self.run(state, values, self.signature.flatten_inputs(args, kwargs), (args, kwargs))
 
     def run(
         self, state: Mapping[str, Any], values: list[Any], inputs: list[Any], batch: Any
