@@ -38,13 +38,16 @@ def _inspect(args: argparse.Namespace) -> int:
     exported = _load(args)
     if args.mlir:
         # MLIR's tools split their input at this line.
-        texts = (f"// {printable(x.label)}\n" * bool(x.label) + x.program.mlir_module() for x in exported.targets())
+        texts = (
+            f"// {printable(target.label)}\n" * bool(target.label) + target.program.mlir_module()
+            for target in exported.targets()
+        )
         print("\n// -----\n".join(texts))
         return 0
     if args.supported:
-        found = supported.find_missing([each.program for each in exported.targets()], args.supported)
-        print(json.dumps(found, indent=2) if args.json else supported.format_missing(found))
-        return int(bool(found["missing"]))
+        missing = supported.find_missing([target.program for target in exported.targets()], args.supported)
+        print(json.dumps(missing, indent=2) if args.json else supported.format_missing(missing))
+        return int(bool(missing["missing"]))
     if isinstance(exported, trainhlo.ExportedStep):
         summary = inspection.summarize(exported)
         print(json.dumps(summary, indent=2) if args.json else inspection.format_summary(summary))
@@ -62,10 +65,10 @@ def _convert(args: argparse.Namespace) -> int:
         raise trainhlo.ArgumentError("--shardy and --replicate need --replicas N")
     trainhlo.check_destination(args.output)
     exported = _load(args)
-    inputs = [spec.name for each in exported.targets() for spec in each.program.signature.inputs]
+    inputs = [spec.name for target in exported.targets() for spec in target.program.signature.inputs]
     if unknown := set(args.replicate) - set(inputs):
         raise trainhlo.ArgumentError(f"--replicate names {min(unknown)!r}, and the inputs are {', '.join(inputs)}")
-    has = args.supported and supported.OpList(args.supported, [each.program for each in exported.targets()])
+    has = args.supported and supported.OpList(args.supported, [target.program for target in exported.targets()])
     exported = exported.rewritten(lambda each: each.with_module(each.module, args.stablehlo_version))
     exported = exported.narrowed() if args.narrow else exported
     if args.replicas is not None and not args.shardy:  # first, or a lookup's mask would be that of the whole batch
@@ -74,10 +77,10 @@ def _convert(args: argparse.Namespace) -> int:
         _make_room_for_replicas(exported, at_most=fitting.MAX_CHECKED_REPLICAS)
         exported = exported.rewritten(lambda each: fitting.fitted(each, has))
     annotated = {
-        f"module{f'.{each.number}' * bool(each.step)}.shardy.mlir": replicas.with_shardy(
-            each.program, args.replicas, args.replicate
+        f"module{f'.{target.number}' * bool(target.step)}.shardy.mlir": replicas.with_shardy(
+            target.program, args.replicas, args.replicate
         )
-        for each in (exported.targets() if args.shardy else ())
+        for target in (exported.targets() if args.shardy else ())
     }
     exported.save(args.output)
     for name, text in annotated.items():
@@ -90,7 +93,7 @@ def _convert(args: argparse.Namespace) -> int:
 def _make_room_for_replicas(exported: Any, at_most: float = math.inf) -> Any:
     from trainhlo.run.xla.replicas import ask_for_cpu_devices
 
-    if 1 < (count := max(each.program.signature.replicas for each in exported.targets())) <= at_most:
+    if 1 < (count := max(target.program.signature.replicas for target in exported.targets())) <= at_most:
         ask_for_cpu_devices(count)
     return exported
 
@@ -99,20 +102,24 @@ def _compile(args: argparse.Namespace) -> int:
     from trainhlo.run.iree.compiler import save_vmfbs
 
     programs, output = _load(args).targets(), args.output
-    paths = [output.parent / f"{output.stem}.{x.number}{output.suffix}" for x in programs] if programs[1:] else [output]
-    modules = [(each.program.narrowed() if args.narrow else each.program).module for each in programs]
+    paths = (
+        [output.parent / f"{output.stem}.{target.number}{output.suffix}" for target in programs]
+        if programs[1:]
+        else [output]
+    )
+    modules = [(target.program.narrowed() if args.narrow else target.program).module for target in programs]
     save_vmfbs(dict(zip(paths, modules, strict=True)), args.iree_backend, args.iree_flag)
-    for path, each in zip(paths, programs, strict=True):
-        print(f"wrote {path}" + f" for {printable(each.label)}" * bool(each.label))
+    for path, target in zip(paths, programs, strict=True):
+        print(f"wrote {path}" + f" for {printable(target.label)}" * bool(target.label))
     return 0
 
 
 def _bisect(args: argparse.Namespace) -> int:
     output = args.output or Path("faulty-ops" if args.all else "faulty-op")
     trainhlo.check_destination(output / "0" if args.all else output)
-    given, options = (_load(args), args.runtime, args.device), {"against": args.against, "precision": args.precision}
-    found = trainhlo.find_faults(*given, **options) if args.all else [trainhlo.bisect(*given, **options)]
-    faults = {output / _folder_name(each.ops) if args.all else output: each for each in found if each}
+    subject, options = (_load(args), args.runtime, args.device), {"against": args.against, "precision": args.precision}
+    found = trainhlo.find_faults(*subject, **options) if args.all else [trainhlo.bisect(*subject, **options)]
+    faults = {output / _folder_name(fault.ops) if args.all else output: fault for fault in found if fault}
     for number, fault in enumerate(() if args.json else faults.values(), 1):
         print(fault.text(f"Fault {number} of {len(faults)}") if args.all else fault)
     for path, fault in faults.items():
@@ -161,7 +168,7 @@ def _parser() -> argparse.ArgumentParser:
     bisect.add_argument("-o", "--output", type=Path, help="a folder (default: faulty-op, or faulty-ops with --all)")
     for sub in (verify, bisect):
         sub.add_argument("--device", help="the runtime's device, such as cpu or cuda:1")
-        sub.add_argument("--precision", help="bf16 or tf32, for a chip that rounds the operands of products to that")
+        sub.add_argument("--precision", help="bf16 or tf32, for a chip that rounds the operands of matmuls to that")
 
     form = inspect.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")

@@ -96,12 +96,16 @@ class Exported(abc.ABC):
     def frozen(self) -> frozenset[str]:
         """The names of the state that no program writes, hyper-parameters aside, for `save_state(..., without=)`."""
         written = {name for _, program in self._all_programs() for name in program._written}
-        return frozenset(x.name for x in self.state_specs if x.name not in written and x.kind != HYPER_PARAMETER)
+        return frozenset(
+            spec.name for spec in self.state_specs if spec.name not in written and spec.kind != HYPER_PARAMETER
+        )
 
     @property
     def constants(self) -> dict[str, Any]:
         """The Python values that the programs have frozen, by their paths. A string's value is not kept."""
-        return {path: x for _, program in self._all_programs() for path, x in program.signature.constants.items()}
+        return {
+            path: value for _, program in self._all_programs() for path, value in program.signature.constants.items()
+        }
 
     @property
     def stablehlo_version(self) -> str:
@@ -119,7 +123,9 @@ class Exported(abc.ABC):
         """
         targets = self.targets()
         names = [target.step for target in targets] if targets[0].step else None
-        artifact = folder.Artifact(self.state_specs, self._state, [x.program.contents for x in targets], names)
+        artifact = folder.Artifact(
+            self.state_specs, self._state, [target.program.contents for target in targets], names
+        )
         folder.write(artifact, self.stablehlo_version, path)
 
     def targets(self, device: Any = None, kernels: Kernels = None) -> list[Target]:
@@ -150,7 +156,9 @@ class Exported(abc.ABC):
             own_kernels = {key: kernel for key, kernel in (kernels or {}).items() if key in composites[number]}
             return Target(program, name, number, own_device, own_kernels)
 
-        return [target(number, name, x) for number, (name, x) in enumerate(programs) if self._has_step(name)]
+        return [
+            target(number, name, program) for number, (name, program) in enumerate(programs) if self._has_step(name)
+        ]
 
     def _compile(
         self, runtime: Runtime, device: Any, kernels: Kernels, ahead: bool, returned: Returned | None = None
@@ -414,8 +422,8 @@ def _check_module(module: ir.Module, signature: Signature) -> None:
 def _check_types(types: Sequence[Any], specs: Sequence[TensorSpec], kind: str, advice: str) -> None:
     if len(types) != len(specs):
         raise ArtifactError(f"@main has {len(types)} {kind}s, but the signature has {len(specs)}{advice}")
-    for i, (found, spec) in enumerate(zip(types, specs, strict=True)):
-        if found != tensor_type(spec.shape, spec.dtype):
-            shape, dtype = ir.shape_and_dtype(found)
+    for i, (actual, spec) in enumerate(zip(types, specs, strict=True)):
+        if actual != tensor_type(spec.shape, spec.dtype):
+            shape, dtype = ir.shape_and_dtype(actual)
             shown = type_text(dtype, shape)
             raise ArtifactError(f"{kind} {i} of @main is {shown}, but the signature has {spec.name} there, a {spec}")

@@ -22,15 +22,15 @@ from trainhlo.features.all import all_features
 from trainhlo.features.collectives.replicas import OneReplica, Replicas, communicates
 from trainhlo.job import ExportedJob
 from trainhlo.lower.module import check_ops, lower
-from trainhlo.objects.constants import FrozenValues
+from trainhlo.objects.constants import Constants
 from trainhlo.objects.observers import sized_observers
 from trainhlo.objects.step import Step
 from trainhlo.objects.tensors import read_only
-from trainhlo.objects.variants import Example, Form, forms_of
+from trainhlo.objects.variants import Example, Variant, variants_of
 from trainhlo.reference import processes
 from trainhlo.reference.call import Call
 from trainhlo.reference.record import check_runs_in_eager, take_calls
-from trainhlo.reference.runner import Runner
+from trainhlo.reference.runner import EagerRunner
 from trainhlo.reference.self_check import check_call
 
 
@@ -86,7 +86,7 @@ def export(
     options = _Options(
         carry, composites, lowerings or {}, export_node_metadata, seed, stablehlo_version, reference, check, validate
     )
-    return _export(lambda: [Form.of(step_fn, args, kwargs)], state, options, as_job=False)
+    return _export(lambda: [Variant.of(step_fn, args, kwargs)], state, options, as_job=False)
 
 
 def export_steps(
@@ -132,7 +132,7 @@ def export_steps(
     options = _Options(
         carry, composites, lowerings or {}, export_node_metadata, seed, stablehlo_version, reference, check, validate
     )
-    return _export(lambda: forms_of(steps), state, options, as_job=True)
+    return _export(lambda: variants_of(steps), state, options, as_job=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,13 +157,15 @@ class _Options:
                 raise ExportError(f"lowerings= has {op!r}: map ops such as torch.ops.aten.erf.default to JAX functions")
 
 
-def _export(forms: Callable[[], list[Form]], objects: Mapping[str, Any] | None, options: _Options, as_job: bool) -> Any:
+def _export(
+    variants: Callable[[], list[Variant]], objects: Mapping[str, Any] | None, options: _Options, as_job: bool
+) -> Any:
     def attempt() -> ExportedStep | ExportedJob:
         with sized_observers(step.objects):
             return _export_step(step, options, as_job)
 
     try:
-        step = Step(forms(), objects, options.carry)  # before the thread that shows progress, or it would count
+        step = Step(variants(), objects, options.carry)  # before the thread that shows progress, or it would count
         with progress.shown("export"):
             return step.run(attempt)
     except (ArgumentError, ArtifactError) as error:
@@ -176,7 +178,7 @@ def _export_step(step: Step, options: _Options, as_job: bool) -> ExportedStep | 
         meta_device.check_has_values(step)
     began = time.monotonic()
     captured = _capture(step, options)
-    frozen = FrozenValues(step.walk(), captured[0].varying)
+    constants = Constants(step.walk(), captured[0].varying)
     replicas = OneReplica()
     if any(map(communicates, captured)):
         if as_job:
@@ -188,23 +190,23 @@ def _export_step(step: Step, options: _Options, as_job: bool) -> ExportedStep | 
             raise ExportError("a Reference is for one process, and this step records its own: pass reference=True")
         replicas = Replicas(captured[0], options.seed, time.monotonic() - began)
     # Eager PyTorch judges each program on the whole state. In a job, each is then saved without what it leaves idle.
-    whole = dict(zip(step.forms, captured, strict=True))
-    programs = {form: program.trimmed() if as_job else program for form, program in whole.items()}
-    on_whole_state = {form: _signature(form, program, frozen.by_path) for form, program in whole.items()}
-    signatures = {form: _within(on_whole_state[form], program.state) for form, program in programs.items()}
-    lowered = [replicas.program(program, signatures[form]) for form, program in programs.items()]
+    whole = dict(zip(step.variants, captured, strict=True))
+    programs = {variant: program.trimmed() if as_job else program for variant, program in whole.items()}
+    on_whole_state = {variant: _signature(variant, program, constants.by_path) for variant, program in whole.items()}
+    signatures = {variant: _within(on_whole_state[variant], program.state) for variant, program in programs.items()}
+    lowered = [replicas.program(program, signatures[variant]) for variant, program in programs.items()]
     modules = lower(lowered, options.lowerings, options.export_node_metadata)
 
-    initial = meta_device.stored_state(captured[0], on_whole_state[step.forms[0]])
-    runner = Runner(step, initial, on_whole_state, replicas.processes)
+    initial = meta_device.stored_state(captured[0], on_whole_state[step.variants[0]])
+    runner = EagerRunner(step, initial, on_whole_state, replicas.processes)
     references = _judge(runner, whole, signatures, options) if options.reference else {}
     state, steps = {name: read_only(tensor) for name, tensor in initial.items()}, []
-    for form, module in zip(step.forms, progress.counted("writing StableHLO", modules), strict=True):
-        own_state = {name: state[name] for name in programs[form].state if name in state}
-        parts = replicas.joined(signatures[form], own_state, references.get(form))
-        steps.append((form.name, exported := ExportedStep(module, *parts, stablehlo_version=version)))
-        exported.watch = frozen
-    return ExportedJob(on_whole_state[step.forms[0]].state, state, steps, frozen) if as_job else steps[0][1]
+    for variant, module in zip(step.variants, progress.counted("writing StableHLO", modules), strict=True):
+        own_state = {name: state[name] for name in programs[variant].state if name in state}
+        parts = replicas.joined(signatures[variant], own_state, references.get(variant))
+        steps.append((variant.name, exported := ExportedStep(module, *parts, stablehlo_version=version)))
+        exported.watch = constants
+    return ExportedJob(on_whole_state[step.variants[0]].state, state, steps, constants) if as_job else steps[0][1]
 
 
 def _capture(step: Step, options: _Options) -> list[Program]:
@@ -221,14 +223,14 @@ def _capture(step: Step, options: _Options) -> list[Program]:
         raise
 
 
-def _signature(form: Form, program: Program, constants: dict[str, Any]) -> Signature:
+def _signature(variant: Variant, program: Program, constants: dict[str, Any]) -> Signature:
     signature = Signature.from_example(
         program.state,
-        *form.example,
+        *variant.example,
         outputs=program.outputs,
         aliases=program.aliases,
         nonzero=program.nonzero,
-        arg_names=form.arg_names,
+        arg_names=variant.arg_names,
         kinds=program.kinds,
         owners=program.owners,
     )
@@ -239,7 +241,7 @@ def _signature(form: Form, program: Program, constants: dict[str, Any]) -> Signa
     )
     signature = dataclasses.replace(signature, inputs=tuple(inputs), constants=constants, checks=tuple(program.checks))
     signature = meta_device.without_weights(signature, program)
-    signature.flatten_inputs(*form.example)  # the example must be a batch that the program takes
+    signature.flatten_inputs(*variant.example)  # the example must be a batch that the program takes
     return signature
 
 
@@ -248,23 +250,23 @@ def _within(signature: Signature, names: Collection[str]) -> Signature:
 
 
 def _judge(
-    runner: Runner, programs: dict[Form, Program], signatures: dict[Form, Signature], options: _Options
-) -> dict[Form, Reference]:
+    runner: EagerRunner, programs: dict[Variant, Program], signatures: dict[Variant, Signature], options: _Options
+) -> dict[Variant, Reference]:
     """Run the step in eager PyTorch, to check each program against it and to record references unless one is given."""
-    given, cases = options.reference, {form: list[Case]() for form in programs}
+    supplied, cases = options.reference, {variant: list[Case]() for variant in programs}
 
     def use(call: Call, is_worth_recording: bool) -> None:
-        progress.note(f"comparing {call.form.name} with eager PyTorch, call {call.moment.calls + 1}")
+        progress.note(f"comparing {call.variant.name} with eager PyTorch, call {call.position.calls + 1}")
         if options.check:
-            check_call(programs[call.form], call)
-        if is_worth_recording and not isinstance(given, Reference):
-            cases[call.form].append(call.case(signatures[call.form]))
+            check_call(programs[call.variant], call)
+        if is_worth_recording and not isinstance(supplied, Reference):
+            cases[call.variant].append(call.case(signatures[call.variant]))
 
-    if options.check or not isinstance(given, Reference):
+    if options.check or not isinstance(supplied, Reference):
         written = {name for program in programs.values() if program.conditions for name in program.written()}
-        weights = {spec.name for each in signatures.values() for spec in each.state if spec.kind == PARAMETER}
+        weights = {spec.name for signature in signatures.values() for spec in signature.state if spec.kind == PARAMETER}
         progress.note("running eager PyTorch")
         take_calls(runner, use, awaited=written & weights)
-    if isinstance(given, Reference):
-        return {form: for_signature(given, signature) for form, signature in signatures.items()}
-    return {form: Reference(tuple(own)) for form, own in cases.items()}
+    if isinstance(supplied, Reference):
+        return {variant: for_signature(supplied, signature) for variant, signature in signatures.items()}
+    return {variant: Reference(tuple(recorded)) for variant, recorded in cases.items()}

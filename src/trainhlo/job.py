@@ -45,12 +45,14 @@ class ExportedJob(Exported, Mapping[str, "JobStep"]):
         return self._programs
 
     def rewritten(self, change: Callable[[ExportedStep], ExportedStep]) -> "ExportedJob":
-        return ExportedJob(self.state_specs, self._state, ((name, change(x)) for name, x in self._programs), self.watch)
+        return ExportedJob(
+            self.state_specs, self._state, ((name, change(program)) for name, program in self._programs), self.watch
+        )
 
     def __getitem__(self, name: str) -> "JobStep":
-        if not (own := tuple(program for step, program in self._programs if step == name)):
+        if not (programs := tuple(program for step, program in self._programs if step == name)):
             raise UnknownStepError(f"the job has no step {name!r}; it has {', '.join(map(repr, self))}")
-        return JobStep(name, own, self)
+        return JobStep(name, programs, self)
 
     def __iter__(self) -> Iterator[str]:
         return iter(dict.fromkeys(name for name, _ in self._programs))
@@ -95,7 +97,9 @@ class JobStep(Exported):
         return name == self.name
 
     def rewritten(self, change: Callable[[ExportedStep], ExportedStep]) -> ExportedJob:
-        return ExportedJob(self.state_specs, self._state, ((self.name, change(x)) for x in self.programs), self.watch)
+        return ExportedJob(
+            self.state_specs, self._state, ((self.name, change(program)) for program in self.programs), self.watch
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, JobStep) and (self.job, self.name) == (other.job, other.name)
@@ -104,7 +108,7 @@ class JobStep(Exported):
         return hash((self.job, self.name))
 
     def __repr__(self) -> str:
-        calls = [f"{call_text(each.signature)} -> {outputs_text(each.signature)}" for each in self.programs]
+        calls = [f"{call_text(program.signature)} -> {outputs_text(program.signature)}" for program in self.programs]
         more = [f"{len(calls) - _CALLS_SHOWN} more"] if calls[_CALLS_SHOWN:] else []
         return f"<JobStep {self.name!r}: {' | '.join(calls[:_CALLS_SHOWN] + more)}>"
 

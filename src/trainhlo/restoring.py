@@ -48,7 +48,7 @@ def restore(state: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
 
 
 def _checked_writes(state: Mapping[str, Any], objects: Mapping[str, Any]) -> list[Write]:
-    given, objects = objects, naming.with_wrapped_optimizers(objects)
+    declared, objects = objects, naming.with_wrapped_optimizers(objects)
     try:
         entries = naming.entries(objects)
     except ExportError as error:
@@ -62,7 +62,7 @@ def _checked_writes(state: Mapping[str, Any], objects: Mapping[str, Any]) -> lis
             owned[key][name] = value
     writes: list[Write] = []
     for key, values in owned.items():
-        if not values and key in given and not _needs_nothing(key, objects[key], entries, state):
+        if not values and key in declared and not _needs_nothing(key, objects[key], entries, state):
             known = ", ".join(dict.fromkeys(name.partition(".")[0] for name in state))
             raise ArgumentError(f"the state has nothing under {key!r}; use the keys of the export: {known}")
         if isinstance(objects[key], Optimizer):
@@ -114,11 +114,11 @@ def _needs_nothing(key: str, owner: Any, entries: dict[str, Entry], state: Mappi
     """Return whether it is no mistake that the state has no name under `key`."""
     if isinstance(owner, Optimizer):
         return not state_names.optimizer_keys(state)
-    own = [entry.get() for entry in entries.values() if entry.owner == key]
-    if not own and not isinstance(owner, torch.nn.Module):  # unless its numbers are there under another key
+    values = [entry.get() for entry in entries.values() if entry.owner == key]
+    if not values and not isinstance(owner, torch.nn.Module):  # unless its numbers are there under another key
         return not any(hasattr(owner, name.partition(".")[2]) for name in state)
     restored = _restored(entries, state)
-    return all(isinstance(value, torch.Tensor) and identity(value) in restored for value in own)
+    return all(isinstance(value, torch.Tensor) and identity(value) in restored for value in values)
 
 
 def _check_complete(entries: dict[str, Entry], state: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
@@ -248,12 +248,14 @@ def _slot_writes(
         _insert(fresh.setdefault(parameter, {}), parts[cut:], slot)
 
     def write() -> None:
-        for parameter in [each for each in optimizer.state if isinstance(each, torch.Tensor) and each not in fresh]:
+        for parameter in [
+            holder for holder in optimizer.state if isinstance(holder, torch.Tensor) and holder not in fresh
+        ]:
             del optimizer.state[parameter]
         for parameter, values in fresh.items():
             if not isinstance(values, dict):
                 optimizer.state[parameter] = values
-            elif stepped or any(torch.as_tensor(each).any() for each in values.values() if not isinstance(each, dict)):
+            elif stepped or any(torch.as_tensor(slot).any() for slot in values.values() if not isinstance(slot, dict)):
                 optimizer.state[parameter].update({slot: _listed(value) for slot, value in values.items()})
             else:  # placeholders: the optimizer must still take its own first step
                 optimizer.state.pop(parameter, None)

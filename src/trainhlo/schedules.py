@@ -44,8 +44,8 @@ def step_scheduler(scheduler: Any, state: Mapping[str, Any], *metrics: Any, key:
     key = key or keys[0]
 
     def settings() -> dict[str, float]:
-        found = entries({key: scheduler.optimizer})
-        return {name: float(entry.get()) for name, entry in found.items() if entry.kind == HYPER_PARAMETER}
+        by_name = entries({key: scheduler.optimizer})
+        return {name: float(entry.get()) for name, entry in by_name.items() if entry.kind == HYPER_PARAMETER}
 
     _resume(scheduler, state, key)
     before = settings()
@@ -77,15 +77,15 @@ def _resume(scheduler: Any, state: Mapping[str, Any], key: str) -> None:
     with contextlib.suppress(AttributeError):  # not every scheduler keeps its rates
         last = [float(rate) for rate in scheduler.get_last_lr()]
     for index, group in enumerate(groups if count != 0 else ()):
-        name, own = f"{key}.param_groups.{index}.lr", last[index] if index < len(last) else None
+        name, last_rate = f"{key}.param_groups.{index}.lr", last[index] if index < len(last) else None
         if (
             name in state
-            and float(group["lr"]) != own
+            and float(group["lr"]) != last_rate
             and np.float32(float(group["lr"])) != np.float32(float(state[name]))
         ):
             rate = float(state[name])
             rate = (
-                own if own is not None and np.float32(own) == np.float32(rate) else rate
+                last_rate if last_rate is not None and np.float32(last_rate) == np.float32(rate) else rate
             )  # the exact one, if it is that
             if isinstance(group["lr"], torch.Tensor):
                 group["lr"].fill_(rate)

@@ -8,7 +8,7 @@ import torch
 from harness import assert_same_state, descend, mlp, seeded, supervised
 
 from trainhlo.objects.step import Step
-from trainhlo.objects.variants import Form
+from trainhlo.objects.variants import Variant
 
 CALLS = 0
 
@@ -26,9 +26,9 @@ def test_python_state_and_generators_come_back_after_an_error():
         raise ZeroDivisionError
 
     generators = random.getstate(), torch.get_rng_state().tolist()
-    step = Step([Form.of(step_fn, (), None)], {"model": model})
+    step = Step([Variant.of(step_fn, (), None)], {"model": model})
     with pytest.raises(ZeroDivisionError), step.run(step.snapshot):
-        step.call(step.forms[0], (), {})
+        step.call(step.variants[0], (), {})
     assert (CALLS, total, seen, array.tolist(), hasattr(model, "note")) == (0, 0, [], [0, 0], False)
     assert model.training and model[0].weight.requires_grad
     assert (random.getstate(), torch.get_rng_state().tolist()) == generators
@@ -44,7 +44,7 @@ def test_values_slots_and_gradients_come_back_each_time(steps_before):
         return setup
 
     setup, untouched = seeded(make), seeded(make)
-    step = Step([Form.of(setup.step_fn, setup.batch(), None)], setup.objects)
+    step = Step([Variant.of(setup.step_fn, setup.batch(), None)], setup.objects)
     snapshot = step.run(lambda: step.snapshot(with_values=True))
     for index in (1, 2):
         descend(*setup.objects.values(), *setup.batch(index))

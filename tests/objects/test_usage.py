@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import trainhlo
 from trainhlo.objects import usage
 from trainhlo.objects.step import Step
-from trainhlo.objects.variants import Form
+from trainhlo.objects.variants import Variant
 
 BATCH = torch.ones(8, 3), torch.ones(8, 2)
 
@@ -121,7 +121,7 @@ def test_two_threads_export_at_once():
 
 def test_a_data_set_is_walked_only_if_the_step_uses_it():
     rows = [{"ids": list(range(64))} for _ in range(2000)]
-    steps = [Step([Form.of(Trainer(**data).step_fn, BATCH, None)], None) for data in ({}, {"rows": rows})]
+    steps = [Step([Variant.of(Trainer(**data).step_fn, BATCH, None)], None) for data in ({}, {"rows": rows})]
     sizes = [len(step.run(step.walk).places) for step in steps]
     assert sizes[1] == sizes[0] + 1
 

@@ -80,7 +80,7 @@ def is_writable(array: Any) -> bool:
 
 def share_memory(first: Any, second: Any) -> bool:
     """Return whether a write to one array could show in another."""
-    if all(hasattr(each, "data_ptr") and each.device.type != "cpu" for each in (first, second)):
+    if all(hasattr(array, "data_ptr") and array.device.type != "cpu" for array in (first, second)):
         return first.data_ptr() == second.data_ptr() != 0
     return is_writable(first) and is_writable(second) and np.shares_memory(to_numpy(first), to_numpy(second))
 
@@ -103,9 +103,9 @@ def dense(array: np.ndarray) -> np.ndarray:
 
 def digest(array: np.ndarray) -> str:
     """Return the SHA-256 of an array's type, as in `float32[8,3]`, followed by its bytes."""
-    found = hashlib.sha256(describe(array).encode())
-    found.update(dense(array).reshape(-1).view(np.uint8).data)
-    return found.hexdigest()
+    hasher = hashlib.sha256(describe(array).encode())
+    hasher.update(dense(array).reshape(-1).view(np.uint8).data)
+    return hasher.hexdigest()
 
 
 def cast_if_fits(values: np.ndarray, dtype: str) -> np.ndarray | None:

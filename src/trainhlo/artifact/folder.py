@@ -83,9 +83,9 @@ def _files_to_replace(folder: Path) -> set[str]:
             with folders.member(folder, SIGNATURE).open("rb") as file:
                 names |= manifest.listed_files(manifest.read_json(file))
         except ArtifactError:
-            own = set(filter(manifest.OTHER_FILES.fullmatch, os.listdir(folder)))
-            if own and manifest.is_cut_short(folder / SIGNATURE):
-                return names | own
+            our_files = set(filter(manifest.OTHER_FILES.fullmatch, os.listdir(folder)))
+            if our_files and manifest.is_cut_short(folder / SIGNATURE):
+                return names | our_files
             raise ArtifactError(
                 f"{folder} exists and is not a trainhlo artifact, so it is left alone: choose another path or remove it"
             ) from None
@@ -93,13 +93,13 @@ def _files_to_replace(folder: Path) -> set[str]:
 
 
 def _write_files(artifact: Artifact, stablehlo_version: str, folder: Path) -> None:
-    index = Manifest(artifact.specs, [each.signature for each in artifact.programs], artifact.steps, {})
+    index = Manifest(artifact.specs, [program.signature for program in artifact.programs], artifact.steps, {})
     for name, program in zip(index.modules, artifact.programs, strict=True):
         if (size := len(program.module)) > MAX_MODULE_BYTES:
             raise ArtifactError(f"the module takes {size:,} bytes, over the limit of {MAX_MODULE_BYTES:,}")
         (folder / name).write_bytes(program.module)
     files.write_tensors(folder / STATE, artifact.state)
-    first, *_ = references = [each.reference for each in artifact.programs]
+    first, *_ = references = [program.reference for program in artifact.programs]
     if first and artifact.steps is None and not cases.is_worth_packing(first, artifact.state):
         files.write_tensors(folder / REFERENCE, *cases.in_full(first))
     elif any(references):
@@ -134,7 +134,10 @@ def read(path: files.PathLike, check_module: Callable[[bytes, Signature], None])
                 references = cases.from_packed(*opened.tensors(CASES), states)
             elif REFERENCE in index.files:
                 references = [cases.from_full(*opened.tensors(REFERENCE))]
-            references = [each and each.checked(own) for each, own in zip(references, index.signatures, strict=True)]
+            references = [
+                cases and cases.checked(signature)
+                for cases, signature in zip(references, index.signatures, strict=True)
+            ]
     return Artifact(index.state, state, list(map(Contents, modules, index.signatures, states, references)), index.steps)
 
 

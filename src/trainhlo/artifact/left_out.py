@@ -43,10 +43,10 @@ def digest_of(array: Any) -> str:
     """Return an array's digest. One on a device cannot change, so it is read only once in a run."""
     if id(array) in _digests:
         return _digests[id(array)]
-    found = digest(to_numpy(array))
+    actual = digest(to_numpy(array))
     if is_array(array) and not is_writable(array):
-        _note(_digests, array, found)
-    return found
+        _note(_digests, array, actual)
+    return actual
 
 
 def check(values: Iterable[Any], state: Mapping[str, Any]) -> dict[str, str]:

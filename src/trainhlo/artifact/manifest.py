@@ -62,9 +62,9 @@ def _program(signature: Signature) -> dict[str, Any]:
 def encode(index: Manifest, stablehlo_version: str) -> bytes:
     """Return the bytes of `signature.json`."""
     files = {name: {"bytes": size, "sha256": digest} for name, (size, digest) in index.files.items()}
-    features = ["checks"] * any(each.checks for each in index.signatures) + ["job"] * bool(index.steps)
-    features += ["edits"] * any("edits" in each.nesting for each in index.signatures)
-    features += ["replicas"] * any(each.replicas > 1 for each in index.signatures)
+    features = ["checks"] * any(signature.checks for signature in index.signatures) + ["job"] * bool(index.steps)
+    features += ["edits"] * any("edits" in signature.nesting for signature in index.signatures)
+    features += ["replicas"] * any(signature.replicas > 1 for signature in index.signatures)
     features += ["weightless"] * any(spec.initial for spec in index.state)
     reference = {"reference": REFERENCE} if REFERENCE in files else {}
     programs = zip(index.steps or ["step"], index.modules, index.signatures, strict=True)
@@ -75,7 +75,9 @@ def encode(index: Manifest, stablehlo_version: str) -> bytes:
         "stablehlo_version": stablehlo_version,
         "features": features,
         "state": _entries(index.state, "state"),
-        "programs": [{"step": step, "module": file} | reference | _program(each) for step, file, each in programs],
+        "programs": [
+            {"step": step, "module": file} | reference | _program(program) for step, file, program in programs
+        ],
     }
     if CASES in files:
         manifest["cases"] = files.pop(CASES)
@@ -156,7 +158,9 @@ def decode(file: BinaryIO) -> Manifest:
             (MODULE, REFERENCE)
         ]:
             raise ValueError(f'without the feature "job" it must have one program, in {MODULE}')
-        if any(len(each["arguments"]) > MAX_TENSORS or len(each["results"]) > MAX_TENSORS for each in programs):
+        if any(
+            len(program["arguments"]) > MAX_TENSORS or len(program["results"]) > MAX_TENSORS for program in programs
+        ):
             raise ValueError(f"it lists more than the limit of {MAX_TENSORS:,} tensors")
         if manifest["sha256"] != checksum(manifest):
             raise ArtifactError(
@@ -170,7 +174,7 @@ def decode(file: BinaryIO) -> Manifest:
             raise ValueError("the state differs between the artifact and a program")
         files = manifest["files"] | ({CASES: manifest["cases"]} if "cases" in manifest else {})
         index = Manifest(state, signatures, steps, {k: (int(x["bytes"]), str(x["sha256"])) for k, x in files.items()})
-        if [each["module"] for each in programs] != index.modules:
+        if [program["module"] for program in programs] != index.modules:
             raise ValueError(f"its programs are not in the files {index.modules[0]} and so on")
         return index
     except KeyError as error:
@@ -191,9 +195,9 @@ def decode(file: BinaryIO) -> Manifest:
 def _steps(programs: list[dict[str, Any]]) -> list[str]:
     if not 0 < len(programs) <= MAX_PROGRAMS:
         raise ValueError(f"it has {len(programs):,} programs, and a job has from 1 to {MAX_PROGRAMS}")
-    if not all(isinstance(each["step"], str) for each in programs):
+    if not all(isinstance(program["step"], str) for program in programs):
         raise ValueError("the name of a step is not a string")
-    return [each["step"] for each in programs]
+    return [program["step"] for program in programs]
 
 
 def _signature(program: dict[str, Any]) -> Signature:

@@ -82,7 +82,7 @@ def _attributes_of(container: tree.Container) -> list[str]:
         return []
     if isinstance(value, AttributeDict):
         return list(value._attributes)
-    fields = [each.name for each in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+    fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
     return list(dict.fromkeys([*container.items, *fields]))
 
 

@@ -125,6 +125,6 @@ def checked_arrays(arrays: Mapping[str, Any], specs: Sequence[TensorSpec], what:
         raise ArgumentError(f"{min(map(str, unknown))} is in {what}, but not in the signature")
     for spec in specs:
         if not spec.matches(arrays.get(spec.name)):
-            found = describe(arrays[spec.name]) if spec.name in arrays else "missing"
-            raise ArgumentError(f"{spec.name} is {spec} in the signature, but {found} in {what}")
+            actual = describe(arrays[spec.name]) if spec.name in arrays else "missing"
+            raise ArgumentError(f"{spec.name} is {spec} in the signature, but {actual} in {what}")
     return {spec.name: frozen(arrays[spec.name]) for spec in specs}

@@ -83,8 +83,8 @@ def load_state(path: files.PathLike) -> dict[str, np.ndarray]:
     """
     path = files.located(path)
     if not path.is_file():
-        found = "is not a file" if path.exists() else "does not exist"
-        raise ArtifactError(f"{path} {found}: name a file that save_state wrote")
+        problem = "is not a file" if path.exists() else "does not exist"
+        raise ArtifactError(f"{path} {problem}: name a file that save_state wrote")
     tensors, metadata = files.read_tensors(path)
     if (_CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors, metadata)) or (
         _BYTES_CHECKSUM in metadata and metadata[_BYTES_CHECKSUM] != _bytes_checksum(tensors)

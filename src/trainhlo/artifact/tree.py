@@ -36,9 +36,9 @@ class Container(NamedTuple):
 
 def leaves(tree: Any, of: Any = None) -> list[Any]:
     """Return the leaves of a tree, in order."""
-    found: list[Any] = []
-    walk(tree, lambda _, leaf: found.append(leaf), of=of)
-    return found
+    matches: list[Any] = []
+    walk(tree, lambda _, leaf: matches.append(leaf), of=of)
+    return matches
 
 
 def map_leaves(
@@ -119,7 +119,9 @@ def _open_plain(tree: Any) -> Container | None:
             return Container(tree, "namedtuple", dict(zip(fields, tree, strict=True)))
         return Container(tree, "tuple" if isinstance(tree, tuple) else "list", dict(enumerate(tree)))
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type) and not is_array(tree):
-        return Container(tree, "dataclass", {each.name: getattr(tree, each.name) for each in dataclasses.fields(tree)})
+        return Container(
+            tree, "dataclass", {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+        )
     return None
 
 
@@ -139,13 +141,13 @@ def _open_registered(tree: Any) -> Container | None:
 
 def _shows_the_same(plain: Container, registered: Container) -> bool:
     def contents(container: Container) -> dict[int, Any]:
-        found: dict[int, Any] = {}
-        walk(container.items, lambda *_: None, on_other=lambda _, value: found.update({id(value): value}), of=())
-        return {key: value for key, value in found.items() if not is_constant(value)}
+        by_id: dict[int, Any] = {}
+        walk(container.items, lambda *_: None, on_other=lambda _, value: by_id.update({id(value): value}), of=())
+        return {key: value for key, value in by_id.items() if not is_constant(value)}
 
     fields, children = contents(plain), contents(registered)
     others = (value for key, value in fields.items() if key not in children)
-    return children.keys() <= fields.keys() and all(is_array(each) or _open_plain(each) for each in others)
+    return children.keys() <= fields.keys() and all(is_array(other) or _open_plain(other) for other in others)
 
 
 def _rebuild(container: Container, items: list[Any]) -> Any:

@@ -145,8 +145,8 @@ def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.d
     result = op(*schemas.with_lists(args), **kwargs)
     if not written:
         return result
-    own = [] if schemas.returns_what_it_writes(op) else tree.leaves(result, of=torch.Tensor)
-    return *own, *tree.leaves([named[name] for name in written], of=torch.Tensor)
+    returned_tensors = [] if schemas.returns_what_it_writes(op) else tree.leaves(result, of=torch.Tensor)
+    return *returned_tensors, *tree.leaves([named[name] for name in written], of=torch.Tensor)
 
 
 def _conformed(value: Any, meta: Any) -> Any:

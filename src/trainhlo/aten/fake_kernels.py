@@ -46,8 +46,8 @@ class FakeKernels:
             return args[0] if in_place else tree.map_leaves(self._new, self._known[key], of=_Layout, freeze=True)
         result = self._run(op, args, kwargs)
         is_plain = isinstance(result, (torch.Tensor, tuple)) and all(
-            isinstance(each, torch_private.FakeTensor) and not each.storage_offset()
-            for each in tree.leaves(result, of=torch.Tensor)
+            isinstance(tensor, torch_private.FakeTensor) and not tensor.storage_offset()
+            for tensor in tree.leaves(result, of=torch.Tensor)
         )
         if in_place or is_plain:
             self._known[key] = tree.map_leaves(_Layout.of, result, of=torch.Tensor, freeze=True)

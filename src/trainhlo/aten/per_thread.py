@@ -35,7 +35,7 @@ def replaced(replacements: Iterable[Replacement]) -> Iterator[None]:
             for name in set(sys.modules) - imported:
                 namespace = getattr(sys.modules.get(name), "__dict__", {})
                 if copied := {
-                    key: originals[id(each)] for key, each in list(namespace.items()) if id(each) in originals
+                    key: originals[id(value)] for key, value in list(namespace.items()) if id(value) in originals
                 }:
                     namespace.update(copied)
 
@@ -63,5 +63,5 @@ class _ClassAttribute:
         self._original, self._value, self._applies = original, value, applies
 
     def __get__(self, instance: Any, cls: type) -> Any:
-        found = self._value if self._applies() else self._original
-        return found.__get__(instance, cls) if hasattr(found, "__get__") else found
+        attribute = self._value if self._applies() else self._original
+        return attribute.__get__(instance, cls) if hasattr(attribute, "__get__") else attribute

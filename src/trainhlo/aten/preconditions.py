@@ -68,7 +68,7 @@ def _is_probability(x: Tensor) -> Tensor:
 @_for(aten.index, aten.index_put, aten._index_put_impl)
 def _advanced_indexing(self: Tensor, indices: Sequence[Tensor | None], **_: Any) -> Conditions:
     axis = 0
-    for index in indices if all(each is None or each.numel() for each in indices) else ():
+    for index in indices if all(index is None or index.numel() for index in indices) else ():
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
         if index is not None and not is_mask:
             yield _indexes(index, self.shape[axis], wraps=True)

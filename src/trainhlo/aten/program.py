@@ -51,7 +51,7 @@ class Program:
         parameters, results = self.function.parameters, self.function.results
         names = dict(zip(parameters, [*self.state, *(f"batch.{i}" for i in range(len(parameters)))], strict=False))
         lines = []
-        for number, node in enumerate(each for each in ancestors(results) if each not in names):
+        for number, node in enumerate(ancestor for ancestor in ancestors(results) if ancestor not in names):
             args, kwargs = tree.map_leaves(lambda operand: _Bare(names[operand]), (node.args, node.kwargs), of=Node)
             shown = ", ".join([*map(repr, args), *(f"{key}={value}" for key, value in kwargs.items())])
             types = " ".join(type_text(dtype_name(meta), meta.shape) for meta in tree.leaves(node.meta, of=Meta))

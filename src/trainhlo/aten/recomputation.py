@@ -47,7 +47,7 @@ class _Separation:
             self.new[node] = self._rebuilt(node, self._copies[number] if number else {})
 
     def _rebuilt(self, node: Node, copies: dict[Node, Node]) -> Node:
-        operands = {each: copies.get(each) or self.new[each] for each in node.operands}
+        operands = {operand: copies.get(operand) or self.new[operand] for operand in node.operands}
         if all(old is new for old, new in operands.items()):
             return node
         return self._graph.with_operands(node, operands.__getitem__)

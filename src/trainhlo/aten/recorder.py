@@ -154,7 +154,7 @@ class Recorder(torch_private.PlainDispatchMode):
         if op is aten.as_strided.default:
             return  # it addresses the storage, so its geometry says everything
         args = tree.map_leaves(self.memory.read, schemas.unbind(op, named)[0][1:], of=torch.Tensor, freeze=True)
-        all_steps = views.steps_of(op, args, parent, [Geometry.of(result) for result in results])
+        all_steps = views.ops_of(op, args, parent, [Geometry.of(result) for result in results])
         for result, steps in zip(results, all_steps, strict=True):
             self.memory.link(result, parent, steps)
 
@@ -180,13 +180,15 @@ class Recorder(torch_private.PlainDispatchMode):
         if pure is None or not schemas.returns_what_it_writes(op):
             # The node's results are the op's own, followed by the new values of what it writes.
             result = self._run(op, args, kwargs)
-            own = [] if schemas.returns_what_it_writes(op) else tree.leaves(result, of=torch.Tensor)
-            node = self._emit(op, named, (*own, *targets))
+            returned_tensors = [] if schemas.returns_what_it_writes(op) else tree.leaves(result, of=torch.Tensor)
+            node = self._emit(op, named, (*returned_tensors, *targets))
             assert node is not None
-            for index, target in enumerate(targets, len(own)):
+            for index, target in enumerate(targets, len(returned_tensors)):
                 self.memory.write(target, self.graph.pick(node, index))
             if not schemas.returns_what_it_writes(op):
-                held = [self._hold(tensor, self.graph.pick(node, index)) for index, tensor in enumerate(own)]
+                held = [
+                    self._hold(tensor, self.graph.pick(node, index)) for index, tensor in enumerate(returned_tensors)
+                ]
                 return held[0] if isinstance(result, torch.Tensor) else tuple(held) or result
         else:
             named = schemas.bind(pure, (), {"dtype": targets[0].dtype} | named)

@@ -80,8 +80,8 @@ def step(xp: Any, kind: str, at: Operands) -> tuple[Any, Any, Any]:
 def unrolled(layer: Layer, operands: Operands) -> History:
     """Compute the op with PyTorch, step by step."""
     order, steps, at = slice(None, None, -1 if layer.is_reversed else 1), [], operands.transposed()
-    for time, given in list(enumerate(operands.given.unbind()))[order]:
-        at = at._replace(given=given, mask=None if operands.mask is None else operands.mask[time])
+    for time, step_input in list(enumerate(operands.given.unbind()))[order]:
+        at = at._replace(given=step_input, mask=None if operands.mask is None else operands.mask[time])
         gates, hidden, cell = step(torch, layer.kind, at)
         steps.append((hidden, at.cell, gates))
         at = at._replace(hidden=hidden, cell=cell)
@@ -96,7 +96,7 @@ def unrolled_gradients(
     floats = {name: value for name, value in operands._asdict().items() if value is not None and name != "mask"}
 
     def results(floats: dict[str, Tensor]) -> list[Tensor]:
-        return [each for each in unrolled(layer, operands._replace(**floats))[:2] if each is not None]
+        return [result for result in unrolled(layer, operands._replace(**floats))[:2] if result is not None]
 
-    (found,) = torch.func.vjp(results, floats)[1]([each for each in of_results if each is not None])
-    return tuple(map(found.get, Operands._fields[:-1]))
+    (by_name,) = torch.func.vjp(results, floats)[1]([gradient for gradient in of_results if gradient is not None])
+    return tuple(map(by_name.get, Operands._fields[:-1]))

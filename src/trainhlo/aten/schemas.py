@@ -40,9 +40,9 @@ def unbind(op: Any, named: dict[str, Any], placed: bool = False) -> tuple[tuple[
 
 def rebind(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Name a node's arguments, which lack the placement. What it leaves out is None if positional, or the device."""
-    given = iter(args)
+    positional = iter(args)
     return {
-        name: kwargs.get(name) if by_keyword or name in PLACEMENT else next(given, default)
+        name: kwargs.get(name) if by_keyword or name in PLACEMENT else next(positional, default)
         for name, by_keyword, default in _parameters(op)
         if not by_keyword or name in kwargs or name == "device"
     }

@@ -183,8 +183,8 @@ class RefusalScope:
     @staticmethod
     def current() -> RefusalScope:
         """Return this thread's innermost scope. A helper thread of the step has none, and shares the newest."""
-        own = [scope for scope in _open_scopes if scope._thread == threading.get_ident()]
-        return (own or _open_scopes or [RefusalScope()])[-1]
+        of_thread = [scope for scope in _open_scopes if scope._thread == threading.get_ident()]
+        return (of_thread or _open_scopes or [RefusalScope()])[-1]
 
     def __enter__(self) -> RefusalScope:
         outer = [scope for scope in _open_scopes if scope._thread == self._thread and not self._is_apart]

@@ -12,7 +12,7 @@ import torch
 from trainhlo.aten import torch_private, views
 from trainhlo.aten.graph import Graph, Node
 from trainhlo.aten.source import Origin
-from trainhlo.aten.views import Geometry, Step
+from trainhlo.aten.views import Geometry, ViewOp
 
 
 @dataclass(eq=False)
@@ -22,7 +22,7 @@ class Storage:
     handle: Any  # keeps the storage's id from being reused
     root: Geometry
     values: dict[Geometry, Node]  # the root's value, and those of views that were read since the last write
-    parents: dict[Geometry, tuple[Geometry, list[Step]]] = field(default_factory=dict)
+    parents: dict[Geometry, tuple[Geometry, list[ViewOp]]] = field(default_factory=dict)
     # Set while the value is one that an earlier call left; it gives the node that a read sees.
     on_read: Callable[[Storage], Node] | None = None
     written_at: Origin | None = None
@@ -81,7 +81,7 @@ class Memory:
             journal.born.add(storage)
         return fake
 
-    def link(self, view: torch.Tensor, parent: Geometry, steps: list[Step]) -> None:
+    def link(self, view: torch.Tensor, parent: Geometry, steps: list[ViewOp]) -> None:
         """Record that `steps` lead from the tensor with the geometry `parent` to `view`."""
         storage, geometry = self.storage(view), Geometry.of(view)
         if parent != storage.root:
@@ -123,7 +123,7 @@ class Memory:
         while geometry != storage.root:
             view, (geometry, steps) = geometry, self._parent(storage, geometry)
             if geometry.may_repeat():  # its other copies of an element would overwrite the new one
-                geometry, steps = storage.root, views.strided_steps(storage.root, view)
+                geometry, steps = storage.root, views.strided_ops(storage.root, view)
             parents = [self.read_at(storage, geometry)]
             for step in steps[:-1]:
                 parents.append(views.read(self.graph, parents[-1], step))
@@ -134,9 +134,9 @@ class Memory:
         for react in list(storage.may_share.values()):
             react()
 
-    def _parent(self, storage: Storage, geometry: Geometry) -> tuple[Geometry, list[Step]]:
+    def _parent(self, storage: Storage, geometry: Geometry) -> tuple[Geometry, list[ViewOp]]:
         if geometry not in storage.parents:
-            storage.parents[geometry] = (storage.root, views.strided_steps(storage.root, geometry))
+            storage.parents[geometry] = (storage.root, views.strided_ops(storage.root, geometry))
         return storage.parents[geometry]
 
     def read_at(self, storage: Storage, geometry: Geometry) -> Node:

@@ -79,7 +79,10 @@ def foreach_methods() -> dict[Any, str]:
     names = [name for name in dir(torch) if name.startswith("_foreach_")]
     holders = (torch, torch.ops.aten)
     return {
-        getattr(each, name): name.removeprefix("_foreach_") for name in names for each in holders if hasattr(each, name)
+        getattr(holder, name): name.removeprefix("_foreach_")
+        for name in names
+        for holder in holders
+        if hasattr(holder, name)
     }
 
 
@@ -171,8 +174,8 @@ def around_backward(
             return getattr(engine, name)
 
         def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-            given = dict(zip(_BACKWARD_ARGUMENTS, args, strict=False)) | kwargs
-            with context(list(args[0]), list(given["inputs"]), given["allow_unreachable"], given["accumulate_grad"]):
+            named = dict(zip(_BACKWARD_ARGUMENTS, args, strict=False)) | kwargs
+            with context(list(args[0]), list(named["inputs"]), named["allow_unreachable"], named["accumulate_grad"]):
                 return engine.run_backward(*args, **kwargs)
 
     return torch.autograd.Variable, "_execution_engine", Engine()

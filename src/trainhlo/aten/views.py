@@ -36,7 +36,7 @@ class Geometry(NamedTuple):
         return False
 
 
-class Step(NamedTuple):
+class ViewOp(NamedTuple):
     """One view op on the way from a tensor to a view of it."""
 
     op: Any
@@ -48,21 +48,21 @@ _RESHAPES = {aten.view, aten._unsafe_view, aten._reshape_alias, aten.squeeze, at
 _SPLITS = {aten.split, aten.split_with_sizes}
 
 
-def steps_of(op: Any, args: tuple[Any, ...], parent: Geometry, views: list[Geometry]) -> list[list[Step]]:
+def ops_of(op: Any, args: tuple[Any, ...], parent: Geometry, views: list[Geometry]) -> list[list[ViewOp]]:
     """List, for each result of a view op, the steps that lead to it from `parent`. `args` includes defaults."""
     metas = [Meta(view.shape, view.dtype) for view in views]
     if op.overloadpacket in _SPLITS:
         dim = args[1] % len(parent.shape)
         edges = itertools.pairwise([0, *itertools.accumulate(view.shape[dim] for view in views)])
-        return [[Step(aten.slice.Tensor, (dim, *edge, 1), meta)] for edge, meta in zip(edges, metas, strict=True)]
+        return [[ViewOp(aten.slice.Tensor, (dim, *edge, 1), meta)] for edge, meta in zip(edges, metas, strict=True)]
     if op.overloadpacket is aten.unbind:
-        return [[Step(aten.select.int, (args[0], index), meta)] for index, meta in enumerate(metas)]
+        return [[ViewOp(aten.select.int, (args[0], index), meta)] for index, meta in enumerate(metas)]
     if op.overloadpacket in _RESHAPES and op is not aten.view.dtype:
-        return [[Step(aten.view.default, (), metas[0])]]
-    return [[Step(op, args, meta)] for meta in metas]
+        return [[ViewOp(aten.view.default, (), metas[0])]]
+    return [[ViewOp(op, args, meta)] for meta in metas]
 
 
-def strided_steps(root: Geometry, view: Geometry) -> list[Step]:
+def strided_ops(root: Geometry, view: Geometry) -> list[ViewOp]:
     """Find steps from the root of a storage to any geometry on it, such as `as_strided` gives."""
     order = sorted(range(len(root.shape)), key=lambda dim: -root.strides[dim])
     sizes = tuple(root.shape[dim] for dim in order)
@@ -73,8 +73,8 @@ def strided_steps(root: Geometry, view: Geometry) -> list[Step]:
     if not dense or root.dtype != view.dtype or (0 not in view.shape and not 0 <= start <= last < total):
         refuse("as_strided shows memory that is not part of its tensor", "Call contiguous() on the tensor first.")
 
-    def step(op: Any, args: tuple[Any, ...], shape: Any) -> Step:
-        return Step(op, args, Meta(tuple(shape), view.dtype))
+    def step(op: Any, args: tuple[Any, ...], shape: Any) -> ViewOp:
+        return ViewOp(op, args, Meta(tuple(shape), view.dtype))
 
     steps = [step(aten.permute.default, (tuple(order),), sizes)] if order != sorted(order) else []
     # Most such views are a box in the storage, once that is folded along the view's own strides.
@@ -105,7 +105,7 @@ def _arange(graph: Graph, start: int, count: int, stride: int) -> Node:
     return graph.add(aten.arange.start_step, (start, start + count * stride, stride), meta, {"dtype": torch.int64})
 
 
-def read(graph: Graph, parent: Node, step: Step) -> Node:
+def read(graph: Graph, parent: Node, step: ViewOp) -> Node:
     """Return the node for the view that `step` takes of `parent`."""
     shape = step.meta.shape
     if step.op is aten.view.default:
@@ -122,7 +122,7 @@ def read(graph: Graph, parent: Node, step: Step) -> Node:
     return graph.add(step.op, (parent, *step.args), step.meta)
 
 
-def write(graph: Graph, parent: Node, step: Step, value: Node) -> Node:
+def write(graph: Graph, parent: Node, step: ViewOp, value: Node) -> Node:
     """Return `parent` with the part that `step` shows replaced by `value`."""
     op, meta = step.op, parent.meta
     if op is aten.view.default:

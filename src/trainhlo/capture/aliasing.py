@@ -33,32 +33,38 @@ class AliasingGuard:
 
     def check_writes(self) -> None:
         """Refuse the call that has just ended if it wrote outside the state, or to memory that has two names."""
-        declared = {each.node for each in self._state}
+        declared = {piece.node for piece in self._state}
         lasting = self._tracer.real_tensors.lasting()
-        for each in lasting:
-            if (changed_at := each.storage.written_at or each.rebound_at) is None:
+        for stand_in in lasting:
+            if (changed_at := stand_in.storage.written_at or stand_in.rebound_at) is None:
                 continue
-            self.ever_written.add(each.storage)
-            if each.start not in declared:
+            self.ever_written.add(stand_in.storage)
+            if stand_in.start not in declared:
                 for feature in self._tracer.features:
-                    feature.make_tensor_state(each.real)
-                what = f"the tensor {each.path}" if each.path else f"a tensor of shape {tuple(each.real.shape)}"
+                    feature.make_tensor_state(stand_in.real)
+                what = (
+                    f"the tensor {stand_in.path}"
+                    if stand_in.path
+                    else f"a tensor of shape {tuple(stand_in.real.shape)}"
+                )
                 note(
                     f"the step changes {what}, which is not part of the state",
                     'Name it, or the module that owns it: trainhlo.export(..., state={..., "name": tensor}).',
                     changed_at.stack,
                 )
-            self._check_arrays(each)
-            if each.storage.written_at and may_repeat(each.real):
+            self._check_arrays(stand_in)
+            if stand_in.storage.written_at and may_repeat(stand_in.real):
                 note(
-                    f"the step writes to {each.path or 'a tensor'}, whose elements share memory",
+                    f"the step writes to {stand_in.path or 'a tensor'}, whose elements share memory",
                     "Make it a clone() before the export.",
                     changed_at.stack,
                 )
-        for pair in _overlapping([each for each in lasting if each.storage.written_at or each.start in self._read]):
+        for pair in _overlapping(
+            [stand_in for stand_in in lasting if stand_in.storage.written_at or stand_in.start in self._read]
+        ):
             if written_at := pair[0].storage.written_at or pair[1].storage.written_at:
                 note(
-                    f"{' and '.join(self._name(each) for each in pair)} share memory, and the step writes to it",
+                    f"{' and '.join(map(self._name, pair))} share memory, and the step writes to it",
                     "Keep one of them, and take the view inside the step; or clone() the other.",
                     written_at.stack,
                 )
@@ -71,7 +77,9 @@ class AliasingGuard:
                 )
 
     def _name(self, stand_in: StandIn) -> str:
-        return next((x.name for x in self._state if x.node is stand_in.start), stand_in.path or "another tensor")
+        return next(
+            (piece.name for piece in self._state if piece.node is stand_in.start), stand_in.path or "another tensor"
+        )
 
     def _shared_and_used(self) -> dict[Storage, str]:
         """Return the storages of the pieces that were left in one. That is harmless if a call only replaces one."""
@@ -86,9 +94,9 @@ class AliasingGuard:
         return {piece.storage: piece.name for pair in pairs for piece in pair if piece.storage}
 
     def _check_arrays(self, written: StandIn) -> None:
-        own = addresses(written.real)
+        memory = addresses(written.real)
         for path, array in self._tracer.real_tensors.arrays.items():
-            if max(own.start, array.start) < min(own.stop, array.stop):
+            if max(memory.start, array.start) < min(memory.stop, array.stop):
                 note(
                     f"the NumPy array {path} shares memory with {written.path}, which the step changes",
                     "Use the tensor itself, or make the array a copy.",
@@ -105,7 +113,9 @@ class AliasingGuard:
             if piece.entry.is_attribute and piece.node not in self._read:
                 continue
             if storage is not piece.storage:
-                self._handed_over |= {x: piece.name for x in (storage, *storage.may_share) if x not in vacated}
+                self._handed_over |= {
+                    shared: piece.name for shared in (storage, *storage.may_share) if shared not in vacated
+                }
                 if piece.initial is not None:
                     rebound[piece.storage] = piece
             if other is not piece:
@@ -116,8 +126,8 @@ class AliasingGuard:
     def _check_old_references(self, rebound: dict[Storage | None, StateInput]) -> None:
         """Refuse a second reference to rebound state: in eager it would keep the old value."""
         names = {entry.name for piece in self._state for entry in piece.entries}
-        for path, found in self._step.walk().places.items():
-            earlier, tensor = self._walk.places.get(path), found.value
+        for path, place in self._step.walk().places.items():
+            earlier, tensor = self._walk.places.get(path), place.value
             is_old = earlier is not None and earlier.value is tensor and isinstance(tensor, torch.Tensor)
             if is_old and path.rstrip("'") not in names and identity(tensor) in self._tracer.real_tensors.stand_ins:
                 piece = rebound.get(self._tracer.storage_of(tensor))

@@ -20,13 +20,13 @@ def check_apart_from_state(step: Step, state: Iterable[StateInput], changed: Col
     """
     groups = [group for optimizer in optimizers(step.objects).values() for group in optimizer.param_groups]
     tensors = [(piece, piece.initial) for piece in state if piece.storage and piece.initial is not None]
-    trained = {identity(each) for group in groups for each in group["params"]}
+    trained = {identity(weight) for group in groups for weight in group["params"]}
     # Without an optimizer, a step that changes anything may update by hand whatever has a gradient.
     trained |= {identity(tensor) for piece, tensor in tensors if piece.node in changed or (changed and not groups)}
     written = [(piece, addresses(tensor)) for piece, tensor in tensors if piece.node in changed]
-    for name, argument in (each for form in step.forms for each in form.named_arguments().items()):
-        own = addresses(plain(argument))
-        tied = [piece for piece, other in written if max(own.start, other.start) < min(own.stop, other.stop)]
+    for name, argument in (pair for variant in step.variants for pair in variant.named_arguments().items()):
+        memory = addresses(plain(argument))
+        tied = [piece for piece, other in written if max(memory.start, other.start) < min(memory.stop, other.stop)]
         if argument.requires_grad:
             sources = trained.intersection(map(identity, (argument, *reached_leaves(argument))))
             tied += [piece for piece, tensor in tensors if identity(tensor) in sources]
@@ -44,13 +44,13 @@ def overwrites(arguments: Sequence[Storage], accesses: Iterable[tuple[Storage, b
 
     If they shared its memory, eager PyTorch would see the write in them, and the program would not.
     """
-    positions, found = {storage: position for position, storage in enumerate(arguments)}, dict[int, set[int]]()
+    positions, read_after = {storage: position for position, storage in enumerate(arguments)}, dict[int, set[int]]()
     for storage, is_write in accesses:
         if (position := positions.get(storage)) is None:
             continue
         if is_write:
-            found.setdefault(position, set())
-        for written, read in found.items():
+            read_after.setdefault(position, set())
+        for written, read in read_after.items():
             if written != position and not is_write:
                 read.add(position)
-    return found
+    return read_after

@@ -98,19 +98,19 @@ class Assumptions:
             if open_nodes is None and reason is not REPORT:
                 open_nodes = self._few_valued(node, lambda each: bool(self._cases(each)))
             if open_nodes is not None and len(open_nodes) <= _MAX_CASES:
-                decided = {each: torch.tensor(self._decide(each), dtype=each.meta.dtype) for each in open_nodes}
-                inputs = (each for each in g.ancestors([node], stop=decided) if each.target == g.INPUT)
-                self.pinned |= dict.fromkeys(each for each in inputs if each not in decided)
-                return self._evaluate(node, {each: value.view(each.meta.shape) for each, value in decided.items()})
+                decided = {part: torch.tensor(self._decide(part), dtype=part.meta.dtype) for part in open_nodes}
+                inputs = (part for part in g.ancestors([node], stop=decided) if part.target == g.INPUT)
+                self.pinned |= dict.fromkeys(part for part in inputs if part not in decided)
+                return self._evaluate(node, {part: value.view(part.meta.shape) for part, value in decided.items()})
             # With the example's value, tracing goes on as eager would, and finds the step's other faults too.
             reason = REPORT if reason is VALUE and _is_reporting() else reason
             note(*reason)
             if reason is REPORT and self._paths.known():  # this side may go on to raise, and then needs no value
                 return torch.zeros(node.meta.shape, dtype=node.meta.dtype)
             needed = g.ancestors([node])
-            metas = tree.leaves([each.meta for each in needed], of=g.Meta)
+            metas = tree.leaves([part.meta for part in needed], of=g.Meta)
             self._budget -= sum(max(math.prod(meta.shape), _SMALL) for meta in metas)
-            if self._budget < 0 or any(each.target in g.COLLECTIVES for each in needed):
+            if self._budget < 0 or any(part.target in g.COLLECTIVES for part in needed):
                 RefusalScope.current().stop_if_refused()
             return self._evaluate(node, {})
 
@@ -120,17 +120,17 @@ class Assumptions:
 
     def _few_valued(self, node: Node, has_few: Callable[[Node], bool]) -> list[Node] | None:
         """List the nodes with few values through which alone a node depends on what varies, or return None."""
-        found, seen, pending = [], set(), [node]
+        few_valued, seen, pending = [], set(), [node]
         while pending:
-            if (each := pending.pop()) not in seen and not each.is_constant:
-                seen.add(each)
-                if has_few(each) and not self.is_fixed(each):
-                    found.append(each)
-                elif each.target in (g.INPUT, g.CARRIED, *g.COLLECTIVES) and each not in self._may_pin:
+            if (current := pending.pop()) not in seen and not current.is_constant:
+                seen.add(current)
+                if has_few(current) and not self.is_fixed(current):
+                    few_valued.append(current)
+                elif current.target in (g.INPUT, g.CARRIED, *g.COLLECTIVES) and current not in self._may_pin:
                     return None
                 else:
-                    pending += each.operands
-        return found
+                    pending += current.operands
+        return few_valued
 
     def _cases(self, node: Node) -> Sequence[Any]:
         """List the values that a boolean, a small remainder, or a number that was found equal to another can have."""

@@ -108,7 +108,9 @@ class Checks:
         graph = self._recorder.graph
         never, fails = graph.full(False, g.BOOLEAN), fails or graph.full(True, g.BOOLEAN)
         # Selects, so that what the check needs of a side is computed only when that side is taken.
-        for condition, answer in reversed([*self._paths.known().items(), *((get(), x) for get, x in self._assumed)]):
+        for condition, answer in reversed(
+            [*self._paths.known().items(), *((get(), answer) for get, answer in self._assumed)]
+        ):
             fails = graph.select(condition, *((fails, never) if answer else (never, fails)))
         if fails not in self.found:
             line = own_line(at or call_stack()[0])

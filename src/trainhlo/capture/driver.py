@@ -29,7 +29,7 @@ from trainhlo.objects import naming
 from trainhlo.objects.attempts import TraceAgain
 from trainhlo.objects.entries import NUMBER_DTYPES
 from trainhlo.objects.step import Step
-from trainhlo.objects.variants import Form
+from trainhlo.objects.variants import Variant
 
 CheckOps = Callable[[Function, Mapping[int, str]], None]
 
@@ -41,7 +41,7 @@ def capture(
     validates: bool = True,
     check_ops: CheckOps | None = None,
 ) -> list[Program]:
-    """Return a program for each form, or raise `ExportError`. Either way the user's objects end as they began.
+    """Return a program for each variant, or raise `ExportError`. Either way the user's objects end as they began.
 
     Call this through `step.run`, which answers `TraceAgain`. If the step is refused, `check_ops`
     may add to the reasons.
@@ -63,7 +63,7 @@ def capture(
 def _capture(
     step: Step, make_features: MakeFeatures, seed: int, validates: bool, check_ops: CheckOps | None
 ) -> list[Program]:
-    with step.snapshot() as snapshot, RefusalScope(step.forms[0].definition()) as scope:
+    with step.snapshot() as snapshot, RefusalScope(step.variants[0].definition()) as scope:
         # Find the state: each tensor and hyper-parameter of the step's objects becomes an input of the graph.
         session = Session(step, snapshot, make_features, validates)
 
@@ -89,7 +89,7 @@ def _capture(
 
 def _results(stages: list[Stage], state: Collection[StateInput]) -> list[Node]:
     """List all that the traces give or branch on, with the new values of these pieces of the state."""
-    nodes: list[Node | None] = [check.fails for stage in stages for own in stage.checks.values() for check in own]
+    nodes: list[Node | None] = [check.fails for stage in stages for checks in stage.checks.values() for check in checks]
     for answers, trace in (path for stage in stages for path in stage.paths):
         nodes += [*(condition for condition, _ in answers), *map(trace.state.get, state), *trace.output_nodes]
     return [node for node in nodes if node]
@@ -99,7 +99,9 @@ def _check_gradients(session: Session, stages: list[Stage], results: list[Node])
     """Make state of the gradients if a call uses those that an earlier one left."""
     for stack in carried_gradients(results):
         session.make_gradient_state(leaf for stage in stages for leaf in stage.gradients)
-        session.make_gradient_state(x for x in session.tracer.real_tensors.leaves.values() if x.grad is not None)
+        session.make_gradient_state(
+            leaf for leaf in session.tracer.real_tensors.leaves.values() if leaf.grad is not None
+        )
         note(
             "the step uses gradients that an earlier call left in the .grad of a tensor outside the state",
             "Name that tensor in state=, or set its .grad to None in the step.",
@@ -110,7 +112,7 @@ def _check_gradients(session: Session, stages: list[Stage], results: list[Node])
 def _warn_of_lost_gradients(session: Session, results: list[Node]) -> None:
     """Warn of a micro-step: one that runs `backward()` for the sake of a later call, which the program would forget."""
     leaves = session.tracer.real_tensors.leaves.values()
-    fakes = (each.grad for each in leaves if isinstance(each.grad, torch_private.FakeTensor))
+    fakes = (leaf.grad for leaf in leaves if isinstance(leaf.grad, torch_private.FakeTensor))
     gradients = set(map(session.tracer.memory.read_as_left, fakes))
     if gradients and not session.has_updated and gradients.isdisjoint(g.ancestors(results)):
         warnings.warn(
@@ -132,7 +134,7 @@ def _check_not_flushed(state: list[StateInput], changed: set[Node]) -> None:
 
 
 def _module_names(session: Session) -> dict[int, str]:
-    return {id(found.value): found.path for found in session.walk.objects if isinstance(found.value, torch.nn.Module)}
+    return {id(place.value): place.path for place in session.walk.objects if isinstance(place.value, torch.nn.Module)}
 
 
 def _needed_state(session: Session, stages: list[Stage]) -> list[StateInput]:
@@ -178,69 +180,76 @@ def _programs(session: Session, joined: Joined, varying: set[str], seed: int) ->
     graph, rng, assumptions = session.graph, session.tracer.rng, session.tracer.assumptions
     # A pinned input becomes a constant. A slot stays in the state all the same, since `restore` must give it back.
     slots = {piece.node for piece in joined.initial if piece.entry.kind == SLOT}
-    constants = {x: graph.constant(assumptions.pinned_value(x)) for x in assumptions.pinned if x not in slots}
+    constants = {
+        node: graph.constant(assumptions.pinned_value(node)) for node in assumptions.pinned if node not in slots
+    }
     pieces = [piece for piece in joined.initial if piece.node not in constants]
     state = [_Argument(p.name, p.entry.kind, p.entry.owner, p.node, joined.initial[p]) for p in pieces]
-    state += [_Argument(x.name, FLAG, x.owner, x.node, torch.tensor(x.initial)) for x in joined.flags]
+    state += [_Argument(flag.name, FLAG, flag.owner, flag.node, torch.tensor(flag.initial)) for flag in joined.flags]
 
-    written = [each.node for each in state]
-    messages = {form: list(dict.fromkeys(x.message for x in each.checks)) for form, each in joined.results.items()}
+    written = [argument.node for argument in state]
+    messages = {
+        variant: list(dict.fromkeys(check.message for check in results.checks))
+        for variant, results in joined.results.items()
+    }
     rows = {}
-    for form, results in joined.results.items():
+    for variant, results in joined.results.items():
         row = [*map(results.state.__getitem__, written), *results.output_nodes]
         if results.checks:
-            numbers = [messages[form].index(check.message) + 1 for check in results.checks]
+            numbers = [messages[variant].index(check.message) + 1 for check in results.checks]
             row.append(outcome.first_failure(graph, [check.fails for check in results.checks], numbers))
-        rows[form] = graph.substitute(row, constants)
+        rows[variant] = graph.substitute(row, constants)
     live = g.ancestors(node for row in rows.values() for node in row)
     for piece in filter(_looks_like_number, pieces):
         name = f"{piece.name}.{IS_TENSOR}"
         state.append(_Argument(name, FLAG, piece.entry.owner, graph.input(name, g.BOOLEAN), torch.tensor(True)))
-    state += _read_only_tensors(session, set(live), {each.name for each in state})
+    state += _read_only_tensors(session, set(live), {argument.name for argument in state})
     if rng in live:
         state.append(_Argument(RNG, KEY, None, rng, to_torch(threefry.first_rng(seed))))
 
-    weights = {each.node for each in state if each.kind != KEY}
+    weights = {argument.node for argument in state if argument.kind != KEY}
     conditions = set(graph.substitute(session.tracer.paths.conditions, constants))
 
-    def function(form: Form) -> Function:
-        row, own_conditions = recomputation.separate(graph, rows[form], weights, conditions)
+    def function(variant: Variant) -> Function:
+        row, own_conditions = recomputation.separate(graph, rows[variant], weights, conditions)
         conditions.update(own_conditions)
         results, outputs = dict(zip(written, row, strict=False)), row[len(written) :]
         draw = next((node for node in g.ancestors(row) if node.target == g.DRAW_KEY), None)
-        form.moves_key = draw is not None
+        variant.moves_key = draw is not None
         if draw:
             graph.origin = draw.origin
             results[rng] = graph.add(g.NEXT_RNG, (rng,), rng.meta)
-        if joined.results[form].checks:
+        if joined.results[variant].checks:
             for feature in session.features:
                 outputs[-1] = feature.shared_failure(outputs[-1])
             results = outcome.unless_failed(graph, outputs[-1], results, conditions)
-        nodes = [each.node for each in state]
+        nodes = [argument.node for argument in state]
         row = [*(results.get(node, node) for node in nodes), *outputs]
-        return Function((*nodes, *session.batches[form]), tuple(row))
+        return Function((*nodes, *session.batches[variant]), tuple(row))
 
-    described = [each for each in state if each.name not in session.step.carried_names]
+    described = [argument for argument in state if argument.name not in session.step.carried_names]
     program = functools.partial(
         Program,
-        state={each.name: each.initial for each in state},
+        state={argument.name: argument.initial for argument in state},
         module_names=_module_names(session),
         aliases={p.name: [entry.name for entry in p.entries[1:] if not entry.is_attribute] for p in pieces},
         nonzero={p.name for p in pieces if p.node in assumptions.nonzero and not _is_harmless_at_zero(session, p)},
         # A carried tensor has no module or optimizer to ask, so the signature goes by its name.
-        kinds={each.name: each.kind for each in described},
-        owners={each.name: each.owner for each in described if each.owner},
+        kinds={argument.name: argument.kind for argument in described},
+        owners={argument.name: argument.owner for argument in described if argument.owner},
         varying=(varying - {p.name for p in session.state if p.node in constants})
-        | {each.name.rstrip("'") for each in state},
+        | {argument.name.rstrip("'") for argument in state},
         conditions=conditions,
         graph=graph,
     )
     programs = [
-        program(function(form), outputs=results.outputs, overwrites=session.overwrites[form], checks=messages[form])
-        for form, results in joined.results.items()
+        program(
+            function(variant), outputs=results.outputs, overwrites=session.overwrites[variant], checks=messages[variant]
+        )
+        for variant, results in joined.results.items()
     ]
     for feature in session.features:
-        programs = [feature.finish(each, constants) for each in programs]
+        programs = [feature.finish(unfinished, constants) for unfinished in programs]
     return programs
 
 
@@ -256,17 +265,17 @@ def _read_only_tensors(session: Session, live: set[Node], names: set[str]) -> li
     """List the undeclared tensors that the step reads. As state, they stay out of the module."""
     taken = names | {RNG} | set(session.step.entries())
     declared = {piece.node for piece in session.state}
-    found = []
-    for each in session.tracer.real_tensors.stand_ins.values():
-        if each.start.target == g.INPUT and each.start in live and each.start not in declared:
+    arguments = []
+    for stand_in in session.tracer.real_tensors.stand_ins.values():
+        if stand_in.start.target == g.INPUT and stand_in.start in live and stand_in.start not in declared:
             # A variable that has changed its shape or dtype began as this tensor, which `restore` has no place for.
-            name = f"initial.{each.path}" if each.path in session.step.variables else each.path or "tensor"
+            name = f"initial.{stand_in.path}" if stand_in.path in session.step.variables else stand_in.path or "tensor"
             while name in taken:
                 name += "_"
             taken.add(name)
-            kind = naming.kind_of_tensor(each.real)
-            found.append(_Argument(name, kind, None, each.start, each.real.detach()))
-    return found
+            kind = naming.kind_of_tensor(stand_in.real)
+            arguments.append(_Argument(name, kind, None, stand_in.start, stand_in.real.detach()))
+    return arguments
 
 
 def _is_harmless_at_zero(session: Session, piece: StateInput) -> bool:

@@ -30,8 +30,8 @@ def as_subclass(tensor: Tensor, cls: type) -> Tensor:
 
 def has_own_rules(cls: Any) -> bool:
     """Return whether a subclass of `Tensor` has its own `__torch_function__`."""
-    own = (each for each in cls.__mro__ if each not in (Tensor, nn.Parameter, torch_private.FakeTensor))
-    return issubclass(cls, Tensor) and any("__torch_function__" in vars(each) for each in own)
+    bases = (base for base in cls.__mro__ if base not in (Tensor, nn.Parameter, torch_private.FakeTensor))
+    return issubclass(cls, Tensor) and any("__torch_function__" in vars(base) for base in bases)
 
 
 def with_class(fake: Tensor, cls: Any) -> Tensor:
@@ -44,7 +44,7 @@ def with_class(fake: Tensor, cls: Any) -> Tensor:
 @functools.lru_cache(maxsize=256)
 def _fake_class(cls: Any) -> type:
     def torch_function(_: type, function: Any, types: Any, *rest: Any, **options: Any) -> Any:
-        types = tuple(getattr(each, "stands_for", each) for each in types)
+        types = tuple(getattr(kind, "stands_for", kind) for kind in types)
         return cls.__torch_function__(function, types, *rest, **options)
 
     members = {"stands_for": cls, "__torch_function__": classmethod(torch_function), "__module__": cls.__module__}
@@ -67,8 +67,8 @@ def laid_out_as_attention(result: Tensor, args: tuple[Any, ...], kwargs: dict[st
     if kwargs.get("dropout_p", args[4] if len(args) > 4 else 0):  # the reference takes the math form then
         return result
     with torch_private.without_modes(), torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
-        given, options = tree.map_leaves(small, (args, kwargs), of=Tensor)
-        shown = nn.functional.scaled_dot_product_attention(*given, **options)
+        samples, options = tree.map_leaves(small, (args, kwargs), of=Tensor)
+        shown = nn.functional.scaled_dot_product_attention(*samples, **options)
     if shown.is_contiguous():
         return result
     return torch.empty_permuted(result.shape, _axis_order(shown), dtype=result.dtype, device=result.device).copy_(

@@ -14,7 +14,9 @@ from trainhlo.capture.position import Position
 
 def is_cache(node: Node, changed: Collection[Node]) -> bool:
     """Return whether a value is the same in every call, given the inputs that are not."""
-    return node.is_constant or not any(each in changed or each.target == g.CARRIED for each in g.ancestors([node]))
+    return node.is_constant or not any(
+        ancestor in changed or ancestor.target == g.CARRIED for ancestor in g.ancestors([node])
+    )
 
 
 class Read(NamedTuple):

@@ -40,7 +40,9 @@ _REPORTS = {Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__}
 
 def _spellings(*names: str) -> set[Any]:
     """Return the functions, methods and ATen ops that have these names."""
-    return {getattr(each, name) for name in names for each in (torch, Tensor, torch.ops.aten) if hasattr(each, name)}
+    return {
+        getattr(holder, name) for name in names for holder in (torch, Tensor, torch.ops.aten) if hasattr(holder, name)
+    }
 
 
 _IN_PLACE = _spellings("add_", "sub_", "subtract_", "addcmul_", "addcdiv_")
@@ -57,13 +59,17 @@ class FunctionMode(TorchFunctionMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self.tracer = tracer
-        self._rewrites = [each.rewrite for each in tracer.features if type(each).rewrite is not Feature.rewrite]
+        self._rewrites = [
+            feature.rewrite for feature in tracer.features if type(feature).rewrite is not Feature.rewrite
+        ]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         interrupts.check()
         # A region sees plain tensors only, so a real subclass must have its say first too, as a causal mask does.
         is_region = bool(types) and any(feature.wraps(function) for feature in self.tracer.features)
-        if handlers := [x for x in types if hasattr(x, "stands_for") or (is_region and eager_paths.has_own_rules(x))]:
+        if handlers := [
+            kind for kind in types if hasattr(kind, "stands_for") or (is_region and eager_paths.has_own_rules(kind))
+        ]:
             with self:  # a subclass goes first, as in eager, and its own calls come back here
                 for cls in handlers:
                     if (result := cls.__torch_function__(function, types, args, kwargs or {})) is not NotImplemented:
@@ -93,7 +99,7 @@ class FunctionMode(TorchFunctionMode):
         if function in _TRUTHS and args[0].numel() == 1:
             return tracer.assumptions.truth(tracer.node(args[0]))
         if function in _COMPARISONS and not all(
-            tracer.assumptions.is_fixed(tracer.node(x)) for x in tree.leaves(args, of=Tensor)
+            tracer.assumptions.is_fixed(tracer.node(tensor)) for tensor in tree.leaves(args, of=Tensor)
         ):
             fits = _COMPARISONS[function] is torch.isclose or args[0].shape == args[1].shape
             return fits and item(tracer, _COMPARISONS[function](*args, **kwargs).all())
@@ -121,7 +127,7 @@ class FunctionMode(TorchFunctionMode):
         if function in _FROM_DATA and (data := _data_of(function, args, kwargs)):
             return self._from_data(*data)
         if function in (Tensor.__getitem__, Tensor.__setitem__) and isinstance(args[1], tuple):
-            index = tuple(self._from_data(each, {}) if _is_live_data(each) else each for each in args[1])
+            index = tuple(self._from_data(item, {}) if _is_live_data(item) else item for item in args[1])
             args = (args[0], index, *args[2:])
         if function is Tensor.__deepcopy__:
             return _deep_copy(*args)

@@ -103,7 +103,9 @@ class HiddenStateGuard:
         reported: dict[Place, Change] = {}
         for change in changes:
             place = change.place
-            if len(reported) < _MAX_CHANGES and not any(place.path.startswith(f"{each.path}.") for each in reported):
+            if len(reported) < _MAX_CHANGES and not any(
+                place.path.startswith(f"{holder.path}.") for holder in reported
+            ):
                 reported[place] = change
         lines = _lines_that_change(after, list(reported), trace) if reported else {}
         for place, change in reported.items():
@@ -136,7 +138,10 @@ def carried_gradients(results: list[Node]) -> list[tuple[Line, ...]]:
     """List the places at which the results come to depend on a gradient that was in `.grad` when the call began."""
     nodes = g.ancestors(results)
     carried = (node for node in nodes if node.target == g.CARRIED and node.args[1] == "gradient")
-    return [next((x for x in nodes if node in x.operands and x.origin.stack), node).origin.stack for node in carried]
+    return [
+        next((reader for reader in nodes if node in reader.operands and reader.origin.stack), node).origin.stack
+        for node in carried
+    ]
 
 
 def _cause(place: Place, old: Place | None, new: Place | None) -> tuple[str, str]:
@@ -146,7 +151,7 @@ def _cause(place: Place, old: Place | None, new: Place | None) -> tuple[str, str
             "Draw with torch.rand, torch.randn and their kin, or draw in your loop and pass the result as a tensor.",
         )
     what, values = f"the Python value {place.path}", ""
-    if old and new and all(type(each.value) in (bool, int, float, str) for each in (old, new)):
+    if old and new and all(type(side.value) in (bool, int, float, str) for side in (old, new)):
         values = f" ({old.value!r}, then {new.value!r})"
     elif old and new and isinstance(new.value, dict):
         what = f"the set or the order of the keys of {place.path}"

@@ -2,7 +2,7 @@
 
 Traces are laid over each other from the results down. Where two stages differ only in constant values for the state
 that one lacks (Adam's zeros), those become the initial state. Otherwise flags in the state select between them.
-A job's forms are laid side by side for this, so that they all agree on the state.
+A job's variants are laid side by side for this, so that they all agree on the state.
 """
 
 from __future__ import annotations
@@ -30,10 +30,10 @@ from trainhlo.capture.overlay import Pair, merge, overlay
 from trainhlo.capture.paths import folded
 from trainhlo.capture.session import Session
 from trainhlo.capture.stages import Stage, Stages
-from trainhlo.objects.variants import Form
+from trainhlo.objects.variants import Variant
 
 aten = torch.ops.aten
-Row = list[Node]  # for each form: the new state, the outputs, and whether each of its checks fails
+Row = list[Node]  # for each variant: the new state, the outputs, and whether each of its checks fails
 
 
 class Flag(NamedTuple):
@@ -46,7 +46,7 @@ class Flag(NamedTuple):
 
 
 class Results(NamedTuple):
-    """What one form computes."""
+    """What one variant computes."""
 
     state: dict[Node, Node]  # by the inputs of the pieces and of the flags
     output_nodes: list[Node]
@@ -59,7 +59,7 @@ class Joined(NamedTuple):
 
     initial: dict[StateInput, torch.Tensor]
     flags: list[Flag]
-    results: dict[Form, Results]
+    results: dict[Variant, Results]
 
 
 def join(session: Session, state: list[StateInput], stages: Stages) -> Joined:
@@ -73,15 +73,15 @@ class _Join:
     def __init__(self, session: Session, state: list[StateInput], stages: Stages) -> None:
         self._session, self._graph, self._state, self._stages = session, session.graph, state, stages
         traces = [trace for stage in stages.all for _, trace in stage.paths]
-        self._forms = session.step.forms
+        self._variants = session.step.variants
         self._outputs = self._unified_outputs(stages.all)
         self._vanishing = {
-            p for each in stages.all for _, trace in each.paths for p in each.present - trace.state.keys()
+            p for stage in stages.all for _, trace in stage.paths for p in stage.present - trace.state.keys()
         }
         self._lazy = [piece for piece in state if piece.initial is None or piece in self._vanishing]
         self._checks = {
-            form: {place: check for stage in stages.all for place, check in _by_place(stage.checks[form]).items()}
-            for form in self._forms
+            variant: {place: check for stage in stages.all for place, check in _by_place(stage.checks[variant]).items()}
+            for variant in self._variants
         }
         self._initial = {p: _filled(0, p.node.meta) if p.initial is None else p.initial for p in state}
         for piece in state:
@@ -110,18 +110,18 @@ class _Join:
         self._kinds({last: rows[last], again: self._row(again)})
         return self._with_flags(is_first_step)
 
-    def _unified_outputs(self, stages: list[Stage]) -> dict[Form, Any]:
+    def _unified_outputs(self, stages: list[Stage]) -> dict[Variant, Any]:
         return {
-            form: unify_outputs(self._graph, [trace for stage in stages for _, trace in stage.paths_of(form)])
-            for form in self._forms
+            variant: unify_outputs(self._graph, [trace for stage in stages for _, trace in stage.paths_of(variant)])
+            for variant in self._variants
         }
 
     def _row(self, stage: Stage, flagged: Sequence[StateInput] = ()) -> Row:
-        """Return a stage's row. It begins with whether each of the `flagged` pieces exists after each form."""
-        parts, count = [self._part(stage, form, flagged) for form in self._forms], len(flagged)
+        """Return a stage's row. It begins with whether each of the `flagged` pieces exists after each variant."""
+        parts, count = [self._part(stage, variant, flagged) for variant in self._variants], len(flagged)
         return [node for part in parts for node in part[:count]] + [node for part in parts for node in part[count:]]
 
-    def _part(self, stage: Stage, form: Form, flagged: Sequence[StateInput]) -> Row:
+    def _part(self, stage: Stage, variant: Variant, flagged: Sequence[StateInput]) -> Row:
         graph = self._graph
 
         def of_path(state: Mapping[StateInput, Node | None], outputs: Iterable[Node]) -> Row:
@@ -131,15 +131,18 @@ class _Join:
             flags = [graph.full(piece in state, g.BOOLEAN) for piece in flagged]
             return [*flags, *(state.get(p) or absent[p] for p in self._state), *outputs]
 
-        if paths := stage.paths_of(form):
-            row = folded([(answers, of_path(x.state, x.output_nodes)) for answers, x in paths], self._either)
-        else:  # the form can only fail here
-            zeros = (graph.full(0, Meta.of(leaf)) for leaf in tree.leaves(self._outputs[form]))
+        if paths := stage.paths_of(variant):
+            row = folded(
+                [(answers, of_path(trace.state, trace.output_nodes)) for answers, trace in paths], self._either
+            )
+        else:  # the variant can only fail here
+            zeros = (graph.full(0, Meta.of(leaf)) for leaf in tree.leaves(self._outputs[variant]))
             row = of_path({piece: piece.node for piece in stage.present}, zeros)
-        own, never = _by_place(stage.checks[form]), graph.full(False, g.BOOLEAN)
-        places = self._checks[form].items()
+        of_stage, never = _by_place(stage.checks[variant]), graph.full(False, g.BOOLEAN)
+        places = self._checks[variant].items()
         return row + [
-            own[x].fails if x in own else check.fails if check.is_for_every_call else never for x, check in places
+            of_stage[place].fails if place in of_stage else check.fails if check.is_for_every_call else never
+            for place, check in places
         ]
 
     def _either(self, condition: Node, if_true: Row, if_false: Row) -> Row:
@@ -201,7 +204,10 @@ class _Join:
         graph, numbers = self._graph, self._session.state.constants
         names = {p: f"{p.entry.owner}.{STEPPED}" if is_first_step else f"{p.name}.{EXISTS}" for p in self._lazy}
         flagged = {name: piece for piece, name in names.items()}
-        flags = [Flag(x, p.entry.owner, graph.input(x, g.BOOLEAN), p.initial is not None) for x, p in flagged.items()]
+        flags = [
+            Flag(name, p.entry.owner, graph.input(name, g.BOOLEAN), p.initial is not None)
+            for name, p in flagged.items()
+        ]
         rows = {stage: self._row(stage, list(flagged.values())) for stage in self._stages.all}
         *others, last = kinds = list(self._kinds(rows).values())
         # One flag speaks for all that exist in the same stages.
@@ -222,7 +228,7 @@ class _Join:
         for stage in reversed(others):
             is_this_stage = graph.all_of((flag.node, piece in stage.present) for flag, piece in speakers)
             row = self._either(is_this_stage, rows[stage], row)
-        count = len(flags) * len(self._forms)
+        count = len(flags) * len(self._variants)
         return self._finished(flags, row[:count], row[count:], marked)
 
     def _flag_at(self, flags: list[Flag], pair: Pair) -> Node:
@@ -237,19 +243,19 @@ class _Join:
             row = feature.after_join(row, updates, labels)
         nodes, flag_nodes = iter(row), iter(flag_results)
         results = {}
-        for form in self._forms:
-            state = {piece.node: next(nodes) for piece in self._state} | {x.node: next(flag_nodes) for x in flags}
-            outputs = self._outputs[form]
+        for variant in self._variants:
+            state = {piece.node: next(nodes) for piece in self._state} | {flag.node: next(flag_nodes) for flag in flags}
+            outputs = self._outputs[variant]
             output_nodes = list(itertools.islice(nodes, len(tree.leaves(outputs))))
-            checks = [check._replace(fails=next(nodes)) for check in self._checks[form].values()]
-            results[form] = Results(state, output_nodes, outputs, checks)
+            checks = [check._replace(fails=next(nodes)) for check in self._checks[variant].values()]
+            results[variant] = Results(state, output_nodes, outputs, checks)
         return Joined(self._initial, flags, results)
 
     def _refuse_difference(self, one: Stage, other: Stage, pair: Pair) -> NoReturn:
         values = self._stages.make_state_of_differences(one, other)
         located = next((node for node in reversed(pair) if node.origin.stack and node.operands), pair[1])
-        if modes := [each for each in values if each.partition(" ")[0].endswith("training")]:
-            suspects = ", or ".join([modes[0], *(each for each in values if each not in modes)][:2])
+        if modes := [text for text in values if text.partition(" ")[0].endswith("training")]:
+            suspects = ", or ".join([modes[0], *(text for text in values if text not in modes)][:2])
             refuse(
                 f"what the step computes here depends on what an earlier call has left: {suspects}",
                 "Call model.train() or model.eval() at the start of each step.",

@@ -75,7 +75,9 @@ class Leftovers:
         attempts = self._attempts if is_last or self._is_needed_at_once else []
         for attempt in attempts:
             attempt.memory.forget_callbacks()  # they hold on to all of tracing
-        if not all(each.memory.storage(fake).value.is_constant for each in attempts for fake in each.survivors()):
+        if not all(
+            attempt.memory.storage(fake).value.is_constant for attempt in attempts for fake in attempt.survivors()
+        ):
             gc.collect()  # slow, but quicker than computing what only garbage holds
         while attempts:
             attempts.pop().replace_survivors()

@@ -15,7 +15,7 @@ from trainhlo.reference.runner import copy_of_state
 def check_has_values(step: Step) -> None:
     """Refuse a step that eager PyTorch cannot run for a reference."""
     values = [(name, entry.get()) for name, entry in step.entries().items() if not entry.is_attribute]
-    values += [("the example batch", leaf) for form in step.forms for leaf in tree.leaves(form.example)]
+    values += [("the example batch", leaf) for variant in step.variants for leaf in tree.leaves(variant.example)]
     if name := next((name for name, value in values if isinstance(value, torch.Tensor) and value.is_meta), None):
         raise ExportError(
             f"{name} is on the meta device, so eager PyTorch has nothing to compare with. Pass reference=False to "

@@ -76,24 +76,24 @@ def _node(graph: Graph, number: Any, dtype: torch.dtype) -> Node:
 
 def apply(op: Any, python: Callable[..., Any], *operands: Any, gives: str = "same", **kwargs: Any) -> Any:
     """Record `op` on numbers; `python` is the same function for plain ones. `gives` is "same", "float" or "bool"."""
-    if not all(isinstance(each, (numbers.Real, np.bool_)) for each in operands):
+    if not all(isinstance(operand, (numbers.Real, np.bool_)) for operand in operands):
         return NotImplemented
-    is_numpy = any(isinstance(each, np.generic) or getattr(each, "is_numpy", False) for each in operands)
-    if gives == "same" and any(isinstance(each, np.integer) and each.itemsize < 4 for each in operands):
+    is_numpy = any(isinstance(operand, np.generic) or getattr(operand, "is_numpy", False) for operand in operands)
+    if gives == "same" and any(isinstance(operand, np.integer) and operand.itemsize < 4 for operand in operands):
         refuse(*NARROW)
     operands = tuple(map(_from_numpy, operands))
-    tracer = next(each.tracer for each in operands if type(each) is Number)
-    is_double = any(each.is_double for each in operands if type(each) is Number)
+    tracer = next(operand.tracer for operand in operands if type(operand) is Number)
+    is_double = any(operand.is_double for operand in operands if type(operand) is Number)
     dtype = _common_dtype(operands, is_double, gives == "float")
     graph = tracer.position.located_graph()
-    if dtype is torch.int64 and any(type(each) is int and not -(2**63) <= each < 2**63 for each in operands):
+    if dtype is torch.int64 and any(type(operand) is int and not -(2**63) <= operand < 2**63 for operand in operands):
         refuse("the step computes with an integer that needs more than 64 bits", "Keep it below 2**63.")
-    nodes = tuple(_node(graph, each, dtype) for each in operands)
-    known = [each.known if type(each) is Number else each for each in operands]
+    nodes = tuple(_node(graph, operand, dtype) for operand in operands)
+    known = [operand.known if type(operand) is Number else operand for operand in operands]
     node = graph.add(op, nodes, Meta((), torch.bool if gives == "bool" else dtype), kwargs)
     result = Number(tracer, node, None if None in known else python(*known), is_double)
     result.is_numpy = is_numpy
-    may_be_whole = all(types_of(each) & {int, bool} for each in operands)
+    may_be_whole = all(types_of(operand) & {int, bool} for operand in operands)
     if may_be_whole and dtype.is_floating_point and gives == "same":
         result.may_be(int, like=operands)
     if result.known is None and not is_numpy:
@@ -109,8 +109,8 @@ def _check_as_python(python: Any, operands: Sequence[Any], nodes: Sequence[Node]
     if not result.is_double:
         return
     if isinstance(result, float) and python in _PARTIAL and (python is not operator.pow or _may_leave_reals(*operands)):
-        given = graph.all_of((_is_below(graph, node, math.inf), True) for node in nodes if not node.is_constant)
-        holds = graph.select(given, _is_below(graph, result.node, math.inf), graph.full(True, BOOLEAN))
+        are_finite = graph.all_of((_is_below(graph, node, math.inf), True) for node in nodes if not node.is_constant)
+        holds = graph.select(are_finite, _is_below(graph, result.node, math.inf), graph.full(True, BOOLEAN))
         checks.require(holds, f"{python.__name__} is given a number outside its domain, or overflows", _PARTIAL[python])
     elif result.dtype is torch.int64 and python in _GROWING and _may_grow_fast(python, operands):
         estimates = tuple(graph.cast(node, torch.float32) for node in nodes)
@@ -122,7 +122,9 @@ def _check_as_python(python: Any, operands: Sequence[Any], nodes: Sequence[Node]
 
 def _may_grow_fast(python: Any, operands: Sequence[Any]) -> bool:
     limit = _SMALL_STEP if python in (operator.add, operator.sub) else 1
-    return not any(isinstance(each, bool) or (type(each) is int and abs(each) <= limit) for each in operands)
+    return not any(
+        isinstance(operand, bool) or (type(operand) is int and abs(operand) <= limit) for operand in operands
+    )
 
 
 def _may_leave_reals(base: Any, exponent: Any) -> bool:
@@ -198,7 +200,9 @@ class Number(SymbolicNumber):
     def may_be(self, *types: type, like: Iterable[Any] = ()) -> None:
         """Take note of further types that the real number may have, which come from the numbers `like`."""
         self.types = self.types.union(types)
-        self.give_up = next((each.give_up for each in like if type(each) is Number and each.give_up), self.give_up)
+        self.give_up = next(
+            (source.give_up for source in like if type(source) is Number and source.give_up), self.give_up
+        )
         for feature in self.tracer.features if self.tracer.position.is_tracing else ():
             feature.after_number(self)
 
@@ -237,7 +241,9 @@ class Number(SymbolicNumber):
 
     def __array_ufunc__(self, function: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         if threading.get_ident() != self.tracer.position.thread:
-            return getattr(function, method)(*(+x if type(x) is Number else x for x in operands), **options)
+            return getattr(function, method)(
+                *(+operand if type(operand) is Number else operand for operand in operands), **options
+            )
         if method == "__call__" and not options and function.__name__ in _UFUNCS and all(map(is_number, operands)):
             return _UFUNCS[function.__name__](*map(_as_numpys, operands))
         return getattr(function, method)(*_values(operands), **options)
@@ -254,9 +260,9 @@ class Number(SymbolicNumber):
 
     def value(self, reason: Reason = VALUE) -> Any:
         """Return the plain number at export, which pins the inputs that it is computed from."""
-        found = self.tracer.assumptions.value(self.node, reason)
+        tensor = self.tracer.assumptions.value(self.node, reason)
         with torch_private.without_modes():
-            return found.item() if self.known is None else self.known
+            return tensor.item() if self.known is None else self.known
 
     @functools.cached_property
     def example(self) -> Any:
@@ -415,9 +421,9 @@ def _plain_elsewhere(name: str, method: Callable[..., Any]) -> Callable[..., Any
         if threading.get_ident() == position.thread:
             return method(self, *args)
         position.has_visitor = True
-        plain, *others = (each.example if type(each) is Number else each for each in (self, *args))
+        plain, *others = (operand.example if type(operand) is Number else operand for operand in (self, *args))
         # An int leaves arithmetic with a float to that float.
-        plain = float(plain) if any(type(each) is float for each in others) else plain
+        plain = float(plain) if any(type(other) is float for other in others) else plain
         return getattr(plain, name)(*others)
 
     return either
@@ -467,11 +473,11 @@ def _is_count(node: Node) -> bool:
 
 def select(tracer: Tracer, condition: Node, if_true: Any, if_false: Any) -> Number:
     """Return one of two numbers, by a boolean scalar."""
-    graph, sides = tracer.position.located_graph(), [_from_numpy(each) for each in (if_true, if_false)]
-    traced = [each for each in sides if type(each) is Number]
-    is_double = not traced or any(each.is_double for each in traced)
+    graph, sides = tracer.position.located_graph(), [_from_numpy(side) for side in (if_true, if_false)]
+    traced = [side for side in sides if type(side) is Number]
+    is_double = not traced or any(side.is_double for side in traced)
     dtype = torch.bool if set(map(_kind, sides)) == {torch.bool} else _common_dtype(sides, is_double)
-    selected = Number(tracer, graph.select(condition, *(_node(graph, each, dtype) for each in sides)), None, is_double)
+    selected = Number(tracer, graph.select(condition, *(_node(graph, side, dtype) for side in sides)), None, is_double)
     selected.may_be(*types_of(if_true), *types_of(if_false), like=sides)
     return selected
 
@@ -480,14 +486,14 @@ def extreme(python: Any, best: Any, other: Any) -> Any:
     """Do what the built-in `min` or `max` does with two numbers. Beside NaN, that is to keep the first."""
     if Number not in (type(best), type(other)):
         return python(best, other)
-    if not any(isinstance(each, (float, np.floating)) for each in (best, other)):
+    if not any(isinstance(side, (float, np.floating)) for side in (best, other)):
         result = apply(aten.maximum.default if python is max else aten.minimum.default, python, best, other)
         return result != 0 if isinstance(best, bool) and isinstance(other, bool) else result
     op, compare = (aten.gt.Tensor, operator.gt) if python is max else (aten.lt.Tensor, operator.lt)
     wins = apply(op, compare, other, best, gives="bool")
     result = select(wins.tracer, wins.node, other, best)
     if wins.known is not None:
-        result.known = python(each.known if type(each) is Number else each for each in (best, other))
+        result.known = python(side.known if type(side) is Number else side for side in (best, other))
     return result
 
 

@@ -35,7 +35,7 @@ def unify_outputs(graph: Graph, traces: Sequence[Trace]) -> Any:
 
 def _have_one_layout(traces: Sequence[Trace]) -> bool:
     first, *rest = (
-        nesting_of(x.outputs, "outputs", lambda _, leaf: f"{tuple(leaf.shape)} {leaf.dtype}") for x in traces
+        nesting_of(trace.outputs, "outputs", lambda _, leaf: f"{tuple(leaf.shape)} {leaf.dtype}") for trace in traces
     )
     return all(layout == first for layout in rest)
 
@@ -49,14 +49,14 @@ def _values(trace: Trace) -> list[Any]:
 
 def _common_dtype(column: Sequence[Any]) -> torch.dtype | None:
     """Return the dtype for one output of all traces, or None if it stays as it is."""
-    nodes = [each for each in column if isinstance(each, Node)]
-    numbers = [each for each in column if is_number(each)]
+    nodes = [value for value in column if isinstance(value, Node)]
+    numbers = [value for value in column if is_number(value)]
     if len(nodes) + len(numbers) < len(column) or (numbers and any(node.meta.shape for node in nodes)):
         return None
     if not nodes:
         return number_dtype(*numbers) if len(set(map(repr, numbers))) > 1 else None
     dtypes = [node.meta.dtype for node in nodes]
-    dtypes += [number_dtype(*numbers)] if numbers and not any(each.is_floating_point for each in dtypes) else []
+    dtypes += [number_dtype(*numbers)] if numbers and not any(dtype.is_floating_point for dtype in dtypes) else []
     return functools.reduce(torch.promote_types, dtypes)
 
 
@@ -69,6 +69,9 @@ def _convert(graph: Graph, trace: Trace, row: list[Any], dtypes: list[torch.dtyp
         else graph.full(value, Meta((), dtype))
         for value, dtype in zip(row, dtypes, strict=True)
     ]
-    shown = (torch.empty(x.meta.shape, dtype=x.meta.dtype, device="meta") if isinstance(x, Node) else x for x in values)
+    shown = (
+        torch.empty(value.meta.shape, dtype=value.meta.dtype, device="meta") if isinstance(value, Node) else value
+        for value in values
+    )
     trace.outputs = tree.map_leaves(lambda _: next(shown), trace.outputs, others_too=True)
     trace.output_nodes = [value for value in values if isinstance(value, Node)]

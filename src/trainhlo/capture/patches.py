@@ -52,7 +52,7 @@ def applied(walk: Walk) -> Iterator[None]:
         stack.enter_context(per_thread.replaced(updates + eager_paths.REPLACEMENTS))
         # The function mode sees to attention, except inside TorchScript.
         scripts = (torch.jit.ScriptModule, torch.jit.ScriptFunction)
-        stack.enter_context(plain_kernels(of_attention=any(isinstance(x.value, scripts) for x in walk.objects)))
+        stack.enter_context(plain_kernels(of_attention=any(isinstance(place.value, scripts) for place in walk.objects)))
         stack.enter_context(torch_private.without_torch_compile())
         if hasattr(torch.jit, "optimized_execution"):  # TorchScript rewrites a module after its first call
             stack.enter_context(torch.jit.optimized_execution(False))

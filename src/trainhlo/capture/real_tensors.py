@@ -35,9 +35,9 @@ class RealTensors:
 
     def __init__(self, snapshot: Snapshot, memory: Memory, fake_mode: Any, assumptions: Assumptions) -> None:
         self._snapshot, self._memory, self._fake_mode, self._assumptions = snapshot, memory, fake_mode, assumptions
-        real = [found for found in snapshot.walk.tensors() if not isinstance(found.value, torch_private.FakeTensor)]
+        real = [place for place in snapshot.walk.tensors() if not isinstance(place.value, torch_private.FakeTensor)]
         self._gradients = {identity(f.value.grad) for f in real if f.value.is_leaf and f.value.grad is not None}
-        self._paths = {identity(found.value): found.path for found in reversed(real) if not found.is_hidden}
+        self._paths = {identity(place.value): place.path for place in reversed(real) if not place.is_hidden}
         self._rebound: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.has_meta = False
         self.arrays = snapshot.walk.array_memory()
@@ -87,7 +87,7 @@ class RealTensors:
 
     def lasting(self) -> list[StandIn]:
         """Return the stand-ins that every call finds at their start value, which is all but the gradients'."""
-        return [each for each in self.stand_ins.values() if not each.is_gradient]
+        return [stand_in for stand_in in self.stand_ins.values() if not stand_in.is_gradient]
 
     def is_in_array(self, tensor: torch.Tensor) -> bool:
         """Return whether a tensor lies in the memory of one of the user's NumPy arrays."""

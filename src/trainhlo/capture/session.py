@@ -18,7 +18,7 @@ from trainhlo.aten import per_thread, torch_private
 from trainhlo.aten.convert import to_torch
 from trainhlo.aten.graph import Meta, Node
 from trainhlo.aten.randomness import threefry
-from trainhlo.aten.randomness.ordinals import Ordinals
+from trainhlo.aten.randomness.ordinals import SampleCounter
 from trainhlo.aten.source import RefusalScope, lines_of, refuse
 from trainhlo.capture import arguments, eager_paths, patches
 from trainhlo.capture.aliasing import AliasingGuard
@@ -38,7 +38,7 @@ from trainhlo.objects.opaque import OpaqueObjects
 from trainhlo.objects.snapshot import Snapshot
 from trainhlo.objects.step import Step
 from trainhlo.objects.tensors import unusable
-from trainhlo.objects.variants import Form
+from trainhlo.objects.variants import Variant
 from trainhlo.objects.walk import Walk
 
 MakeFeatures = Callable[["Session"], Sequence[Feature]]
@@ -48,7 +48,7 @@ MakeFeatures = Callable[["Session"], Sequence[Feature]]
 class Trace:
     """What one call of the step has computed."""
 
-    form: Form
+    variant: Variant
     state: dict[StateInput, Node | None]  # what exists afterwards; None if it has another shape or dtype
     outputs: Any
     output_nodes: list[Node]
@@ -64,9 +64,11 @@ class Session:
         self.graph, self.features = self.tracer.graph, self.tracer.features
         self.optimizers = naming.optimizers(step.objects)
         self.all_optimizers = [
-            each for outer in self.optimizers.values() for each in (outer, *naming.wrapped_optimizers(outer).values())
+            candidate
+            for outer in self.optimizers.values()
+            for candidate in (outer, *naming.wrapped_optimizers(outer).values())
         ]
-        self.batches = {form: self._declare_batch(form, number) for number, form in enumerate(step.forms)}
+        self.batches = {variant: self._declare_batch(variant, number) for number, variant in enumerate(step.variants)}
         self.tracer.assumptions.declare(self.tracer.rng, to_torch(threefry.first_rng(0)))
         for optimizer in self.all_optimizers:
             patches.prepare(optimizer)
@@ -75,13 +77,13 @@ class Session:
             self.features += make_features(self)
         self.aliasing = AliasingGuard(step, self.walk, self.tracer, self.state)
         self._threads, self._opaque = ThreadGuard(snapshot, self.tracer.position), OpaqueObjects(self.walk)
-        self.overwrites = {form: dict[int, set[int]]() for form in step.forms}  # see `arguments.overwrites`
+        self.overwrites = {variant: dict[int, set[int]]() for variant in step.variants}  # see `arguments.overwrites`
         self.has_updated = False
-        self._returned: dict[Form, int] = {}  # how many argument tensors the form's first trace has returned
+        self._returned: dict[Variant, int] = {}  # how many argument tensors the variant's first trace has returned
 
-    def _declare_batch(self, form: Form, number: int) -> list[Node]:
+    def _declare_batch(self, variant: Variant, number: int) -> list[Node]:
         nodes = []
-        for position, leaf in enumerate(tree.leaves(form.example)):
+        for position, leaf in enumerate(tree.leaves(variant.example)):
             if problem := unusable(leaf):
                 refuse(f"the example batch holds {problem[0]}", problem[1])
             nodes.append(self.graph.input(("input", number, position), Meta.of(leaf)))
@@ -102,25 +104,27 @@ class Session:
             feature.make_gradient_state(leaves)
 
     def trace(
-        self, form: Form, fork: Fork, present: Collection[StateInput], may_be_early: bool = False
+        self, variant: Variant, fork: Fork, present: Collection[StateInput], may_be_early: bool = False
     ) -> Trace | None:
         """Call the step once, on fake tensors, along the next path of `fork`. Return None if that path raises.
 
         With `may_be_early`, the call may fail for lack of what another step of the job leaves, such as gradients.
         """
         tracer, usage = self.tracer, self.step.usage
-        with RefusalScope(form.definition()) as scope, errors_as_refusals(usage):
-            tracer.begin_call(Ordinals(usage.spares_generator()), fork)
+        with RefusalScope(variant.definition()) as scope, errors_as_refusals(usage):
+            tracer.begin_call(SampleCounter(usage.spares_generator()), fork)
             self.state.rewind(present)
-            args, kwargs = batch = self._fake_batch(form)
+            args, kwargs = batch = self._fake_batch(variant)
             storages, tracer.memory.accesses = list(map(tracer.storage_of, tree.leaves(batch))), []
-            given, earlier_findings = Arguments(batch), len(scope.findings)
+            before, earlier_findings = Arguments(batch), len(scope.findings)
             try:
                 with tracer.ordinals, self._tracing():
-                    outputs = self.step.call(form, args, kwargs, is_traced=True)
+                    outputs = self.step.call(variant, args, kwargs, is_traced=True)
             except (Exception, SystemExit) as error:
                 is_early = may_be_early and len(scope.findings) == earlier_findings and not isinstance(error, Error)
-                is_early &= {x.node for x in self.state if x.entry.kind == FLAG}.issuperset(tracer.paths.known())
+                is_early &= {piece.node for piece in self.state if piece.entry.kind == FLAG}.issuperset(
+                    tracer.paths.known()
+                )
                 is_ours = any(error is raised for raised, *_ in tracer.checks.raised)
                 if not is_early and not (fork.answers and (is_ours or would_raise_in_eager(error))):
                     raise
@@ -130,7 +134,7 @@ class Session:
                 tracer.checks.add(None, f"the step stops here ({cause})", at)
                 return None
             finally:
-                marked = [each for feature in self.features for each in feature.take_marked()]
+                marked = [group for feature in self.features for group in feature.take_marked()]
                 self.step.attempts.stop_if_due()
                 self._threads.check()
             tracer.checks.refuse_guesses()
@@ -138,31 +142,31 @@ class Session:
             self.aliasing.check_writes()
             finals, held = self.state.read(present)
             self.aliasing.note_rebinding(held)
-            outputs = given.beside(outputs, self._written(form, given))
+            outputs = before.beside(outputs, self._written(variant, before))
             output_nodes = [self.state.node_of(leaf) for leaf in tree.leaves(outputs)]
             for written, read in arguments.overwrites(storages, tracer.memory.accesses).items():
-                self.overwrites[form].setdefault(written, set()).update(read)
+                self.overwrites[variant].setdefault(written, set()).update(read)
         # As shapes, since a fake tensor that is kept would count as a leftover.
-        return Trace(form, finals, _shapes_of(outputs, output_nodes), output_nodes, marked)
+        return Trace(variant, finals, _shapes_of(outputs, output_nodes), output_nodes, marked)
 
-    def _written(self, form: Form, given: Arguments) -> set[int]:
+    def _written(self, variant: Variant, given: Arguments) -> set[int]:
         """Return the argument tensors that any path writes to. All traces must return the same ones."""
         accesses, self.tracer.memory.accesses = self.tracer.memory.accesses, []  # these reads are not the step's
-        for position, (tensor, start) in enumerate(zip(given.tensors, self.batches[form], strict=True)):
+        for position, (tensor, start) in enumerate(zip(given.tensors, self.batches[variant], strict=True)):
             if Meta.of(tensor) != start.meta:
                 refuse(
                     "the step changes the shape or the dtype of an argument in place, which would not reach its caller",
                     "Use the out-of-place op: x = x.unsqueeze(0) for x.unsqueeze_(0).",
                 )
             if self.tracer.node(tensor) is not start:
-                form.written.add(position)
+                variant.written.add(position)
         self.tracer.memory.accesses = accesses
-        if self._returned.setdefault(form, len(form.written)) != len(form.written):
+        if self._returned.setdefault(variant, len(variant.written)) != len(variant.written):
             self.step.attempts.trace_again("a later path writes to another argument")
-        return form.written
+        return variant.written
 
-    def _fake_batch(self, form: Form) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        nodes = iter(self.batches[form])
+    def _fake_batch(self, variant: Variant) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        nodes = iter(self.batches[variant])
 
         def fake(leaf: torch.Tensor) -> torch.Tensor:
             tensor = self.tracer.tensor_like(next(nodes), leaf).requires_grad_(leaf.requires_grad)
@@ -170,7 +174,7 @@ class Session:
             self.tracer.fakes[id(tensor)] = tensor
             return eager_paths.with_class(tensor, type(leaf))
 
-        return tree.map_leaves(fake, form.example)
+        return tree.map_leaves(fake, variant.example)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -205,8 +209,10 @@ class Session:
     def _before_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.tracer.position.is_in_step():
             return None
-        key = next((key for key, each in self.optimizers.items() if each is optimizer), None)
-        key = key or next((key for key, each in self.optimizers.items() if each.state is optimizer.state), None)
+        key = next((key for key, candidate in self.optimizers.items() if candidate is optimizer), None)
+        key = key or next(
+            (key for key, candidate in self.optimizers.items() if candidate.state is optimizer.state), None
+        )
         if key is None and id(optimizer) in self.walk.children:
             refuse(
                 f"the step runs an optimizer ({type(optimizer).__name__}) that is not part of the state",

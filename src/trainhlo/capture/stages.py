@@ -2,7 +2,7 @@
 
 A stage is what exists when a call begins, apart from the values of the state. Most steps have two: before the first
 call, and after it, when the optimizer has its slots. A branch may add some: the update may be skipped at first.
-A job's steps may be called in any order, so each of its forms is traced from every stage that any of them leads to.
+A job's steps may be called in any order, so each of its variants is traced from every stage that any of them leads to.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from trainhlo.capture.session import Session, Trace
 from trainhlo.objects.entries import is_number
 from trainhlo.objects.snapshot import Snapshot
 from trainhlo.objects.summaries import generator_state
-from trainhlo.objects.variants import Form
+from trainhlo.objects.variants import Variant
 from trainhlo.objects.walk import Walk, diff
 
 MAX_STAGES, MAX_STAGES_OF_A_JOB = 16, 64
@@ -53,10 +53,10 @@ class Stage:
     gradients: dict[torch.Tensor, tuple[torch.Tensor, Storage, Node]] = field(default_factory=dict)  # by their leaves
     idle_calls: int = 0  # how many calls in a row have led here without making or removing state
     paths: list[tuple[Answers, Trace]] = field(default_factory=list)  # those that do not raise
-    checks: dict[Form, list[Check]] = field(default_factory=dict)
+    checks: dict[Variant, list[Check]] = field(default_factory=dict)
 
-    def paths_of(self, form: Form) -> list[tuple[Answers, Trace]]:
-        return [path for path in self.paths if path[1].form is form]
+    def paths_of(self, variant: Variant) -> list[tuple[Answers, Trace]]:
+        return [path for path in self.paths if path[1].variant is variant]
 
 
 class Stages:
@@ -78,9 +78,9 @@ class Stages:
         states = [trace.state for stage in self.all for _, trace in stage.paths]
         for feature in session.features:
             feature.before_join(states)
-        for stage, form in itertools.product(self.all, step.forms):
-            if not any(other.paths_of(form) for other in self.all if other.present >= stage.present):
-                self._trace_form(stage, form, may_be_early=False)  # it lacked nothing, so this refuses it
+        for stage, variant in itertools.product(self.all, step.variants):
+            if not any(other.paths_of(variant) for other in self.all if other.present >= stage.present):
+                self._trace_variant(stage, variant, may_be_early=False)  # it lacked nothing, so this refuses it
 
     def traced_again(self, stage: Stage) -> Stage:
         """Return a second set of traces of the last stage that was traced."""
@@ -105,26 +105,28 @@ class Stages:
             self._session.make_gradient_state(leaf for stage in self.all for leaf in stage.gradients)
         # Tracing itself changes the optimizers' options.
         theirs = (
-            new for new in values if not any(isinstance(each.value, torch.optim.Optimizer) for each in new.lineage())
+            new
+            for new in values
+            if not any(isinstance(ancestor.value, torch.optim.Optimizer) for ancestor in new.lineage())
         )
         return [f"{new.path} ({values[new]!r}, then {new.value!r})" for new in theirs if _is_setting(new.value)]
 
     def _trace(self, stage: Stage) -> None:
-        for form in self._session.step.forms:
-            self._trace_form(stage, form, may_be_early=self._session.step.is_job)
+        for variant in self._session.step.variants:
+            self._trace_variant(stage, variant, may_be_early=self._session.step.is_job)
 
-    def _trace_form(self, stage: Stage, form: Form, may_be_early: bool) -> None:
+    def _trace_variant(self, stage: Stage, variant: Variant, may_be_early: bool) -> None:
         session, fork, is_unfinished = self._session, Fork(), True
-        checks = stage.checks[form] = []
+        checks = stage.checks[variant] = []
         while is_unfinished:
-            progress.note(f"tracing {form.name}")
+            progress.note(f"tracing {variant.name}")
             self._enter(stage)
             guard = HiddenStateGuard(session.step, self._tracer, stage.walk, stage.held)
             rewound = {*session.state.lasting_storages(), *self._first_gradients(stage)}
             varies = session.varying(self.changed)
             is_first = not self._tracer.position.call_number
             with contextlib.nullcontext() if is_first else guard.watching(varies, rewound, session.walk):
-                trace = session.trace(form, fork, stage.present, may_be_early)
+                trace = session.trace(variant, fork, stage.present, may_be_early)
             checks += self._tracer.checks.found.values()
             answers, is_unfinished = fork.finish_run()
             self._guards.append(guard)
@@ -135,7 +137,7 @@ class Stages:
                 if session.step.is_job and carried_gradients([node for node in trace.state.values() if node]):
                     session.make_gradient_state(stage.gradients)  # now, to spare the other traces
                 self._arrive(stage, trace, guard)
-        if not may_be_early and not stage.paths_of(form):
+        if not may_be_early and not stage.paths_of(variant):
             refuse(
                 "every path through the step raises",
                 "Make it run in eager PyTorch first.",
@@ -144,7 +146,7 @@ class Stages:
 
     def _first_gradients(self, stage: Stage) -> dict[Storage, Node]:
         stand_ins = self._tracer.real_tensors.stand_ins.values() if stage is self.all[0] else ()
-        return {each.storage: each.start for each in stand_ins if each.is_gradient}
+        return {stand_in.storage: stand_in.start for stand_in in stand_ins if stand_in.is_gradient}
 
     def _enter(self, stage: Stage) -> None:
         if stage.snapshot is not None:
@@ -153,7 +155,7 @@ class Stages:
                 patches.prepare(optimizer)
             for leaf in self._tracer.real_tensors.leaves.values() if stage is not self.all[0] else ():
                 leaf.grad = stage.gradients[leaf][0] if leaf in stage.gradients else None
-            saved = (*stage.held.values(), *(each[1:] for each in stage.gradients.values()))
+            saved = (*stage.held.values(), *(gradient[1:] for gradient in stage.gradients.values()))
             for holder, node in (*saved, *self._first_gradients(stage).items()):
                 if isinstance(holder, Storage):
                     holder.reset(node)
@@ -162,7 +164,7 @@ class Stages:
     def _arrive(self, start: Stage, trace: Trace, guard: HiddenStateGuard) -> None:
         """Find the stage in which a call has ended, and add it if it is new."""
         session, step, present = self._session, self._session.step, frozenset(trace.state)
-        again = functools.partial(session.trace, trace.form, Fork(), present)
+        again = functools.partial(session.trace, trace.variant, Fork(), present)
         if reshaped := [piece.name for piece, node in trace.state.items() if node is None and piece.entry.is_attribute]:
             session.make_state(reshaped, [step.walk()])  # as when `total = total + loss` makes a float of a 0
         session.state.rewind(present)
@@ -181,9 +183,9 @@ class Stages:
             if self._is_same(known, stage):
                 # A gradient that some path leaves is there, and one that some path computes is not just zeros.
                 richer = {
-                    leaf: each
-                    for leaf, each in stage.gradients.items()
-                    if leaf not in known.gradients or known.gradients[leaf][2].is_constant > each[2].is_constant
+                    leaf: gradient
+                    for leaf, gradient in stage.gradients.items()
+                    if leaf not in known.gradients or known.gradients[leaf][2].is_constant > gradient[2].is_constant
                 }
                 if not known.checks or not richer:  # it has not been traced yet, or has been with all of these
                     known.gradients = known.gradients | richer
@@ -191,8 +193,8 @@ class Stages:
                 stage.gradients = known.gradients | richer
         has_drawn = any(new and generator_state(new.value) for _, new in changes)
         limit = MAX_STAGES_OF_A_JOB if step.is_job else MAX_STAGES
-        # A variable may take a call or two to settle, and a cache one for each form.
-        goes_on = idle_calls > 1 + len(step.forms) or (step.is_job and len(self.all) == limit)
+        # A variable may take a call or two to settle, and a cache one for each variant.
+        goes_on = idle_calls > 1 + len(step.variants) or (step.is_job and len(self.all) == limit)
         if has_drawn or (changes and goes_on):
             guard.refuse_changes(walk, changes, again)
             if step.is_job:  # each stage that waits would come to the same end
@@ -206,7 +208,7 @@ class Stages:
                 self._tracer.paths.asked_at,
                 code=Code.TOO_MANY_PATHS,
             )
-        self.varying |= {found.path for change in diff(session.walk, walk) for found in change if found}
+        self.varying |= {place.path for change in diff(session.walk, walk) for place in change if place}
         stage.snapshot = step.snapshot() if self._comes_back else None
         self.all.append(stage)
 

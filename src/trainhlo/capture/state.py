@@ -50,7 +50,7 @@ class StateInputs:
         self.constants: dict[str, Any] = {}  # numbers that are not state, unless the first call changes them
         kept = [name for name, variable in step.variables.items() if variable.is_gradient]
         entries = sorted(
-            (x for x in step.entries().values() if x.name not in kept), key=lambda entry: entry.is_attribute
+            (entry for entry in step.entries().values() if entry.name not in kept), key=lambda entry: entry.is_attribute
         )
         weights = (entry for entry in entries if entry.kind not in (SLOT, HYPER_PARAMETER) and not entry.is_attribute)
         self._is_wide = any(entry.get().dtype is torch.float64 for entry in weights if not entry.is_variable)
@@ -131,7 +131,7 @@ class StateInputs:
         wrong = [piece for piece in moving if piece.node in assumptions.pinned or piece.node in assumptions.nonzero]
         if self._tracer.paths.seen.has_branches or self._step.variables:
             wrong += [piece for piece in moving if piece.name in self.constants]  # no flag could say when it starts
-        # A scheduler computes each rate from the last, and float32 would drift.
+        # A scheduler computes each learning rate from the last, and float32 would drift.
         rates = [p for p in moving if self._step.variables and p.known is not None and p.entry.kind == HYPER_PARAMETER]
         self._changing.wide |= {piece.name for piece in rates}
         names = [entry.name for piece in wrong + rates for entry in piece.entries]
@@ -139,8 +139,8 @@ class StateInputs:
 
     def lasting_storages(self) -> dict[Storage, Node]:
         """Map each storage that `rewind` resets to its start value. Any other is a call's leftover."""
-        return {each.storage: each.start for each in self._tracer.real_tensors.lasting()} | {
-            each.storage: each.node for each in self if each.storage
+        return {stand_in.storage: stand_in.start for stand_in in self._tracer.real_tensors.lasting()} | {
+            piece.storage: piece.node for piece in self if piece.storage
         }
 
     def rewind(self, present: Collection[StateInput]) -> None:
@@ -214,10 +214,12 @@ class StateInputs:
 
     def _make_room(self, piece: StateInput, dtype: torch.dtype) -> None:
         """Trace again with a wider dtype, if a number that began as an int has become a float, or a bool an int."""
-        own, reason = piece.node.meta.dtype, f"{piece.name} needs the dtype {dtype}"
-        if not own.is_floating_point and NUMBER_DTYPES.index(dtype) > NUMBER_DTYPES.index(own):
+        present_dtype, reason = piece.node.meta.dtype, f"{piece.name} needs the dtype {dtype}"
+        if not present_dtype.is_floating_point and NUMBER_DTYPES.index(dtype) > NUMBER_DTYPES.index(present_dtype):
             if not isinstance(piece.entry, Variable):
-                return self._step.attempts.learn(self._changing.wide, *(x.name for x in piece.entries), reason=reason)
+                return self._step.attempts.learn(
+                    self._changing.wide, *(entry.name for entry in piece.entries), reason=reason
+                )
             piece.entry.meta = Meta((), dtype)
             self._step.attempts.trace_again(reason)
 
@@ -229,7 +231,7 @@ class StateInputs:
     def labels(self) -> dict[Node, str]:
         """Return short names for the inputs of slots and then of hyper-parameters, such as `exp_avg`."""
         entries = {
-            each.node: each.entry for kind in (SLOT, HYPER_PARAMETER) for each in self if each.entry.kind == kind
+            piece.node: piece.entry for kind in (SLOT, HYPER_PARAMETER) for piece in self if piece.entry.kind == kind
         }
         return {
             node: str(entry.key) if entry.position is None else f"{entry.key}.{entry.position}"
@@ -259,5 +261,9 @@ def _place(entry: Entry) -> Any:
     return (
         id(entry)
         if entry.is_variable
-        else (id(next(x for x in entry.place.lineage() if not x.parent).value), entry.key, entry.position)
+        else (
+            id(next(ancestor for ancestor in entry.place.lineage() if not ancestor.parent).value),
+            entry.key,
+            entry.position,
+        )
     )

@@ -34,7 +34,7 @@ class ThreadGuard:
     def __init__(self, snapshot: Snapshot, position: Position) -> None:
         self._position, self._has_helper = position, False
         self._snapshot, self._usage = snapshot, snapshot.walk.usage
-        self._lasting = {id(found.value): found.path for found in snapshot.walk.objects}
+        self._lasting = {id(place.value): place.path for place in snapshot.walk.objects}
         self._started: list[threading.Thread] = []
 
     def replacements(self) -> list[Replacement]:
@@ -66,7 +66,7 @@ class ThreadGuard:
         if self._usage.handed_over_at is None:
             self._usage.handed_over_at = call_stack()[0]
             with torch_private.without_modes():
-                self._snapshot.keep_values((found.value, None) for found in self._snapshot.walk.tensors())
+                self._snapshot.keep_values((place.value, None) for place in self._snapshot.walk.tensors())
 
     def _give(self, receiver: Any, given: Any) -> None:
         """Refuse work for a worker that outlives the export, and a traced number for any other thread."""

@@ -36,7 +36,7 @@ def _ctc_loss(
     log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
     """Pass the lengths as tensors. PyTorch would write lists of them straight into a tensor's memory."""
-    frames, labels = (torch.as_tensor(each).to(log_probs.device) for each in (input_lengths, target_lengths))
+    frames, labels = (torch.as_tensor(lengths).to(log_probs.device) for lengths in (input_lengths, target_lengths))
     return torch.ctc_loss(log_probs, targets, frames, labels, *args, **kwargs)
 
 

@@ -47,11 +47,11 @@ class Recurrent(Feature):
 def _is_plain(tracer: Tracer, args: Any) -> bool:
     """Return False for selections, traced numbers, complex values, `torch.func` and forward-mode derivatives."""
     return not tree.leaves(args, of=SymbolicNumber) and all(
-        each.is_floating_point()
-        and not torch_private.is_wrapped(each)
-        and forward_ad.unpack_dual(each).tangent is None
-        and not any(feature.row_counts(each) for feature in tracer.features)
-        for each in tree.leaves(args, of=Tensor)
+        tensor.is_floating_point()
+        and not torch_private.is_wrapped(tensor)
+        and forward_ad.unpack_dual(tensor).tangent is None
+        and not any(feature.row_counts(tensor) for feature in tracer.features)
+        for tensor in tree.leaves(args, of=Tensor)
     )
 
 
@@ -69,7 +69,7 @@ def run_layers(
 ) -> tuple[Tensor, ...]:
     """Return the output and the final states for an input with time first. `between` runs between two layers."""
     with torch.no_grad():  # PyTorch checks the arguments on one step, and shows the dtypes that autocast gives
-        detached = [each.detach() for each in weights]  # or autocast would cache casts that have no gradient
+        detached = [weight.detach() for weight in weights]  # or autocast would cache casts that have no gradient
         shown = function(x[:1], start, detached, has_bias, layers, 0.0, False, is_bidirectional, False)
     wide = torch.promote_types(shown[0].dtype, torch.float32)
     hidden, cell = start if function is torch.lstm else (start, None)
@@ -81,10 +81,10 @@ def run_layers(
             of_input, weight, *rest = weights[index * count : (index + 1) * count]
             input_bias, bias = rest[:2] if has_bias else (None, None)
             projection = rest[-1] if len(rest) % 2 else None
-            given, own_cell = functional.linear(x, of_input, input_bias), None if cell is None else cell[index]
-            floats = (given, hidden[index], weight, bias, own_cell, projection)
+            projected, own_cell = functional.linear(x, of_input, input_bias), None if cell is None else cell[index]
+            floats = (projected, hidden[index], weight, bias, own_cell, projection)
             layer = Layer(function.__name__, is_reversed=index % directions == 1)
-            operands = (None if each is None else each.to(wide) for each in floats)
+            operands = (None if operand is None else operand.to(wide) for operand in floats)
             hiddens, last_cell = _Recurrence.apply(tracer, layer, *operands, mask)
             outputs.append(hiddens.to(shown[0].dtype))
             finals.append((hiddens[0 if layer.is_reversed else -1], last_cell))
@@ -110,9 +110,11 @@ class _Recurrence(torch.autograd.Function):
         with torch.autocast("cuda" if first.given.is_cuda else "cpu", enabled=False):
             metas = [
                 None
-                if each is None
-                else Meta((len(operands.given), *each.shape[1:]) if each.ndim == 3 else tuple(each.shape), each.dtype)
-                for each in unrolled(layer, first)
+                if result is None
+                else Meta(
+                    (len(operands.given), *result.shape[1:]) if result.ndim == 3 else tuple(result.shape), result.dtype
+                )
+                for result in unrolled(layer, first)
             ]
         history = History(*_added(tracer, g.RECURRENCE, (tuple(layer), given), metas, operands.given))
         ctx.tracer, ctx.layer = tracer, layer
@@ -121,9 +123,9 @@ class _Recurrence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *of_results: Any) -> Any:
-        *given, hiddens, cells, gates = ctx.saved_tensors
+        *operands, hiddens, cells, gates = ctx.saved_tensors
         if torch.is_grad_enabled() or torch_private.is_wrapped(of_results[0]):  # a second derivative, or a batched one
-            return None, None, *unrolled_gradients(ctx.layer, Operands(*given), of_results), None
-        args = tuple(ctx.layer), tuple(given), (hiddens, None, cells, gates), of_results
-        metas = [None if each is None else Meta.of(each) for each in given[:-1]]
+            return None, None, *unrolled_gradients(ctx.layer, Operands(*operands), of_results), None
+        args = tuple(ctx.layer), tuple(operands), (hiddens, None, cells, gates), of_results
+        metas = [None if operand is None else Meta.of(operand) for operand in operands[:-1]]
         return None, None, *_added(ctx.tracer, g.RECURRENCE_BACKWARD, args, metas, hiddens), None

@@ -19,7 +19,7 @@ from trainhlo.features.branches.gradients import Gradients
 from trainhlo.features.selections.padding import Paddings
 from trainhlo.objects.tensors import is_sparse_constant
 
-_PRODUCTS = ("_sparse_mm", "mm", "spmm", "matmul", "__matmul__", "mv")
+_MATMULS = ("_sparse_mm", "mm", "spmm", "matmul", "__matmul__", "mv")
 _READ_ONLY = {"__get__", "size", "dim", "t", "transpose", "to", "float", "double", "coalesce", "detach", "cpu"}
 _READ_ONLY |= {"to_dense", "to_sparse", "to_sparse_csr", "indices", "values", "_indices", "_values", "is_coalesced"}
 _IS_SPARSE, _LAYOUT = Tensor.is_sparse.__get__, Tensor.layout.__get__  # type: ignore[attr-defined]
@@ -55,15 +55,15 @@ class Sparse(Feature):
             and any(args[0] is weight.grad for weight in self._lookups)
         ):
             return self._seems_sparse(function)
-        if not any(isinstance(each, Tensor) and each.layout != torch.strided for each in args):
+        if not any(isinstance(argument, Tensor) and argument.layout != torch.strided for argument in args):
             return NotImplemented
         name, tensors = getattr(function, "__name__", ""), tree.leaves((args, kwargs), of=Tensor)
         if name in _READ_ONLY and all(map(is_sparse_constant, tensors)):
             with torch_private.without_modes():
                 return function(*args, **kwargs)
-        is_product = name in _PRODUCTS and len(args) == 2 and not kwargs and is_sparse_constant(args[0])
-        if is_product and args[1].layout == torch.strided and args[1].ndim <= 2 and len(args[1]) == args[0].shape[1]:
-            return _product(*args)
+        is_matmul = name in _MATMULS and len(args) == 2 and not kwargs and is_sparse_constant(args[0])
+        if is_matmul and args[1].layout == torch.strided and args[1].ndim <= 2 and len(args[1]) == args[0].shape[1]:
+            return _matmul(*args)
         return NotImplemented
 
     def begin_call(self) -> None:
@@ -81,8 +81,8 @@ class Sparse(Feature):
 
     def _rows(self, weight: Tensor) -> Tensor:
         """Return which rows a weight's sparse gradient has."""
-        lookups = [each for each in self._lookups.get(weight, ()) if each.passes]
-        is_one_pass = lookups and all(each.passes == [True] for each in lookups) and self._gradients.passes == 1
+        lookups = [lookup for lookup in self._lookups.get(weight, ()) if lookup.passes]
+        is_one_pass = lookups and all(lookup.passes == [True] for lookup in lookups) and self._gradients.passes == 1
         if not is_one_pass or self._gradients.has_joins or self._paddings.views:
             refuse(
                 "SparseAdam updates the rows that were looked up, which are known only after one plain pass",
@@ -115,9 +115,9 @@ class Sparse(Feature):
         return _SEEMS_SPARSE[module]
 
 
-def _product(matrix: Tensor, dense: Tensor) -> Tensor:
+def _matmul(matrix: Tensor, dense: Tensor) -> Tensor:
     with torch_private.without_modes():
         entries = matrix.to_sparse_coo().coalesce()
-        rows, columns, values = (each.clone() for each in (*entries.indices(), entries.values()))
+        rows, columns, values = (part.clone() for part in (*entries.indices(), entries.values()))
     terms = dense.index_select(0, columns) * values.view(-1, *[1] * (dense.ndim - 1))
     return terms.new_zeros(len(matrix), *dense.shape[1:]).index_add(0, rows, terms)

@@ -25,7 +25,8 @@ class Replicas(NamedTuple):
         attributes = module.operation.attributes
         split = [set(ir.ints(attributes[key])) if key in attributes else set() for key in _SPLIT]
         flags = (
-            tuple(i in own for i in range(len(types))) for own, types in zip(split, ir.main_types(module), strict=True)
+            tuple(i in flags for i in range(len(types)))
+            for flags, types in zip(split, ir.main_types(module), strict=True)
         )
         return cls(attributes[_COUNT].value if _COUNT in attributes else 1, *flags)
 
@@ -43,13 +44,13 @@ class Replicas(NamedTuple):
 def _collective(name: str, x: jax.Array, shape: tuple[int, ...], count: int, combiner: str, more: str) -> jax.Array:
     def module() -> ir.Module:
         with mlir.Location.unknown():
-            given, result, scalar = (tensor_type(each, x.dtype) for each in (x.shape, shape, ()))
+            operand_type, result, scalar = (tensor_type(dimensions, x.dtype) for dimensions in (x.shape, shape, ()))
         body = f"""({{ ^bb0(%a: {scalar}, %b: {scalar}):
             %c = stablehlo.{combiner} %a, %b : {scalar}
             stablehlo.return %c : {scalar} }})"""
         groups = f"replica_groups = dense<[{list(range(count))}]> : tensor<1x{count}xi64>"
-        return ir.parse(f"""func.func @main(%x: {given}) -> {result} {{
-            %y = "stablehlo.{name}"(%x) {body * bool(combiner)} {{{groups}{more}}} : ({given}) -> {result}
+        return ir.parse(f"""func.func @main(%x: {operand_type}) -> {result} {{
+            %y = "stablehlo.{name}"(%x) {body * bool(combiner)} {{{groups}{more}}} : ({operand_type}) -> {result}
             return %y : {result} }}""")
 
     return x if count == 1 else call_module(module, [x], [(shape, x.dtype.name)])[0]
@@ -74,8 +75,8 @@ def reduce_scatter(x: jax.Array, combiner: str, count: int) -> jax.Array:
 
 def broadcast(x: jax.Array, source: int, count: int) -> jax.Array:
     """Return one replica's value. It is a sum with zeros, since few compilers have `collective_broadcast`."""
-    own = jnp.where(replica_id() == source, x, jnp.zeros_like(x))
-    return all_reduce(own, "or" if x.dtype == bool else "add", count)
+    contribution = jnp.where(replica_id() == source, x, jnp.zeros_like(x))
+    return all_reduce(contribution, "or" if x.dtype == bool else "add", count)
 
 
 def replica_id() -> jax.Array:

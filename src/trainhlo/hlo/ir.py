@@ -120,14 +120,14 @@ def run_passes(module: Module, pipeline: str) -> None:
 
 def walk(root: Any) -> list[Op]:
     """List every op under a module or op, itself included. An op comes after those in its regions."""
-    found = []
+    ops = []
 
     def visit(op: Op) -> Any:
-        found.append(op)
+        ops.append(op)
         return mlir.WalkResult.ADVANCE
 
     root.operation.walk(visit)
-    return found
+    return ops
 
 
 def functions(module: Module) -> dict[str, Op]:
@@ -216,11 +216,11 @@ def integer(value: Value) -> int | None:
 
 def constant_values(ops: Iterable[Op]) -> set[Value]:
     """Return the results, among ops in the order of `walk`, that follow from constants alone."""
-    found: set[Value] = set()
+    values: set[Value] = set()
     for op in ops:
-        if op.name != "stablehlo.while" and found.issuperset(op.operands):
-            found.update(op.results)
-    return found
+        if op.name != "stablehlo.while" and values.issuperset(op.operands):
+            values.update(op.results)
+    return values
 
 
 def constant_array(constant: Op) -> np.ndarray:

@@ -30,16 +30,16 @@ class Lookup:
     @classmethod
     def of(cls, op: ir.Op, recovers_batch: bool = True) -> "Lookup":
         if op.name == "stablehlo.gather":
-            given: Any = stablehlo.GatherDimensionNumbers(op.attributes["dimension_numbers"])
-            indices, windows, own_axes = op.operands[1], op.result, given.offset_dims
-            targets, dropped = given.start_index_map, given.collapsed_slice_dims
-            batch = zip(given.operand_batching_dims, given.start_indices_batching_dims, strict=True)
+            numbers: Any = stablehlo.GatherDimensionNumbers(op.attributes["dimension_numbers"])
+            indices, windows, own_axes = op.operands[1], op.result, numbers.offset_dims
+            targets, dropped = numbers.start_index_map, numbers.collapsed_slice_dims
+            batch = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
         else:
-            given = stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"])
-            indices, windows, own_axes = op.operands[len(op.results)], op.operands[-1], given.update_window_dims
-            targets, dropped = given.scattered_dims_to_operand_dims, given.inserted_window_dims
-            batch = zip(given.input_batching_dims, given.scatter_indices_batching_dims, strict=True)
-        shape, index_axis, along = tuple(op.operands[0].type.shape), given.index_vector_dim, dict(batch)
+            numbers = stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"])
+            indices, windows, own_axes = op.operands[len(op.results)], op.operands[-1], numbers.update_window_dims
+            targets, dropped = numbers.scattered_dims_to_operand_dims, numbers.inserted_window_dims
+            batch = zip(numbers.input_batching_dims, numbers.scatter_indices_batching_dims, strict=True)
+        shape, index_axis, along = tuple(op.operands[0].type.shape), numbers.index_vector_dim, dict(batch)
         for component, axis in _counted_components(indices, index_axis) if recovers_batch else ():
             target = targets[component]
             if target in dropped and shape[target] == indices.type.shape[axis] and axis not in along.values():
@@ -62,9 +62,9 @@ def _counted_components(indices: ir.Value, index_axis: int) -> list[tuple[int, i
     """List the components that only count along an axis. That is how StableHLO 1.0 writes a batch axis."""
     if ir.producer(indices) != "stablehlo.concatenate" or indices.owner.attributes["dimension"].value != index_axis:
         return []
-    found, component = [], 0
+    axes, component = [], 0
     for part in indices.owner.operands:
         if ir.producer(part) == "stablehlo.iota" and part.type.shape[index_axis] == 1:
-            found.append((component, part.owner.attributes["iota_dimension"].value))
+            axes.append((component, part.owner.attributes["iota_dimension"].value))
         component += part.type.shape[index_axis]
-    return [(component, axis) for component, axis in found if axis != index_axis]
+    return [(component, axis) for component, axis in axes if axis != index_axis]

@@ -30,5 +30,5 @@ def repetitions(op: ir.Op) -> int:
     """Return how often an op runs for one run of its function. A loop of unknown length counts once."""
     count = 1
     while (op := op.parent).name != "func.func":
-        count *= found[1] if op.name == "stablehlo.while" and (found := counter_of(op)) else 1
+        count *= counter[1] if op.name == "stablehlo.while" and (counter := counter_of(op)) else 1
     return count

@@ -196,7 +196,7 @@ def _conform(value: Any, out: Any) -> Any:
         values = value if isinstance(value, (tuple, list)) else (value,)
         if len(values) != len(out):
             raise Unsupported(f"its lowering gives {len(values)} results where PyTorch gives {len(out)}")
-        return tuple(_conform_one_of_several(each, spec) for each, spec in zip(values, out, strict=True))
+        return tuple(_conform_one_of_several(value, spec) for value, spec in zip(values, out, strict=True))
     if np.shape(value) != out.shape:
         raise Unsupported(f"its lowering gives shape {np.shape(value)} where PyTorch gives {out.shape}")
     if isinstance(value, jax.Array) and value.dtype == out.dtype and not value.weak_type:

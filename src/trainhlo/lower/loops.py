@@ -47,8 +47,8 @@ def forward(layer: Layer, operands: Operands) -> History:
         gates, hidden, cell = step(_JAX, layer.kind, at)
         return (hidden, cell), gates, (hidden, at.cell)
 
-    start, given = (operands.hidden, operands.cell), operands.given
-    rows = jnp.pad(given, [(0, 0), (0, 0), (0, width // 3)]) if layer.kind == "gru" else given
+    start, inputs = (operands.hidden, operands.cell), operands.given
+    rows = jnp.pad(inputs, [(0, 0), (0, 0), (0, width // 3)]) if layer.kind == "gru" else inputs
     ((_, last_cell), gates), (hiddens, cells) = _overwriting_scan(
         advance, start, rows, operands.mask, layer.is_reversed
     )
@@ -72,9 +72,9 @@ def backward(layer: Layer, operands: Operands, history: History, of_results: Seq
         (unprojected, _), pull_back = jax.vjp(functools.partial(cell_step, _JAX, layer.kind), gates, *arguments)
         of_gates, direct, of_cell = pull_back((of_hidden if projection is None else of_hidden @ projection, of_cell))
         through_gates = of_recalled(of_gates) @ operands.weight
-        found = through_gates + direct if layer.kind == "gru" else through_gates, of_cell
-        found = found if mask is None else jax.tree.map(functools.partial(jnp.where, mask), found, later)
-        return found, of_gates, None if projection is None else (of_hidden, unprojected)
+        gradients = through_gates + direct if layer.kind == "gru" else through_gates, of_cell
+        gradients = gradients if mask is None else jax.tree.map(functools.partial(jnp.where, mask), gradients, later)
+        return gradients, of_gates, None if projection is None else (of_hidden, unprojected)
 
     start = jnp.zeros_like(operands.hidden), of_results[1]
     steps = of_results[0], operands.mask, earlier, history.cells

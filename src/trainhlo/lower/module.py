@@ -33,10 +33,14 @@ def lower(programs: Sequence[Program], lowerings: Mapping[Any, Callable[..., Any
     interpreters = [Interpreter(lowerings, program.conditions) for program in programs]
     with _jax_settings():
         pairs = list(zip(interpreters, programs, strict=True))
-        traced = [_traced(each, program.function) for each, program in progress.counted("lowering ops", pairs)]
-    if failures := [failure for each in interpreters for failure in each.failures]:
+        traced = [
+            _traced(interpreter, program.function) for interpreter, program in progress.counted("lowering ops", pairs)
+        ]
+    if failures := [failure for interpreter in interpreters for failure in interpreter.failures]:
         _refuse_unsupported(failures, programs[0].module_names)
-    if unused := [f"torch.ops.{op}" for op in lowerings if all(op not in each.ops_met for each in interpreters)]:
+    if unused := [
+        f"torch.ops.{op}" for op in lowerings if all(op not in interpreter.ops_met for interpreter in interpreters)
+    ]:
         warnings.warn(
             f"lowerings= has {', '.join(unused)}, which matches no op in the step. Check the overload. An op that "
             "PyTorch runs as other ops (aten.linear as aten.addmm) or that works in place needs the key of those ops "
@@ -48,7 +52,7 @@ def lower(programs: Sequence[Program], lowerings: Mapping[Any, Callable[..., Any
 
 def _module(interpreter: Interpreter, program: Program, traced: list[Any], with_metadata: bool) -> bytes:
     with _jax_settings():
-        modules = [module_of(each.lower(lowering_platforms=("cpu",))) for each in traced]
+        modules = [module_of(lowered.lower(lowering_platforms=("cpu",))) for lowered in traced]
     nodes = interpreter.nodes if with_metadata else {}
     names = {index: metadata.location_name(node, program.module_names) for index, node in nodes.items()}
     for module in modules:
@@ -69,7 +73,7 @@ def check_ops(
     interpreter = Interpreter(lowerings)
     with _jax_settings():
         _traced(interpreter, function)
-    if failures := [each for each in interpreter.failures if not isinstance(each[0].target, str)]:
+    if failures := [failure for failure in interpreter.failures if not isinstance(failure[0].target, str)]:
         _refuse_unsupported(failures, module_names)
 
 
@@ -80,7 +84,7 @@ def _traced(interpreter: Interpreter, main: g.Function) -> list[Any]:
         def step(*arrays: Any) -> tuple[Any, ...]:
             return tuple(interpreter.run(function, arrays))
 
-        return jax.jit(step, keep_unused=True).trace(*(spec_of(each.meta) for each in function.parameters))
+        return jax.jit(step, keep_unused=True).trace(*(spec_of(parameter.meta) for parameter in function.parameters))
 
     traced = [trace(main)]
     traced += (trace(region.body) for region in interpreter.regions)  # the list grows by nested regions
@@ -101,7 +105,7 @@ def _jax_settings() -> Iterator[None]:
 
 
 def matmul_precision() -> str:
-    """Return the precision that PyTorch is set to for float32 products. Unsaid, a GPU would round them."""
+    """Return the precision that PyTorch is set to for float32 matmuls. Unsaid, a GPU would round them."""
     is_reduced = getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "tf32"
     return "high" if is_reduced else "highest"
 

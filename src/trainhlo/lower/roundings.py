@@ -38,7 +38,9 @@ def keep_roundings(module: ir.Module, aten_op_of: Callable[[ir.Op], Any]) -> ir.
     for op in (op for op in ops if op.name in _SUMS | _FACTORS and op.result in delicate):
         sources = list(map(_source, op.operands))
         is_own = [source is None or aten_op_of(source) == aten_op_of(op) for source in sources]
-        own_ops = [source.name for source, own in zip(sources, is_own, strict=True) if own and source is not None]
+        own_ops = [
+            source.name for source, is_its_own in zip(sources, is_own, strict=True) if is_its_own and source is not None
+        ]
         if op.name in _SUMS and "stablehlo.multiply" in own_ops:
             continue  # as in `addcmul` and `lerp`
         for position, operand in enumerate(op.operands):
@@ -57,7 +59,7 @@ def _delicate_values(ops: list[ir.Op], aten_op_of: Callable[[ir.Op], Any]) -> se
     """Return the scalars, the differences, and what leads to a jump or to the end of a function's domain."""
     before_edge, others = set[ir.Value](), set[ir.Value]()
     for op in reversed(ops):
-        operands = [each for each in op.operands if ir.is_float(each)]
+        operands = [operand for operand in op.operands if ir.is_float(operand)]
         is_nan_test = op.name == "stablehlo.compare" and len(set(operands)) == 1
         is_rounded_off = op.name == "stablehlo.convert" and not ir.is_float(op.result)
         if (op.name in _JUMPS | _ENDS_AT_ZERO and not is_nan_test) or is_rounded_off:
@@ -86,12 +88,12 @@ def _source(value: ir.Value) -> ir.Op:
 def _regroups(source: ir.Op, op: ir.Op, position: int, constants: set[ir.Value]) -> bool:
     """Return whether a compiler would merge an op with the source of its operand."""
     if op.name in _SUMS and source.name == "stablehlo.multiply":
-        return not any(each in constants and _is_power_of_two(each) for each in source.operands)
+        return not any(operand in constants and _is_power_of_two(operand) for operand in source.operands)
     if op.name == "stablehlo.divide" and source.name in (_INVERTED if position else ("stablehlo.divide",)):
         return True
     # As `(x + a) + b` and `(x * a) * b`, for constants.
     is_same_family = any({op.name, source.name} <= family for family in (_SUMS, _FACTORS))
-    return is_same_family and all(not constants.isdisjoint(each.operands) for each in (op, source))
+    return is_same_family and all(not constants.isdisjoint(candidate.operands) for candidate in (op, source))
 
 
 def _is_power_of_two(constant: ir.Value) -> bool:

@@ -72,7 +72,11 @@ def _in_float64(op: ir.Op, wide: dict[ir.Value, ir.Value]) -> ir.Value:
         values = np.broadcast_to(ir.constant_array(op), op.result.type.shape)
         # Off by float64's last bit, or a compiler would see that float32 holds it, and compute in that again.
         return stablehlo.constant(to_attribute(np.where(abs(values) < _TINY, values * (1 + 2**-52), values)))
-    operands = {each: wide[each] if each in wide else _widened(each) for each in op.operands if ir.is_float(each)}
+    operands = {
+        operand: wide[operand] if operand in wide else _widened(operand)
+        for operand in op.operands
+        if ir.is_float(operand)
+    }
     if op.name == "stablehlo.convert":  # ordinary values are rounded as before
         exact = operands[op.operands[0]]
         limit = stablehlo.constant(to_attribute(np.array(_TINY)))

@@ -38,7 +38,7 @@ class _Holder:
     holders: list[_Holder] = field(default_factory=list)
 
 
-class FrozenValues:
+class Constants:
     """The numbers, strings and flags that a step reads. `walk` is a walk after tracing. `varying` is left out."""
 
     def __init__(self, walk: Walk, varying: Collection[str]) -> None:
@@ -57,7 +57,7 @@ class FrozenValues:
                     entered.add(id(value))
                 parent.holders.append(holder := _Holder(fetch, _remember(owner, place)))
                 subject = owner if place.via is Via.CLASS else value
-                pending += [(holder, subject, each) for each in _read_from(walk, value)]
+                pending += [(holder, subject, child) for child in _read_from(walk, value)]
         _prune(self._top)
 
     def _add(self, parent: _Holder, owner: Any, place: Place, fetch: Fetch | None) -> None:
@@ -67,7 +67,7 @@ class FrozenValues:
             value, fetch = place.value, None
         if not _is_constant(value):
             return
-        is_private = any(os.path.isabs(each.label) for each in place.lineage())  # a dict's key is a file
+        is_private = any(os.path.isabs(ancestor.label) for ancestor in place.lineage())  # a dict's key is a file
         if (listed := _listed(value)) not in (None, ()) and not is_private:
             path = place.path
             while repr(self.by_path.setdefault(path, listed)) != repr(listed):  # two functions may share a name
@@ -100,7 +100,7 @@ def _nothing() -> None:
 
 def _is_constant(value: Any) -> bool:
     is_row = type(value) in (tuple, torch.Size) or (type(value) is list and len(value) > _MAX_LISTED)
-    return all(isinstance(each, _SCALARS) for each in value) if is_row else isinstance(value, _SCALARS)
+    return all(isinstance(item, _SCALARS) for item in value) if is_row else isinstance(value, _SCALARS)
 
 
 def _listed(value: Any) -> Any:
@@ -118,7 +118,7 @@ def _listed(value: Any) -> Any:
 def _read_from(walk: Walk, holder: Any) -> Iterator[Place]:
     held, usage = walk.children[id(holder)], walk.usage
     if isinstance(holder, dict):  # a step that names some keys is taken to read just those
-        named = [each for each in held if each.label in usage.strings or usage.names(each.label)]
+        named = [child for child in held if child.label in usage.strings or usage.names(child.label)]
         held = named or held
     for place in held:
         if place.via is Via.ATTRIBUTE and place.label in MODULE_INTERNALS and isinstance(holder, torch.nn.Module):
@@ -165,7 +165,7 @@ def _is_data(value: Any, depth: int = 4) -> bool:
     if type(value) is types.SimpleNamespace:
         value = vars(value)
     if type(value) in (dict, list, tuple) and depth:
-        return all(_is_data(each, depth - 1) for each in (value.values() if type(value) is dict else value))
+        return all(_is_data(item, depth - 1) for item in (value.values() if type(value) is dict else value))
     return isinstance(value, _SCALARS)
 
 
@@ -194,6 +194,6 @@ def _changes(holder: _Holder, parent: Any) -> list[tuple[str, Any, Any]]:
                 changed.append((path, frozen, now))
     except Exception:
         pass  # the loop has taken the object apart, so the step could not run in eager either
-    for each in holder.holders:
-        changed += _changes(each, subject)
+    for inner in holder.holders:
+        changed += _changes(inner, subject)
     return changed

@@ -49,12 +49,12 @@ def author(value: Any) -> str:
     module = value if isinstance(value, types.ModuleType) else sys.modules.get(getattr(value, "__module__", ""))
     namespace = getattr(module, "__dict__", {})
     file = namespace.get("__file__")
-    found = written_by(file) if file else "framework" if namespace.get("__spec__") else "user"
+    writer = written_by(file) if file else "framework" if namespace.get("__spec__") else "user"
     # A class from `exec`, `type` or `make_dataclass` claims a module of Python's, which knows nothing of it.
-    if found == "framework" and isinstance(value, type) and value.__flags__ & _IS_WRITTEN_IN_PYTHON:
+    if writer == "framework" and isinstance(value, type) and value.__flags__ & _IS_WRITTEN_IN_PYTHON:
         is_claimed = value.__module__ in ("builtins", "types", "abc") and value.__qualname__ not in namespace
-        return "user" if is_claimed else found
-    return found
+        return "user" if is_claimed else writer
+    return writer
 
 
 @functools.lru_cache(maxsize=4096)
@@ -134,7 +134,7 @@ class Contents:
                     yield Place(place, Via.ATTRIBUTE, name, item)
         elif isinstance(value, torch.Tensor):
             hooks = torch_private.gradient_hooks(value).items()
-            yield from (Place(place, Via.INSIDE, name, each or None) for name, each in hooks)
+            yield from (Place(place, Via.INSIDE, name, hook or None) for name, hook in hooks)
         else:
             yield from _inside(place)
 
@@ -144,7 +144,7 @@ class Contents:
         for store in (*stores, instance_dict(value), slot_values(value)):
             for name, item in list(store.items()):
                 is_graph_constant = isinstance(value, torch.fx.GraphModule) and name.startswith("_tensor_constant")
-                if not is_graph_constant and not any(item is each for each in stores):
+                if not is_graph_constant and not any(item is other for other in stores):
                     yield Place(place, Via.ATTRIBUTE, name, item)
         yield from (Place(place, Via.CLASS, cls.__name__, cls) for cls in type(value).__mro__ if self.is_entered(cls))
 
@@ -177,7 +177,11 @@ class Contents:
                 yield module.__name__, vars(module), all_names
                 pending += [vars(module).get(name) for name in all_names]
             elif id(function) in self._also:  # a number or a flag may be kept even on a module of Python's
-                yield module.__name__, vars(module), tuple(x for x in all_names if is_plain(vars(module).get(x)))
+                yield (
+                    module.__name__,
+                    vars(module),
+                    tuple(name for name in all_names if is_plain(vars(module).get(name))),
+                )
 
 
 def _positions(items: list[Any]) -> Iterable[int]:
@@ -190,7 +194,9 @@ def _positions(items: list[Any]) -> Iterable[int]:
 @functools.lru_cache(maxsize=4096)
 def names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Return the globals that a function and its inner functions use, and all the names that they use."""
-    global_names = [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
+    global_names = [
+        instruction.argval for instruction in dis.get_instructions(code) if instruction.opname.endswith("_GLOBAL")
+    ]
     all_names = list(code.co_names)
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
@@ -242,11 +248,13 @@ def is_builtin_iterator(value: Any) -> bool:
 
 def _results(function: Any) -> list[Any]:
     """List the results in a function's cache that could be changed in place. The cache itself may grow freely."""
-    parts = [each for each in gc.get_referents(function) if each is not vars(function)]
+    parts = [part for part in gc.get_referents(function) if part is not vars(function)]
     # The table of keys is the last dict among them. A bounded cache shows its results before that.
-    table = next((each for each in reversed(parts) if type(each) is dict), {})
+    table = next((part for part in reversed(parts) if type(part) is dict), {})
     is_bounded = function.cache_parameters()["maxsize"] is not None
-    results = [each for each in parts if each is not table] if is_bounded else list(table.values())
+    results = [part for part in parts if part is not table] if is_bounded else list(table.values())
     fixed = (type, types.FunctionType, tuple, torch.Tensor)
-    changeable = (each for each in results if not (is_plain(each) or isinstance(each, fixed) or type(each) is object))
+    changeable = (
+        result for result in results if not (is_plain(result) or isinstance(result, fixed) or type(result) is object)
+    )
     return sorted(itertools.islice(changeable, MAX_ITEMS), key=id)

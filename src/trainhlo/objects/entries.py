@@ -24,7 +24,7 @@ def is_number(value: Any) -> bool:
 
 def number_dtype(*values: Any) -> torch.dtype:
     """Return the dtype that holds all these numbers."""
-    ranks = (0 if isinstance(each, (bool, np.bool_)) else 2 - isinstance(each, numbers.Integral) for each in values)
+    ranks = (0 if isinstance(value, (bool, np.bool_)) else 2 - isinstance(value, numbers.Integral) for value in values)
     return NUMBER_DTYPES[max(ranks)]
 
 

@@ -153,9 +153,9 @@ def _resolved(path: Any, dir_fd: int | None, event: str) -> Path | None:
         return None
     if dir_fd not in (None, -1) and _is_within("rmtree"):  # whose own event has been judged
         return None
-    given = Path(os.fsdecode(path)).absolute()
+    absolute = Path(os.fsdecode(path)).absolute()
     follows_links = event in ("open", _NATIVE_WRITE, "os.truncate")
-    return given.resolve() if follows_links else given.parent.resolve() / given.name
+    return absolute.resolve() if follows_links else absolute.parent.resolve() / absolute.name
 
 
 def _is_within(function: str) -> bool:
@@ -166,8 +166,8 @@ def _is_within(function: str) -> bool:
 def _native_writers() -> list[tuple[Any, str, int]]:
     """List the functions that open a file outside Python, as (holder, name, the position of the path)."""
     modules = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] == "safetensors")
-    own = [(module, "serialize_file", 1) for module in modules if "serialize_file" in vars(module)]
-    return own + torch_private.file_writers()
+    of_safetensors = [(module, "serialize_file", 1) for module in modules if "serialize_file" in vars(module)]
+    return of_safetensors + torch_private.file_writers()
 
 
 def _announcing(function: Callable[..., Any], event: str, position: int) -> Callable[..., Any]:

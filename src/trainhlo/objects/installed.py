@@ -44,7 +44,7 @@ class _UnknownContents(Contents):
 
     def of(self, place: Place) -> list[Place]:
         inner = super().of(place)
-        return [each for each in inner if each.via is not Via.GLOBAL or each.location_as_found() not in self._known]
+        return [child for child in inner if child.via is not Via.GLOBAL or child.location_as_found() not in self._known]
 
 
 class InstalledCode(Listener):
@@ -65,7 +65,7 @@ class InstalledCode(Listener):
             return
         # The real cells are reached through the caller. These lead only to the modules whose attributes it names.
         free = (frame.f_locals.get(name) for name in code.co_freevars)
-        cells = tuple(types.CellType(x if issubclass(type(x), types.ModuleType) else None) for x in free)
+        cells = tuple(types.CellType(value if issubclass(type(value), types.ModuleType) else None) for value in free)
         function = types.FunctionType(code, frame.f_globals, closure=cells)
         self._codes.add(id(code))
         self._functions.add(id(function))
@@ -75,7 +75,9 @@ class InstalledCode(Listener):
             roots, count = [function, *filter(self._walk.contents.is_entered, classes)], len(self._walk.objects)
             self._walk.extend([Place.root(root.__name__, root) for root in roots], without=self._main)
             self._snapshot.catch_up()
-            self._adopt([x for x in self._walk.objects[count:] if _must_be_known(x.value) and not x.is_hidden])
+            self._adopt(
+                [place for place in self._walk.objects[count:] if _must_be_known(place.value) and not place.is_hidden]
+            )
 
     def check(self) -> None:
         """After a call, end the attempt if it has changed any of this, other than by filling a cache."""
@@ -96,10 +98,10 @@ class InstalledCode(Listener):
     def _adopt(self, places: list[Place]) -> None:
         entered, count = self._found.entered, len(self._found.entered)
         for place in places:
-            *inner, root = (each.value for each in place.lineage())
+            *inner, root = (ancestor.value for ancestor in place.lineage())
             key = (root.__code__.co_filename, root.__code__.co_firstlineno) if inspect.isfunction(root) else id(root)
             root = self._found.roots.setdefault(key, root)
-            entered |= {id(each): each for each in (root, *inner) if each is root or isinstance(each, type)}
+            entered |= {id(value): value for value in (root, *inner) if value is root or isinstance(value, type)}
         if len(entered) > count:
             self._main.usage.walk_again(f"installed code keeps state in {places[0].path}")
 

@@ -27,14 +27,14 @@ _ALWAYS_REAL = ("lr", "momentum", "weight_decay")
 
 def entries(objects: Mapping[str, Any]) -> dict[str, Entry]:
     """Return every place in `objects` that can be state, by its state name."""
-    found: list[Entry] = []
+    listed: list[Entry] = []
     for key, value in objects.items():
         if not isinstance(key, str) or not key or key == RNG:
             raise ExportError(f"state= has the key {key!r}: use a name, and not the reserved {RNG!r}")
         if isinstance(value, Module):
-            found += _module_entries(key, value)
+            listed += _module_entries(key, value)
         elif not isinstance(value, Optimizer):
-            loose = [each for each in _nested(key, None, key, objects, key) if isinstance(each.get(), torch.Tensor)]
+            loose = [entry for entry in _nested(key, None, key, objects, key) if isinstance(entry.get(), torch.Tensor)]
             if hasattr(value, "zero_grad") and (inner := next(iter(_held_optimizers(value)), None)):
                 raise ExportError(
                     f"state[{key!r}] is a {type(value).__name__}, which wraps an optimizer and is none itself: "
@@ -45,24 +45,24 @@ def entries(objects: Mapping[str, Any]) -> dict[str, Entry]:
                     f"state[{key!r}] is a {type(value).__name__}: give modules, optimizers, tensors, "
                     "and the lists, dicts or objects that hold tensors and numbers"
                 )
-            found += loose
-    known = {id(entry.get()) for entry in found}
+            listed += loose
+    known = {id(entry.get()) for entry in listed}
     for key, optimizer in optimizers(objects).items():
         for index, group in enumerate(optimizer.param_groups):
             prefix = f"{key}.param_groups.{index}"
             strays = [i for i, parameter in enumerate(group["params"]) if id(parameter) not in known]
-            found += [Entry(f"{prefix}.params.{i}", PARAMETER, key, Place.item(group["params"], i)) for i in strays]
+            listed += [Entry(f"{prefix}.params.{i}", PARAMETER, key, Place.item(group["params"], i)) for i in strays]
             for hyper in (name for name in group if name not in ("params", "param_names")):
-                found += _nested(f"{prefix}.{hyper}", HYPER_PARAMETER, key, group, hyper)
+                listed += _nested(f"{prefix}.{hyper}", HYPER_PARAMETER, key, group, hyper)
         names = parameter_names(optimizer, objects)
         for parameter, slots in optimizer.state.items():
             label = names.get(id(parameter), parameter if isinstance(parameter, str) else None)
             if label is not None:
-                found += _nested(f"{key}.state.{label}", SLOT, key, optimizer.state, parameter)
+                listed += _nested(f"{key}.state.{label}", SLOT, key, optimizer.state, parameter)
             elif slots:
                 raise ExportError(f"{key}.state holds something for a tensor that is not among its parameters")
     by_name: dict[str, Entry] = {}
-    for entry in found:
+    for entry in listed:
         if by_name.setdefault(entry.name, entry).get() is not entry.get():
             raise ExportError(f"two different things would be named {entry.name!r}: give other keys in state=")
     return by_name
@@ -78,24 +78,24 @@ def _held_optimizers(holder: Any) -> dict[str, Optimizer]:
 
 def wrapped_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
     """Return the optimizers inside another, at any depth, by their paths from it."""
-    found: dict[str, Optimizer] = {}
+    inside: dict[str, Optimizer] = {}
     pending = [("", optimizer)]
     for prefix, holder in pending:  # the list grows
         for name, inner in _held_optimizers(holder).items():
-            if all(inner is not each for _, each in pending):
-                found[prefix + name] = inner
+            if all(inner is not other for _, other in pending):
+                inside[prefix + name] = inner
                 pending.append((f"{prefix}{name}.", inner))
-    return found
+    return inside
 
 
 def with_wrapped_optimizers(objects: Mapping[str, Any]) -> dict[str, Any]:
     """Add each optimizer that one of `objects` wraps and that has slots of its own, as `<key>.<attribute>`."""
-    found = dict(objects)
+    extended = dict(objects)
     for key, optimizer in optimizers(objects).items():
         for path, inner in wrapped_optimizers(optimizer).items():
-            if all(inner.state is not each.state for each in optimizers(found).values()):
-                found[f"{key}.{path}"] = inner
-    return found
+            if all(inner.state is not other.state for other in optimizers(extended).values()):
+                extended[f"{key}.{path}"] = inner
+    return extended
 
 
 def parameter_names(optimizer: Optimizer, objects: Mapping[str, Any]) -> dict[int, str]:
@@ -111,10 +111,10 @@ def parameter_names(optimizer: Optimizer, objects: Mapping[str, Any]) -> dict[in
     whole: dict[int, str] = {}
     for key, value in objects.items():
         if isinstance(value, Module):
-            own = {id(parameter): name for name, parameter in value.named_parameters()}
-            if names.keys() <= own.keys():
-                return {identity: own[identity] for identity in names}
-            whole = {identity: f"{key}.{name}" for identity, name in own.items()} | whole
+            names_in_module = {id(parameter): name for name, parameter in value.named_parameters()}
+            if names.keys() <= names_in_module.keys():
+                return {identity: names_in_module[identity] for identity in names}
+            whole = {identity: f"{key}.{name}" for identity, name in names_in_module.items()} | whole
         elif not isinstance(value, Optimizer):
             whole = {id(entry.get()): entry.name for entry in _nested(key, None, key, objects, key)} | whole
     return {identity: whole.get(identity, fallback) for identity, fallback in names.items()}
@@ -133,7 +133,7 @@ def _module_entries(key: str, root: Module) -> Iterator[Entry]:
 
 def _nested(name: str, kind: str | None, owner: str, holder: Any, key: Any) -> list[Entry]:
     """List the tensors and numbers in `holder[key]`, at any depth of dicts and lists."""
-    found = []
+    listed = []
 
     def is_fixed(container: Any) -> bool:
         return isinstance(container, tuple) or (isinstance(container, list) and kind == HYPER_PARAMETER)
@@ -141,7 +141,7 @@ def _nested(name: str, kind: str | None, owner: str, holder: Any, key: Any) -> l
     def add(path: tree.Path, value: Any) -> None:
         keys = (key, *path)
         holders = list(itertools.accumulate(keys[:-1], operator.getitem, initial=holder))
-        if any(map(is_fixed, holders[1:-1])) or not all(isinstance(each, (str, int)) for each in path):
+        if any(map(is_fixed, holders[1:-1])) or not all(isinstance(key, (str, int)) for key in path):
             return
         if not (path and is_fixed(holders[-1])):
             place, may_be_state = Place.item(holders[-1], keys[-1]), not isinstance(value, bool)
@@ -149,10 +149,10 @@ def _nested(name: str, kind: str | None, owner: str, holder: Any, key: Any) -> l
             place = Place(Place.item(holders[-2], keys[-2]), Via.ELEMENT, "", None, keys[-1])
             may_be_state = isinstance(value, (torch.Tensor, float)) or (kind == HYPER_PARAMETER and keys[-2] == "betas")
         if may_be_state:
-            found.append(Entry(".".join(map(str, (name, *path))), kind or kind_of_tensor(value), owner, place))
+            listed.append(Entry(".".join(map(str, (name, *path))), kind or kind_of_tensor(value), owner, place))
 
     tree.walk(holder[key], add, of=(torch.Tensor, int, float, np.floating))
-    return found
+    return listed
 
 
 def kind_of_tensor(value: Any) -> str:
@@ -221,7 +221,7 @@ def discover(steps: Sequence[Callable[..., Any]], walk: Walk) -> tuple[dict[str,
 
     Returns the modules, optimizers and loose tensors that the step can reach, by key, and the keys of those tensors.
     """
-    roots = {id(getattr(each, "__self__", each)) for each in steps}
+    roots = {id(getattr(step, "__self__", step)) for step in steps}
 
     def is_within(place: Place | None) -> bool:
         while place is not None and (place := place.parent) is not None:
@@ -233,9 +233,13 @@ def discover(steps: Sequence[Callable[..., Any]], walk: Walk) -> tuple[dict[str,
     objects: dict[str, Any] = {}
     paths: dict[str, str] = {}
     candidates = [
-        each for each in in_the_open if isinstance(each.value, (Module, Optimizer)) and id(each.value) not in roots
+        candidate
+        for candidate in in_the_open
+        if isinstance(candidate.value, (Module, Optimizer)) and id(candidate.value) not in roots
     ]
-    outermost = [each for each in candidates if isinstance(each.value, Optimizer) or not is_within(each)]
+    outermost = [
+        candidate for candidate in candidates if isinstance(candidate.value, Optimizer) or not is_within(candidate)
+    ]
     for place in outermost:
         if any(place.value is not other.value and _contains(other.value, place.value) for other in outermost):
             continue

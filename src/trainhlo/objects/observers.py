@@ -15,7 +15,7 @@ import torch
 @contextlib.contextmanager
 def sized_observers(objects: Mapping[str, Any]) -> Iterator[contextlib.ExitStack]:
     """Replace those buffers inside the block. They stay if it calls `pop_all()` on what it is given."""
-    layers = (layer for each in objects.values() if isinstance(each, torch.nn.Module) for layer in each.modules())
+    layers = (layer for value in objects.values() if isinstance(value, torch.nn.Module) for layer in value.modules())
     with contextlib.ExitStack() as undo:
         for layer in layers:
             quantizer: Any = dict(layer.named_children()).get("weight_fake_quant")

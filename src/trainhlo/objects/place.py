@@ -219,10 +219,10 @@ def cell_value(cell: types.CellType) -> Any:
 
 def instance_dict(value: Any) -> dict[str, Any]:
     try:
-        found = vars(value) if isinstance(value, threading.local) else object.__getattribute__(value, "__dict__")
+        attributes = vars(value) if isinstance(value, threading.local) else object.__getattribute__(value, "__dict__")
     except AttributeError:
         return {}
-    return found if isinstance(found, dict) else {}
+    return attributes if isinstance(attributes, dict) else {}
 
 
 def _slots(cls: type) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from trainhlo.objects.installed import InstalledCode, InstalledRoots
 from trainhlo.objects.place import Place
 from trainhlo.objects.snapshot import Snapshot, keep_container
 from trainhlo.objects.usage import Usage
-from trainhlo.objects.variants import Form
+from trainhlo.objects.variants import Variant
 from trainhlo.objects.walk import Walk, process_roots
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ _WATCHED_EAGER_CALLS = 2  # enough for a step without bulky data or other thread
 
 
 class Step:
-    """What `export` or `export_steps` was asked to export. A job is a step that each call may take in another form.
+    """What `export` or `export_steps` was asked to export. A job is a step that each call may take in another variant.
 
     With `carry=`, the carried arguments are kept in `objects` like any other tensor, and `call` passes them in and
     stores the updated ones. The rest of the library thus sees one kind of step.
@@ -46,10 +46,17 @@ class Step:
         variables: The Python values that tracing has found to be state, by their state names.
     """
 
-    def __init__(self, forms: Sequence[Form], declared: Mapping[str, Any] | None, carry: int = 0) -> None:
-        _check_arguments(forms, declared, carry)
-        self.forms = [replace(x, args=x.args[carry:], arg_names=x.arg_names[carry:], written=set()) for x in forms]
-        self._declared, self.carried, self._carried_labels = declared, forms[0].args[:carry], forms[0].arg_names[:carry]
+    def __init__(self, variants: Sequence[Variant], declared: Mapping[str, Any] | None, carry: int = 0) -> None:
+        _check_arguments(variants, declared, carry)
+        self.variants = [
+            replace(variant, args=variant.args[carry:], arg_names=variant.arg_names[carry:], written=set())
+            for variant in variants
+        ]
+        self._declared, self.carried, self._carried_labels = (
+            declared,
+            variants[0].args[:carry],
+            variants[0].arg_names[:carry],
+        )
         self.may_draw = True  # until tracing has shown that it draws no random numbers
         self.calls_cond = False  # whether tracing has met `torch.cond`
         self.attempts, self.calls, self._files = Attempts(), Calls(), FileGuard()
@@ -84,18 +91,18 @@ class Step:
 
     @property
     def is_job(self) -> bool:
-        return len(self.forms) > 1
+        return len(self.variants) > 1
 
     @property
     def functions(self) -> list[Callable[..., Any]]:
-        return list({id(form.function): form.function for form in self.forms}.values())
+        return list({id(variant.function): variant.function for variant in self.variants}.values())
 
     def _check_size(self) -> None:
         """Refuse at once what the signature would refuse after minutes of tracing."""
         declared = {key: value for key, value in self.objects.items() if key not in self.optional}
         held = (entry.get() for entry in naming.entries(declared).values() if not entry.is_attribute)
-        count = len({id(each) for each in held if isinstance(each, torch.Tensor)})
-        count += max(len(form.named_arguments()) for form in self.forms)
+        count = len({id(value) for value in held if isinstance(value, torch.Tensor)})
+        count += max(len(variant.named_arguments()) for variant in self.variants)
         if count > MAX_TENSORS:
             raise ExportError(
                 f"a step may take and return at most {MAX_TENSORS:,} tensors, and this one takes {count:,}"
@@ -123,7 +130,7 @@ class Step:
         self.optional = {key if key in self.objects and key not in paths else f"{key}_" for key in self.optional}
         self.carried_names = tuple(paths)
 
-    def call(self, form: Form, args: tuple[Any, ...], kwargs: dict[str, Any], is_traced: bool = False) -> Any:
+    def call(self, variant: Variant, args: tuple[Any, ...], kwargs: dict[str, Any], is_traced: bool = False) -> Any:
         """Take one step on a batch, and return its outputs."""
         interrupts.check()
         is_early = is_traced or self._watched_calls < _WATCHED_EAGER_CALLS
@@ -137,19 +144,19 @@ class Step:
             stack.enter_context(self._files.watching())
             if is_early or self.usage.has_other_threads or self.usage.skipped:
                 stack.enter_context(self.calls.reported())
-            return self._call_with_carried(form, args, kwargs) if self.carried else form.function(*args, **kwargs)
+            return self._call_with_carried(variant, args, kwargs) if self.carried else variant.function(*args, **kwargs)
 
     def entries(self) -> dict[str, Entry]:
         """Return the places in `objects` that can be state, and the variables that exist, by their state names."""
-        found = {name: entry for name, entry in naming.entries(self.objects).items() if name not in self.variables}
-        return found | {name: variable for name, variable in self.variables.items() if variable.get() is not None}
+        declared = {name: entry for name, entry in naming.entries(self.objects).items() if name not in self.variables}
+        return declared | {name: variable for name, variable in self.variables.items() if variable.get() is not None}
 
     def walk(self) -> Walk:
         """Find all that the step can reach. `objects` come first, so that their keys begin the paths."""
         declared = [Place.root(key, value) for key, value in self.objects.items()]
-        own = [Place.root("", getattr(function, "__self__", function)) for function in self.functions]
-        own += [Place.root("step_fn", function) for function in self.functions]
-        return self.walk_from(declared, own, process_roots())
+        functions = [Place.root("", getattr(function, "__self__", function)) for function in self.functions]
+        functions += [Place.root("step_fn", function) for function in self.functions]
+        return self.walk_from(declared, functions, process_roots())
 
     def walk_from(self, *groups: Sequence[Place], entering: Collection[int] = ()) -> Walk:
         contents = Contents(self.functions, {*self.installed.entered, *entering})
@@ -166,12 +173,14 @@ class Step:
                 snapshot.also(functools.partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
         if with_values:
             state = [(entry.get(), (copies or {}).get(name)) for name, entry in self.entries().items()]
-            snapshot.keep_values(state + [(x.value.grad, None) for x in snapshot.walk.tensors() if x.value.is_leaf])
+            snapshot.keep_values(
+                state + [(place.value.grad, None) for place in snapshot.walk.tensors() if place.value.is_leaf]
+            )
         return snapshot
 
-    def _call_with_carried(self, form: Form, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_with_carried(self, variant: Variant, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         names, count = iter(self.carried_names), len(self.carried)
-        results = form.function(*tree.map_leaves(lambda _: self.objects[next(names)], self.carried), *args, **kwargs)
+        results = variant.function(*tree.map_leaves(lambda _: self.objects[next(names)], self.carried), *args, **kwargs)
         if count == 1 and (not isinstance(results, (tuple, list)) or _same_nesting(results, self.carried[0])):
             results = (results,)
         if not isinstance(results, (tuple, list)) or len(results) < count:
@@ -189,13 +198,16 @@ class Step:
         return owner_of(name, self.optional) is not None
 
 
-def _check_arguments(forms: Sequence[Form], declared: Any, carry: int) -> None:
+def _check_arguments(variants: Sequence[Variant], declared: Any, carry: int) -> None:
     if declared is not None and not isinstance(declared, Mapping):
         raise ExportError('state= takes a dict, as in state={"model": model, "optimizer": optimizer}')
-    given = min(len(form.args) for form in forms)
-    if not isinstance(carry, int) or not 0 <= carry <= given:
-        raise ExportError(f"carry={carry!r}, but the step is given {given} positional arguments")
-    if len({repr(nesting_of(x.args[:carry], "carried", lambda _, leaf: describe(leaf))) for x in forms}) > 1:
+    count = min(len(variant.args) for variant in variants)
+    if not isinstance(carry, int) or not 0 <= carry <= count:
+        raise ExportError(f"carry={carry!r}, but the step is given {count} positional arguments")
+    if (
+        len({repr(nesting_of(variant.args[:carry], "carried", lambda _, leaf: describe(leaf))) for variant in variants})
+        > 1
+    ):
         raise ExportError(f"carry={carry}, so every example must begin with the same {carry} arguments")
 
 

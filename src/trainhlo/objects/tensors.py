@@ -63,7 +63,7 @@ def reached_leaves(tensor: torch.Tensor) -> list[torch.Tensor]:
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
-            pending += (each for each, _ in node.next_functions)
+            pending += (child for child, _ in node.next_functions)
             leaves += [node.variable] if hasattr(node, "variable") else []
     return leaves
 
@@ -90,8 +90,12 @@ def copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     def as_bytes(tensor: torch.Tensor) -> Any:
         return tensor.resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8).numpy()
 
-    large = {i: x for i, x in enumerate(tensors) if x.is_cpu and x.nbytes >= mapped.LARGE and not is_one_value(x)}
-    is_worth_it = sum(each.nbytes for each in large.values()) >= mapped.WORTH_A_FILE
+    large = {
+        i: tensor
+        for i, tensor in enumerate(tensors)
+        if tensor.is_cpu and tensor.nbytes >= mapped.LARGE and not is_one_value(tensor)
+    }
+    is_worth_it = sum(tensor.nbytes for tensor in large.values()) >= mapped.WORTH_A_FILE
     spilled = dict(zip(large, mapped.spilled(map(as_bytes, large.values())), strict=True)) if is_worth_it else {}
 
     def copy(position: int, tensor: torch.Tensor) -> torch.Tensor:
@@ -99,7 +103,7 @@ def copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             return torch.from_numpy(spilled[position]).view(tensor.dtype).view(tensor.shape)
         return tensor[(0,) * tensor.ndim].clone().expand(tensor.shape) if is_one_value(tensor) else tensor.clone()
 
-    return [copy(*each) for each in enumerate(tensors)]
+    return [copy(*pair) for pair in enumerate(tensors)]
 
 
 def read_only(copy: torch.Tensor) -> np.ndarray:

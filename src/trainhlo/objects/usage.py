@@ -43,7 +43,9 @@ def _mentions(code: types.CodeType, is_framework: bool, qualified_name: str) -> 
     """Read a function's names. Equal code can stand in several places, so the others are part of the cache's key."""
     cls = qualified_name.rpartition(".")[0]
     is_method = code.co_varnames[:1] == ("self",) and cls and not cls.endswith("<locals>")
-    steps = [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+    instructions = [
+        current for current in dis.get_instructions(code) if current.opname not in ("EXTENDED_ARG", "PUSH_NULL")
+    ]
 
     def is_self(load: dis.Instruction, following: dis.Instruction) -> bool:
         names = load.argval if isinstance(load.argval, tuple) else (load.argval,)
@@ -52,23 +54,27 @@ def _mentions(code: types.CodeType, is_framework: bool, qualified_name: str) -> 
         )
 
     read, touched = set(), set()
-    for index, (previous, step) in enumerate(itertools.pairwise(steps), 1):
-        if step.opname.endswith(("_ATTR", "_METHOD")) and isinstance(step.argval, str):
-            on_self = is_self(previous, step)
-            mention = (cls if on_self or (is_method and is_framework) else _ANY, step.argval)
-            if on_self or not is_framework or step.opname == "STORE_ATTR":
+    for index, (previous, current) in enumerate(itertools.pairwise(instructions), 1):
+        if current.opname.endswith(("_ATTR", "_METHOD")) and isinstance(current.argval, str):
+            on_self = is_self(previous, current)
+            mention = (cls if on_self or (is_method and is_framework) else _ANY, current.argval)
+            if on_self or not is_framework or current.opname == "STORE_ATTR":
                 touched.add(mention)
-                if step.opname == "LOAD_ATTR" and "NULL" not in step.argrepr:
+                if current.opname == "LOAD_ATTR" and "NULL" not in current.argrepr:
                     read.add(mention)
-        if not is_framework and step.opname in ("LOAD_GLOBAL", "LOAD_ATTR") and step.argval in _BY_NAME + _ALL_AT_ONCE:
-            subject, *rest = steps[index - 1 :: 2] if step.argval == "__dict__" else steps[index + 1 :]
-            name = next((later for later in rest if later.opname != "LOAD_ATTR"), step)
-            if step.argval in _ALL_AT_ONCE or name.opname != "LOAD_CONST":
+        if (
+            not is_framework
+            and current.opname in ("LOAD_GLOBAL", "LOAD_ATTR")
+            and current.argval in _BY_NAME + _ALL_AT_ONCE
+        ):
+            subject, *rest = instructions[index - 1 :: 2] if current.argval == "__dict__" else instructions[index + 1 :]
+            name = next((later for later in rest if later.opname != "LOAD_ATTR"), current)
+            if current.argval in _ALL_AT_ONCE or name.opname != "LOAD_CONST":
                 names = subject.argval if isinstance(subject.argval, tuple) else (subject.argval,)
-                is_own = is_method and names[:1] == ("self",) and (step.argval == "__dict__" or name is rest[0])
+                is_own = is_method and names[:1] == ("self",) and (current.argval == "__dict__" or name is rest[0])
                 read.add((cls if is_own else _ANY, _ANY))
-    constants = (each if isinstance(each, (tuple, frozenset)) else (each,) for each in code.co_consts)
-    strings = frozenset(each for each in itertools.chain.from_iterable(constants) if isinstance(each, str))
+    constants = (constant if isinstance(constant, (tuple, frozenset)) else (constant,) for constant in code.co_consts)
+    strings = frozenset(item for item in itertools.chain.from_iterable(constants) if isinstance(item, str))
     if not is_framework and not set(_BY_NAME).isdisjoint(code.co_names):
         read |= {(_ANY, string) for string in strings - {_ANY}}
     return _Mentions(
@@ -160,11 +166,11 @@ class Usage(Listener):
         if is_ours(code.co_filename):
             return
         self._has_run.add(_start_of(code))
-        found = _mentions(code, written_by(code.co_filename) == "framework", code.co_qualname)
-        self._read |= found.read
-        self._touched |= found.touched
-        self._names |= found.names
-        self.strings |= found.strings
+        mentions = _mentions(code, written_by(code.co_filename) == "framework", code.co_qualname)
+        self._read |= mentions.read
+        self._touched |= mentions.touched
+        self._names |= mentions.names
+        self.strings |= mentions.strings
         if not self._attempts.reason and (used := next(filter(self.touches, self.skipped.values()), None)):
             self.walk_again(f"the step may use {used.path}, which the walk had left out")
 

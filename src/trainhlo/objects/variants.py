@@ -1,4 +1,4 @@
-"""Pairs each step function with its example batches. Each pair, a *form*, becomes one program."""
+"""Pairs each step function with its example batches. Each pair, a *variant*, becomes one program."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Example:
 
 
 @dataclass(eq=False)
-class Form:
+class Variant:
     """One step function with one example batch."""
 
     name: str  # of the step in its job
@@ -50,7 +50,7 @@ class Form:
     written: set[int] = field(default_factory=set)  # the positions of the argument tensors that it writes to
 
     @classmethod
-    def of(cls, function: Any, args: Any, kwargs: Any, name: str = "step") -> Form:
+    def of(cls, function: Any, args: Any, kwargs: Any, name: str = "step") -> Variant:
         if not callable(function):
             raise ExportError(f"step_fn is a {type(function).__name__}: pass the function that takes one step")
         if not isinstance(args, (tuple, list)):
@@ -67,8 +67,8 @@ class Form:
     def named_arguments(self) -> dict[str, torch.Tensor]:
         """Return the example's tensors by their paths, such as `batch.x`."""
         named: dict[str, torch.Tensor] = {}
-        given = dict(zip(self.arg_names, self.args, strict=True)) | self.kwargs
-        tree.walk(given, lambda path, leaf: named.update({".".join(map(str, path)): leaf}))
+        arguments = dict(zip(self.arg_names, self.args, strict=True)) | self.kwargs
+        tree.walk(arguments, lambda path, leaf: named.update({".".join(map(str, path)): leaf}))
         return named
 
     def definition(self) -> list[Line]:
@@ -79,11 +79,11 @@ class Form:
         return [Line(code.co_filename, code.co_firstlineno, code.co_name)] if code else []
 
 
-def forms_of(steps: Any) -> list[Form]:
+def variants_of(steps: Any) -> list[Variant]:
     """Check the first argument of `export_steps`. Of a step's examples that one program takes, the first counts."""
     if not isinstance(steps, Mapping) or not steps:
         raise ExportError(f"export_steps takes a dict with one step or more, as in {_USAGE}")
-    forms: dict[tuple[str, str], Form] = {}
+    variants: dict[tuple[str, str], Variant] = {}
     for name, pair in steps.items():
         if not isinstance(name, str) or not name:
             raise ExportError(f"a step is named {name!r}: use a string, as in {_USAGE}")
@@ -100,33 +100,41 @@ def forms_of(steps: Any) -> list[Form]:
                     f"an example of the step {name!r} is {describe(example)}, and not the arguments of a call: "
                     "write [(x, y)], [(batch,)] or [trainhlo.Example(**batch)]"
                 )
-            given = example if isinstance(example, Example) else Example(*example)
-            form = Form.of(function, given.args, given.kwargs, name)
-            _check_callable_with(form)
-            layout = nesting_of((form.args, sorted(form.kwargs.items())), "example", lambda _, leaf: describe(leaf))
-            forms.setdefault((name, repr(layout)), form)
-    if len(forms) > MAX_PROGRAMS:
-        raise ExportError(f"a job may have {MAX_PROGRAMS} programs, not {len(forms)}: pad the batches to fewer shapes")
-    return list(forms.values())
+            call = example if isinstance(example, Example) else Example(*example)
+            variant = Variant.of(function, call.args, call.kwargs, name)
+            _check_callable_with(variant)
+            layout = nesting_of(
+                (variant.args, sorted(variant.kwargs.items())), "example", lambda _, leaf: describe(leaf)
+            )
+            variants.setdefault((name, repr(layout)), variant)
+    if len(variants) > MAX_PROGRAMS:
+        raise ExportError(
+            f"a job may have {MAX_PROGRAMS} programs, not {len(variants)}: pad the batches to fewer shapes"
+        )
+    return list(variants.values())
 
 
-def _check_callable_with(form: Form) -> None:
+def _check_callable_with(variant: Variant) -> None:
     try:
-        signature = inspect.signature(form.function, follow_wrapped=False)
+        signature = inspect.signature(variant.function, follow_wrapped=False)
     except (TypeError, ValueError):
         return
     try:
-        signature.bind(*form.args, **form.kwargs)
+        signature.bind(*variant.args, **variant.kwargs)
     except TypeError as error:
-        example = Example(*form.args, **form.kwargs)
-        raise ExportError(f"the step {form.name!r} cannot be called with {example}: {error}") from None
+        example = Example(*variant.args, **variant.kwargs)
+        raise ExportError(f"the step {variant.name!r} cannot be called with {example}: {error}") from None
 
 
 def _argument_names(function: Any, count: int) -> tuple[str, ...]:
     names: list[str] = []
     with contextlib.suppress(TypeError, ValueError):
         signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
-        names = [each.name for each in signature.parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        names = [
+            parameter.name
+            for parameter in signature.parameters.values()
+            if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+        ]
     if isinstance(function, torch.fx.GraphModule):  # make_fx appends _1 to each name
         names = [re.sub(r"_1$", "", name) for name in names]
     return tuple(names[i] if i < len(names) else f"args.{i}" for i in range(count))

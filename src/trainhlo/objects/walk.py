@@ -97,7 +97,7 @@ class Walk:
         value = place.value
         if not isinstance(value, (*CONTAINERS, set, frozenset, np.ndarray)) and value is not torch.default_generator:
             return False
-        named = next(each for each in place.lineage() if not each.is_item)
+        named = next(ancestor for ancestor in place.lineage() if not ancestor.is_item)
         if named.parent is None:
             return False
         if value is torch.default_generator:

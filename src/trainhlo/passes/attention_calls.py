@@ -27,12 +27,12 @@ def calls_in(module: ir.Module) -> Iterator[tuple[ir.Op, Call]]:
     for op in ir.walk(module):
         if op.name != "stablehlo.composite" or op.attributes["name"].value not in (FORWARD, BACKWARD):
             continue
-        given, is_backward = python_attributes(op), op.attributes["name"].value == BACKWARD
-        has_mask, gradients = bool(given.get("mask")), tuple(given.get("grad_operands", ()))
-        if given.get("dropout_p") != 0 or len(op.operands) != 3 + has_mask + is_backward or 3 in gradients:
+        attributes, is_backward = python_attributes(op), op.attributes["name"].value == BACKWARD
+        has_mask, gradients = bool(attributes.get("mask")), tuple(attributes.get("grad_operands", ()))
+        if attributes.get("dropout_p") != 0 or len(op.operands) != 3 + has_mask + is_backward or 3 in gradients:
             continue
-        query, key, value = (ir.shape_and_dtype(each.type)[0] for each in list(op.operands)[:3])
+        query, key, value = (ir.shape_and_dtype(operand.type)[0] for operand in list(op.operands)[:3])
         is_plain = all(len(shape) == 4 and 0 not in shape for shape in (query, key, value))
         if is_plain and query[0] == key[0] and key[:3] == value[:3] and query[1] % key[1] == 0:
             dtype = ir.shape_and_dtype((list(op.operands)[-1] if is_backward else op.results[0]).type)[1]
-            yield op, Call(query, key, dtype, given["scale"], given["is_causal"], has_mask, gradients)
+            yield op, Call(query, key, dtype, attributes["scale"], attributes["is_causal"], has_mask, gradients)

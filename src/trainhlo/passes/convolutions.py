@@ -1,4 +1,4 @@
-"""Rewrites convolutions as slices, matrix products and multiplications, where a back end runs those faster.
+"""Rewrites convolutions as slices, matmuls and multiplications, where a back end runs those faster.
 
 Each such rewrite is a *form*. A form is right for every convolution unless it says otherwise, and is fast when channels
 are last.
@@ -52,8 +52,8 @@ def taps_of(conv: Convolution) -> Taps:
     return Taps(False, kernel, conv.in_features, patch_bytes)
 
 
-def product_form(conv: Convolution) -> Form:
-    """Choose among the forms that consist of one matrix product."""
+def matmul_form(conv: Convolution) -> Form:
+    """Choose among the forms that consist of one matmul."""
     if taps_of(conv).is_weight_gradient:
         return weight_product
     is_input_gradient = all((axis.reversed or axis.kernel == 1) and axis.stride == 1 for axis in conv.axes)
@@ -115,8 +115,8 @@ def _apply_fenced(form: Form, conv: Convolution, lhs: jax.Array, rhs: jax.Array)
 
 def _live(axis: Axis, dimension: int) -> range:
     """Return the outputs (dimension 0) or kernel positions (1) that read more than padding; at least one."""
-    found = np.flatnonzero((axis.reads() >= 0).any(axis=1 - dimension))
-    return range(found[0], found[-1] + 1) if found.size else range(1)
+    positions = np.flatnonzero((axis.reads() >= 0).any(axis=1 - dimension))
+    return range(positions[0], positions[-1] + 1) if positions.size else range(1)
 
 
 def _kernel_taps(conv: Convolution, w: jax.Array) -> tuple[list[Tap], jax.Array]:
@@ -172,8 +172,8 @@ def _total(terms: Iterable[jax.Array]) -> jax.Array:
     return functools.reduce(operator.add, terms)
 
 
-def _product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """Multiply matrices group by group. One group gets a plain product, which back ends run better."""
+def _matmul(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """Multiply matrices group by group. One group gets a plain matmul, which back ends run better."""
     in_a, in_b, in_result = (term.index("g") for term in subscripts.replace("->", ",").split(","))
     if a.shape[in_a] > 1:
         return jnp.einsum(subscripts, a, b, precision="highest")
@@ -200,7 +200,7 @@ def sliced_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
 def gather_product(conv: Convolution, x: jax.Array, w: jax.Array, patches_of: Patches = _patches) -> jax.Array:
     """Stack what each kernel position reads, and multiply once. The weights keep their layout."""
     taps, w = _kernel_taps(conv, w)
-    y = _product("pgi,goi->pgo", patches_of(conv.axes, x, taps), w.reshape(*w.shape[:2], -1))
+    y = _matmul("pgi,goi->pgo", patches_of(conv.axes, x, taps), w.reshape(*w.shape[:2], -1))
     return y.reshape(conv.batch, *(axis.out for axis in conv.axes), *y.shape[1:])
 
 
@@ -217,7 +217,7 @@ def depthwise_sum(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
 def scatter_product(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
     """Multiply once, then add each tap's share into place. For input gradients: the stride must be 1."""
     taps, w = _kernel_taps(conv, w.swapaxes(1, 2))
-    shares = _product("pgi,gio->pgo", x.reshape(-1, *x.shape[-2:]), w.reshape(*w.shape[:2], -1))
+    shares = _matmul("pgi,gio->pgo", x.reshape(-1, *x.shape[-2:]), w.reshape(*w.shape[:2], -1))
     shares = shares.reshape(*x.shape[:-1], conv.out_features, len(taps))
     y = _total(_scatter(conv, shares[..., t], tap) for t, tap in enumerate(taps))
     return lax.optimization_barrier(y) if len(taps) > 1 else y
@@ -268,9 +268,9 @@ def weight_product(conv: Convolution, x: jax.Array, w: jax.Array, patches_of: Pa
     axes, taps, x, grad = _as_layer(conv, x, w)
     patches, grad = patches_of(axes, x, taps), grad.reshape(-1, *grad.shape[-2:])
     if len(patches) >= patches.shape[2] > conv.out_features:  # a long sum is faster with its wide operand on the left
-        y = lax.optimization_barrier(_product("pgi,pgo->gio", patches, grad)).swapaxes(1, 2)
+        y = lax.optimization_barrier(_matmul("pgi,pgo->gio", patches, grad)).swapaxes(1, 2)
     else:
-        y = _product("pgo,pgi->goi", grad, patches)
+        y = _matmul("pgo,pgi->goi", grad, patches)
     return _place_outputs(conv, y.reshape(*y.shape[:2], conv.batch, len(taps)))
 
 

@@ -54,7 +54,7 @@ def _replacement(kernel: Kernel, call: Call, *operands: jax.Array) -> Sequence[j
 
 def _attend(kernel: Kernel, call: Call, mask: jax.Array | None, *qkv: jax.Array) -> jax.Array:
     attend = functools.partial(kernel, scale=call.scale, is_causal=call.is_causal)
-    heads_last = [each.astype(call.dtype).swapaxes(1, 2) for each in qkv]
+    heads_last = [operand.astype(call.dtype).swapaxes(1, 2) for operand in qkv]
     if mask is None:
         return attend(*heads_last).swapaxes(1, 2)
     mask = jnp.broadcast_to(mask, np.broadcast_shapes(mask.shape, (1, 1, qkv[0].shape[2], qkv[1].shape[2])))
@@ -94,7 +94,7 @@ def _shrunk(call: Call, operands: list[Spec]) -> list[Spec]:
         shape = min(batch, 2), heads, length(rows), length(width) if call.has_mask and position == 3 else width
         return Spec(shape, spec.dtype)
 
-    return [shrink(*each) for each in enumerate(operands)]
+    return [shrink(*pair) for pair in enumerate(operands)]
 
 
 def _samples(specs: list[Spec], scale: float) -> list[np.ndarray]:

@@ -70,9 +70,9 @@ def _max_pool_gradient(
 
 
 def fold_empty_operands(module: ir.Module) -> ir.Module:
-    """Replace each product, reduction or padding of a tensor without elements by the value that it must give.
+    """Replace each matmul, reduction or padding of a tensor without elements by the value that it must give.
 
-    IREE crashes on a product over an empty axis, such as the gradient of a layer that has seen no tokens.
+    IREE crashes on a matmul over an empty axis, such as the gradient of a layer that has seen no tokens.
     """
     for op in ir.walk(module):
         if op.name in _OF_NOTHING and any(0 in x.type.shape for x in op.operands):
@@ -99,13 +99,13 @@ def trim_convolution_inputs(module: ir.Module) -> ir.Module:
 
 def _trim_input(op: ir.Op) -> None:
     conv, x = Convolution.of(op), op.operands[0]
-    given = np.array(op.attributes["padding"])[:, 1] if "padding" in op.attributes else [0] * len(conv.axes)
+    high_padding = np.array(op.attributes["padding"])[:, 1] if "padding" in op.attributes else [0] * len(conv.axes)
     low, high, interior = ([0] * x.type.rank for _ in range(3))
     for i, axis in zip(conv.lhs_order[2:], conv.axes, strict=True):
         last_read = (axis.out - 1) * axis.stride + (axis.kernel - 1) * axis.kernel_dilation
         low[i], interior[i] = axis.low, axis.input_dilation - 1
         high[i] = last_read - axis.low - (axis.size - 1) * axis.input_dilation
-    if all(high[i] == old for i, old in zip(conv.lhs_order[2:], given, strict=True)):
+    if all(high[i] == old for i, old in zip(conv.lhs_order[2:], high_padding, strict=True)):
         return
     with mlir.InsertionPoint(op), op.location:
         zero = stablehlo.constant(to_attribute(np.zeros((), ir.shape_and_dtype(x.type)[1])))

@@ -84,7 +84,7 @@ def _narrow_constant(op: ir.Op) -> np.ndarray:
     values = np.array(op.attributes["value"])
     dtype = NARROWER_IN_MODULE[values.dtype.name]
     if values.dtype.kind in "iuf":
-        wide, slim = ((np.finfo if values.dtype.kind == "f" else np.iinfo)(each) for each in (values.dtype, dtype))
+        wide, slim = ((np.finfo if values.dtype.kind == "f" else np.iinfo)(kind) for kind in (values.dtype, dtype))
         beyond = np.isfinite(values) & ((values < slim.min) | (values > slim.max))
         is_limit = bool(np.isin(values[beyond], (wide.min, wide.max)).all())
         if beyond.any() and _stands_for_a_limit(op.result, values.dtype.kind == "f", is_limit):

@@ -1,4 +1,4 @@
-"""Changes the precision in which products and sums are computed, where a back end's own choice is poor."""
+"""Changes the precision in which matmuls and sums are computed, where a back end's own choice is poor."""
 
 import math
 
@@ -6,13 +6,13 @@ from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import mlir, stablehlo, tensor_type
 
 _MOVES_VALUES = ("stablehlo.reshape", "stablehlo.transpose", "stablehlo.slice", "stablehlo.pad")
-# What may stand between a product and its rounding. PyTorch's GPU convolution rounds before its bias too.
+# What may stand between a matmul and its rounding. PyTorch's GPU convolution rounds before its bias too.
 _MAY_FOLLOW = {"stablehlo.dot_general": _MOVES_VALUES, "stablehlo.convolution": (*_MOVES_VALUES, "stablehlo.add")}
 _LONG_SUM = 64
 
 
 def round_products_at_once(module: ir.Module) -> ir.Module:
-    """Give a half-precision product a half-precision result, where its float32 result would only be rounded.
+    """Give a half-precision matmul a half-precision result, where its float32 result would only be rounded.
 
     A GPU's libraries sum in float32 either way. For a float32 result, XLA would run a whole convolution in float32.
     """
@@ -33,9 +33,9 @@ def round_products_at_once(module: ir.Module) -> ir.Module:
 
 
 def drop_needless_precision(module: ir.Module) -> ir.Module:
-    """Give half-precision products the default precision, which is exact for them.
+    """Give half-precision matmuls the default precision, which is exact for them.
 
-    On a GPU, XLA fuses a product with its neighbours through Triton only at that precision.
+    On a GPU, XLA fuses a matmul with its neighbours through Triton only at that precision.
     """
     for op in ir.walk(module):
         dtypes = {ir.shape_and_dtype(value.type)[1] for value in op.operands} if op.name in ir.PRODUCTS else None

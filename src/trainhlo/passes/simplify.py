@@ -68,7 +68,7 @@ def _simplify_block(block: Any) -> None:
         if op.name == "stablehlo.constant" and ir.shape_and_dtype(value.type)[1] not in _REAL:
             return value  # older bindings abort when asked for a complex attribute
         with mlir.InsertionPoint(op), op.location:
-            for rule in (_as_constant, _as_operand, _as_shorter_view, _as_direct_product):
+            for rule in (_as_constant, _as_operand, _as_shorter_view, _as_direct_matmul):
                 if (simpler := rule(op, settled)) is not None:
                     return simpler
         attributes = (op.attributes[i].attr for i in range(len(op.attributes)))
@@ -96,8 +96,8 @@ def _filling(value: ir.Value) -> np.ndarray | None:
     dtype = ir.shape_and_dtype(value.type)[1]
     if ir.producer(value) != "stablehlo.constant" or dtype not in _REAL:
         return None
-    given = value.owner.attributes["value"]
-    number = np.array(given.get_splat_value().value).astype(dtype) if given.is_splat else None
+    attribute = value.owner.attributes["value"]
+    number = np.array(attribute.get_splat_value().value).astype(dtype) if attribute.is_splat else None
     return number if number is not None and _is_ordinary(number) else None
 
 
@@ -204,13 +204,13 @@ def _completed(axes: list[int], shape: list[int], keeps_order: bool) -> list[int
     return None if -1 in targets or (keeps_order and targets != sorted(targets)) else targets
 
 
-def _as_direct_product(op: ir.Op, settled: Settled) -> ir.Value | None:
-    """Have a product read a matrix that is transposed as it is."""
+def _as_direct_matmul(op: ir.Op, settled: Settled) -> ir.Value | None:
+    """Have a matmul read a matrix that is transposed as it is."""
     if op.name != "stablehlo.dot_general" or _TRANSPOSE not in map(ir.producer, op.operands):
         return None
-    given = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
-    batch = [given.lhs_batching_dimensions, given.rhs_batching_dimensions]
-    summed = [given.lhs_contracting_dimensions, given.rhs_contracting_dimensions]
+    numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
+    batch = [numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions]
+    summed = [numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions]
     for side, value in enumerate(op.operands):
         order = ir.ints(value.owner.attributes["permutation"]) if ir.producer(value) == _TRANSPOSE else []
         is_matrix = len(order) == len(batch[side]) + 2 and len(summed[side]) == 1

@@ -19,10 +19,10 @@ from trainhlo.artifact.signature import Signature
 from trainhlo.artifact.state_names import BUFFER
 from trainhlo.errors import ExportError
 from trainhlo.objects.tensors import copies, is_inexact, is_same, norm, plain, read_only, widened
-from trainhlo.objects.variants import Form
+from trainhlo.objects.variants import Variant
 from trainhlo.reference import batches, nudges
 from trainhlo.reference.between_calls import between_calls
-from trainhlo.reference.runner import LOST_EDIT, Moment, Runner, Tensors
+from trainhlo.reference.runner import LOST_EDIT, EagerRunner, RunPosition, Tensors
 from trainhlo.reference.sketch import sketch_of_gap
 
 
@@ -51,21 +51,23 @@ class Call:
     `earlier` has copies of the state that may still be right.
     """
 
-    def __init__(self, runner: Runner, form: Form, batch: Any, moment: Moment, earlier: Tensors) -> None:
-        self.runner, self.form, self.batch, self.moment = runner, form, batch, moment
-        self.before = _copies(runner.state(moment), earlier)
+    def __init__(
+        self, runner: EagerRunner, variant: Variant, batch: Any, position: RunPosition, earlier: Tensors
+    ) -> None:
+        self.runner, self.variant, self.batch, self.position = runner, variant, batch, position
+        self.before = _copies(runner.state(position), earlier)
         self.start = between_calls(runner.step, self.before)
         try:
-            tensors = tree.leaves(own := batches.copied(batch))
-            self.expected = _copies(runner.run(form, own, moment), self.before)
+            tensors = tree.leaves(copy := batches.copied(batch))
+            self.expected = _copies(runner.run(variant, copy, position), self.before)
             pairs = enumerate(zip(tensors, tree.leaves(batch), strict=True))
-            if not all(i in form.written or is_same(plain(after), plain(before)) for i, (after, before) in pairs):
+            if not all(i in variant.written or is_same(plain(after), plain(before)) for i, (after, before) in pairs):
                 raise ExportError(LOST_EDIT)
         except BaseException:
             self.start.put_back()
             raise
         self._end = between_calls(runner.step, self.expected)
-        self.signature = runner.signatures[form]
+        self.signature = runner.signatures[variant]
         self._pairs, self._saw_ties, self._nudges_batch = 0, False, runner.processes.may_fail_alone
         # By name: the L2 distance or, for integers and booleans, the number of elements that differ.
         self._from_expected: dict[str, float] = defaultdict(float)
@@ -185,7 +187,7 @@ class Call:
                 nudges.nudge_batch(batch, seed, size)
             mode = nudges.OtherRounding(seed, size)
             with contextlib.suppress(Exception, SystemExit):  # a step may check that its targets add up to 1
-                results = runner.run(self.form, batch, self.moment, mode)
+                results = runner.run(self.variant, batch, self.position, mode)
                 runner.is_half |= mode.saw_half_precision
                 self._saw_ties |= mode.saw_ties
                 return {name: _gap(results[name], value, shifts.get(name)) for name, value in expected.items()}

@@ -43,7 +43,9 @@ def _groups(step: Step, before: Tensors, after: Tensors) -> Iterator[_Group]:
     for key, optimizer in naming.optimizers(step.objects).items():
         for index, settings in enumerate(optimizer.param_groups):
             prefix = f"{key}.param_groups.{index}"
-            trained = [names[id(each)] for each in settings["params"] if id(each) in names and each.requires_grad]
+            trained = [
+                names[id(weight)] for weight in settings["params"] if id(weight) in names and weight.requires_grad
+            ]
             if trained and f"{prefix}.lr" in before:
                 sizes = [norm(before[name]) for name in trained]
                 moves = [norm(widened(after[name]) - widened(before[name])) for name in trained]
@@ -107,7 +109,7 @@ def raise_weight_decay(step: Step, before: Tensors, after: Tensors) -> None:
 
 
 def share_settings(step: Step, processes: OneProcess) -> None:
-    """Give every process the first one's rates and decays, since each has raised them by its own data."""
+    """Give every process the first one's learning rates and decays, since each has raised them by its own data."""
     for group in (group for optimizer in naming.optimizers(step.objects).values() for group in optimizer.param_groups):
         for key in (key for key in ("lr", "weight_decay") if group.get(key) is not None):
             if (first := processes.of_first(float(group[key]))) != float(group[key]):

@@ -11,16 +11,16 @@ from typing import Any
 from trainhlo.artifact.reference import Case, Reference
 from trainhlo.artifact.signature import COPY, Signature, edits_of
 from trainhlo.aten import torch_private
-from trainhlo.aten.randomness.ordinals import Ordinals
+from trainhlo.aten.randomness.ordinals import SampleCounter
 from trainhlo.aten.source import RefusalScope, lines_of, refuse
 from trainhlo.errors import Error
 from trainhlo.objects.backends import compiled_cond, exact_cudnn
 from trainhlo.objects.step import Step
-from trainhlo.objects.variants import Form
+from trainhlo.objects.variants import Variant
 from trainhlo.reference import batches, probe
 from trainhlo.reference.call import Call
 from trainhlo.reference.rounds import Round, Rounds
-from trainhlo.reference.runner import Runner, Tensors, copy_of_state
+from trainhlo.reference.runner import EagerRunner, Tensors, copy_of_state
 
 _MAX_FURTHER_ROUNDS = 16
 
@@ -50,20 +50,22 @@ def record_reference(
     Raises:
         ExportError: The step fails in eager PyTorch, or `initial_state` does not fit the objects.
     """
-    step = Step([Form.of(step_fn, args, kwargs)], state)
+    step = Step([Variant.of(step_fn, args, kwargs)], state)
     return step.run(lambda: reference_of(step, initial_state, signature))
 
 
 def reference_of(step: Step, initial_state: Mapping[str, Any], signature: Signature | None) -> Reference:
     cases: list[Case] = []
     if signature:
-        step.forms[0].written |= {place for how, place, _ in edits_of(signature, signature.outputs) if how == COPY}
-    runner = Runner(step, copy_of_state(initial_state), dict.fromkeys(step.forms, signature) if signature else {})
+        step.variants[0].written |= {place for how, place, _ in edits_of(signature, signature.outputs) if how == COPY}
+    runner = EagerRunner(
+        step, copy_of_state(initial_state), dict.fromkeys(step.variants, signature) if signature else {}
+    )
     take_calls(runner, lambda call, _: cases.append(call.case(call.signature)))
     return Reference(tuple(cases))
 
 
-def take_calls(runner: Runner, use: Callable[[Call, bool], None], awaited: Collection[str] = ()) -> None:
+def take_calls(runner: EagerRunner, use: Callable[[Call, bool], None], awaited: Collection[str] = ()) -> None:
     """Take the first round, a later one and the probe, and `use` each call. The step's objects end as they were.
 
     `use` is also told whether the call is worth recording. A case holds all that its call changes, so a step's further
@@ -71,20 +73,20 @@ def take_calls(runner: Runner, use: Callable[[Call, bool], None], awaited: Colle
 
     `awaited` names weights that only some calls change. If none of the three does, further rounds look for one.
     """
-    step, rounds, unmoved, unrecorded = runner.step, Rounds(runner), set(awaited), set(runner.step.forms)
+    step, rounds, unmoved, unrecorded = runner.step, Rounds(runner), set(awaited), set(runner.step.variants)
 
     def accept(taken: Round, records_all: bool = False) -> Round:
         for call in taken.calls:
             unmoved.difference_update([name for name in unmoved if call.update(name)])
             is_recorded = records_all or call in taken.chain
             runner.processes.on_all(functools.partial(use, call, is_recorded))
-            unrecorded.difference_update([call.form] * is_recorded)
+            unrecorded.difference_update([call.variant] * is_recorded)
         rounds.go_on_from(taken)
         return taken
 
     with in_eager(step, runner.initial):
         accept(rounds.take(seed=None))
-        # Other rates and other data, so that a program with either baked in does not pass.
+        # Other learning rates and other data, so that a program with either baked in does not pass.
         probe.halve_rates(step, runner.initial)
         accept(_probe(rounds, accept(rounds.take(seed=1, repeats=True))), records_all=True)
         for seed in range(3, 3 + _MAX_FURTHER_ROUNDS):
@@ -94,32 +96,35 @@ def take_calls(runner: Runner, use: Callable[[Call, bool], None], awaited: Colle
                 taken = rounds.take(seed)
             except (Exception, SystemExit):  # as a schedule does that has come to its end
                 break
-            if any(call.form in unrecorded or any(map(call.update, unmoved)) for call in taken.calls):
+            if any(call.variant in unrecorded or any(map(call.update, unmoved)) for call in taken.calls):
                 accept(taken, records_all=bool(unrecorded))
                 unmoved.clear()
-        for form in unrecorded.intersection(rounds.failures):
-            raise rounds.failures[form]
+        for variant in unrecorded.intersection(rounds.failures):
+            raise rounds.failures[variant]
 
 
 def check_runs_in_eager(step: Step) -> None:
     """Refuse the step if it raises on an example in eager PyTorch. Its objects end as they were."""
-    with in_eager(step, {}), Ordinals(step.usage.spares_generator()):
+    with in_eager(step, {}), SampleCounter(step.usage.spares_generator()):
         failed = []
-        for form in step.forms:
+        for variant in step.variants:
             try:
-                step.call(form, *batches.copied(form.example))
+                step.call(variant, *batches.copied(variant.example))
             except (Exception, SystemExit):
                 if not step.is_job:
                     raise
-                failed.append(form)  # it may need what a later step leaves
-        for form in failed:
-            step.call(form, *batches.copied(form.example))
+                failed.append(variant)  # it may need what a later step leaves
+        for variant in failed:
+            step.call(variant, *batches.copied(variant.example))
 
 
 @contextlib.contextmanager
 def in_eager(step: Step, copies: Tensors) -> Iterator[None]:
     """Undo what the block does to the step's objects, and make its failure a refusal."""
-    with step.snapshot(with_values=True, copies=copies) as snapshot, RefusalScope(step.forms[0].definition()) as scope:
+    with (
+        step.snapshot(with_values=True, copies=copies) as snapshot,
+        RefusalScope(step.variants[0].definition()) as scope,
+    ):
         scope.frame = sys._getframe(2)  # the function whose `with` block this is
         try:
             with torch_private.without_torch_compile(), exact_cudnn(), contextlib.ExitStack() as stack:

@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 from trainhlo.artifact.state_names import GRADIENT
 from trainhlo.errors import Error
-from trainhlo.objects.variants import Form
+from trainhlo.objects.variants import Variant
 from trainhlo.reference import batches
 from trainhlo.reference.call import Call
-from trainhlo.reference.runner import Moment, Runner, Tensors
+from trainhlo.reference.runner import EagerRunner, RunPosition, Tensors
 
 
 class Round(NamedTuple):
     """The calls of one round."""
 
-    chain: list[Call]  # those of each step's first form, each of which goes on from the one before
-    branches: list[Call]  # those of the other forms, each from the state that the first had
+    chain: list[Call]  # those of each step's first variant, each of which goes on from the one before
+    branches: list[Call]  # those of the other variants, each from the state that the first had
 
     @property
     def calls(self) -> list[Call]:
@@ -31,13 +31,13 @@ class Round(NamedTuple):
 class Rounds:
     """Knows where the step's objects are. Each round begins there, and leaves them at its end."""
 
-    def __init__(self, runner: Runner) -> None:
-        self.runner, self._moment, self._copies = runner, Moment(), runner.initial
-        self._not_finite: dict[Form, set[str]] = {}
-        self.failures: dict[Form, BaseException] = {}  # of the forms that raised in the latest round
-        self._steps: dict[str, list[Form]] = {}
-        for form in runner.step.forms:
-            self._steps.setdefault(form.name, []).append(form)
+    def __init__(self, runner: EagerRunner) -> None:
+        self.runner, self._moment, self._copies = runner, RunPosition(), runner.initial
+        self._not_finite: dict[Variant, set[str]] = {}
+        self.failures: dict[Variant, BaseException] = {}  # of the variants that raised in the latest round
+        self._steps: dict[str, list[Variant]] = {}
+        for variant in runner.step.variants:
+            self._steps.setdefault(variant.name, []).append(variant)
 
     def take(self, seed: int | None, with_branches: bool = True, repeats: bool = False) -> Round:
         """Take a round on batches made up from `seed` or, without one, on the examples.
@@ -54,21 +54,21 @@ class Rounds:
         return taken
 
     def spoils_nothing(self, call: Call) -> bool:
-        """Return whether a call has NaN or infinity only where the last accepted call of its form had."""
-        return call.not_finite <= self._not_finite.get(call.form, set())
+        """Return whether a call has NaN or infinity only where the last accepted call of its variant had."""
+        return call.not_finite <= self._not_finite.get(call.variant, set())
 
     def go_on_from(self, taken: Round) -> None:
         """Accept a round, and put the objects back to its end. Measuring its calls has moved them."""
-        self._not_finite |= {call.form: call.not_finite for call in taken.calls}
+        self._not_finite |= {call.variant: call.not_finite for call in taken.calls}
         taken.chain[-1].finish()
         self._follow(taken.chain[-1])
 
     def _follow(self, call: Call) -> None:
-        self._moment, self._copies = call.moment.after(call.form), call.expected
+        self._moment, self._copies = call.position.after(call.variant), call.expected
 
-    def _take_step(self, taken: Round, first: Form, others: list[Form], seed: int | None) -> Call | None:
-        for form in others:
-            if call := self._unless_early(form, seed):
+    def _take_step(self, taken: Round, first: Variant, others: list[Variant], seed: int | None) -> Call | None:
+        for variant in others:
+            if call := self._unless_early(variant, seed):
                 taken.branches.append(call)
                 call.start.put_back()
                 self._copies = call.before
@@ -77,28 +77,28 @@ class Rounds:
             self._follow(call)
         return call
 
-    def _unless_early(self, form: Form, seed: int | None) -> Call | None:
+    def _unless_early(self, variant: Variant, seed: int | None) -> Call | None:
         """Return None if a step of a job stops at a check or divides by 0: it may need what a later one leaves."""
         try:
-            return self._call(form, seed)
+            return self._call(variant, seed)
         except (Exception, SystemExit) as error:
             if isinstance(error, Error) or not self.runner.step.is_job:
                 raise
-            if not self.runner.signatures[form].checks and not isinstance(error, ZeroDivisionError):
+            if not self.runner.signatures[variant].checks and not isinstance(error, ZeroDivisionError):
                 raise
-            self.failures[form] = error
+            self.failures[variant] = error
             return None
 
-    def _call(self, form: Form, seed: int | None) -> Call:
+    def _call(self, variant: Variant, seed: int | None) -> Call:
         """Take a call on the most unlike batch that eager accepts and that spoils nothing."""
         if seed and not self.runner.processes.may_fail_alone:
-            return Call(self.runner, form, batches.permuted(form.example, seed), self._moment, self._copies)
-        for batch in batches.made_up(form.example, seed) if seed else ():
+            return Call(self.runner, variant, batches.permuted(variant.example, seed), self._moment, self._copies)
+        for batch in batches.made_up(variant.example, seed) if seed else ():
             with contextlib.suppress(Exception, SystemExit):  # we made the batch up, so the fault is ours
-                if self.spoils_nothing(call := Call(self.runner, form, batch, self._moment, self._copies)):
+                if self.spoils_nothing(call := Call(self.runner, variant, batch, self._moment, self._copies)):
                     return call
                 call.start.put_back()
-        return Call(self.runner, form, form.example, self._moment, self._copies)
+        return Call(self.runner, variant, variant.example, self._moment, self._copies)
 
 
 def _leaves_gradients(call: Call) -> bool:

@@ -18,14 +18,14 @@ from trainhlo.artifact.signature import FAILED_CHECK, Edited, Signature
 from trainhlo.artifact.state_names import EXISTS, RNG, STEPPED
 from trainhlo.aten.convert import to_torch
 from trainhlo.aten.randomness import draws, threefry
-from trainhlo.aten.randomness.ordinals import Ordinals
+from trainhlo.aten.randomness.ordinals import SampleCounter
 from trainhlo.errors import ExportError
 from trainhlo.objects import naming
 from trainhlo.objects.arguments import Arguments
 from trainhlo.objects.backends import plain_kernels
 from trainhlo.objects.step import Step
 from trainhlo.objects.tensors import copies, plain
-from trainhlo.objects.variants import Form
+from trainhlo.objects.variants import Variant
 from trainhlo.reference.processes import OneProcess
 
 Tensors = dict[str, torch.Tensor]
@@ -34,20 +34,20 @@ _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 LOST_EDIT = "the step changes an argument, and this program would not pass that on: copy the argument in the step first"
 
 
-def _program_draw(rng: np.ndarray, ordinals: Ordinals, shape: tuple[int, ...], device: Any) -> torch.Tensor:
+def _program_draw(rng: np.ndarray, ordinals: SampleCounter, shape: tuple[int, ...], device: Any) -> torch.Tensor:
     """Return the uniform numbers that the program takes from `rng` for its next draw."""
     key = threefry.draw_key(np, rng, ordinals.next(device))
     return torch.from_numpy(threefry.uniform(np, key, shape)).to(device)
 
 
-class Moment(NamedTuple):
+class RunPosition(NamedTuple):
     """How many calls have been taken, and how many of them have advanced the random key."""
 
     calls: int = 0
     keys: int = 0
 
-    def after(self, form: Form) -> Moment:
-        return Moment(self.calls + 1, self.keys + form.moves_key)
+    def after(self, variant: Variant) -> RunPosition:
+        return RunPosition(self.calls + 1, self.keys + variant.moves_key)
 
 
 def copy_of_state(state: Mapping[str, Any]) -> Tensors:
@@ -55,70 +55,72 @@ def copy_of_state(state: Mapping[str, Any]) -> Tensors:
     return dict(zip(state, copies([plain(to_torch(value)).cpu() for value in state.values()]), strict=True))
 
 
-class Runner:
+class EagerRunner:
     """Runs one step again and again. A step that draws nothing runs under no mode and with no setting changed.
 
-    `initial` comes from `copy_of_state`. A form without a signature gets one from its first call.
+    `initial` comes from `copy_of_state`. A variant without a signature gets one from its first call.
     """
 
     def __init__(
-        self, step: Step, initial: Tensors, signatures: Mapping[Form, Signature], processes: OneProcess | None = None
+        self, step: Step, initial: Tensors, signatures: Mapping[Variant, Signature], processes: OneProcess | None = None
     ) -> None:
         self.step, self.initial, self.signatures = step, initial, dict(signatures)
         self._may_vanish = {*step.entries(), *(name for name in self.initial if f"{name}.{EXISTS}" in self.initial)}
-        self._is_large = sum(each.nbytes for each in initial.values()) > _LARGE_STATE
+        self._is_large = sum(tensor.nbytes for tensor in initial.values()) > _LARGE_STATE
         self.is_half = False  # whether a call was seen to compute in half precision
         self.processes = processes or OneProcess()
 
-    def run(self, form: Form, batch: Any, moment: Moment, mode: Any = None) -> Tensors:
+    def run(self, variant: Variant, batch: Any, position: RunPosition, mode: Any = None) -> Tensors:
         """Call the step, under `mode` if one is given. The results may share the memory of the step's objects."""
         if self._is_large and _IS_GLIBC:
             # PyTorch's aligned blocks leave holes that are just too small for the next tensor of the same size.
             ctypes.CDLL(None).malloc_trim(0)
-        given = Arguments(batch)
+        before = Arguments(batch)
         with contextlib.ExitStack() as stack:
-            ordinals = stack.enter_context(Ordinals(self.step.usage.spares_generator()))
+            ordinals = stack.enter_context(SampleCounter(self.step.usage.spares_generator()))
             if RNG in self.initial:
                 # Fused kernels draw their masks where we cannot feed them. Attention on a CPU does not.
                 stack.enter_context(plain_kernels(of_attention=torch.cuda.is_initialized()))
             if self.step.may_draw:
-                stack.enter_context(draws.Fed(functools.partial(_program_draw, self._rng(moment.keys), ordinals)))
+                stack.enter_context(
+                    draws.SuppliedSamples(functools.partial(_program_draw, self._rng(position.keys), ordinals))
+                )
             stack.enter_context(mode or contextlib.nullcontext())
-            outputs = given.beside(self.step.call(form, *batch), form.written)
-        if form not in self.signatures:
-            self.signatures[form] = Signature.from_example(self.initial, *batch, outputs=outputs)
-        found, signature = self.state(moment.after(form)), self.signatures[form]
+            outputs = before.beside(self.step.call(variant, *batch), variant.written)
+        if variant not in self.signatures:
+            self.signatures[variant] = Signature.from_example(self.initial, *batch, outputs=outputs)
+        results, signature = self.state(position.after(variant)), self.signatures[variant]
         parts = outputs._asdict() if isinstance(outputs, Edited) else {"outputs": outputs}
         if ("edits" in parts) != ("edits" in signature.nesting):
             raise ExportError(LOST_EDIT)
         values = [value for key, part in parts.items() for value in flatten(signature.nesting[key], part, key)]
         for spec, value in zip(signature.outputs, values, strict=True):
-            found[spec.name] = plain(to_torch(value)).to("cpu", getattr(torch, spec.dtype))
+            results[spec.name] = plain(to_torch(value)).to("cpu", getattr(torch, spec.dtype))
         if signature.checks:
-            found[FAILED_CHECK.name] = torch.tensor(0, dtype=torch.int32)
-        return found
+            results[FAILED_CHECK.name] = torch.tensor(0, dtype=torch.int32)
+        return results
 
-    def state(self, moment: Moment) -> Tensors:
-        """Return the state that the program would have at this moment, as the step's objects hold it."""
-        entries, found = self.step.entries(), {}
+    def state(self, position: RunPosition) -> Tensors:
+        """Return the state that the program would have at this position, as the step's objects hold it."""
+        entries, values = self.step.entries(), {}
         flags = {f"{key}.{STEPPED}" for key in naming.optimizers(self.step.objects)}
         for name, initial in self.initial.items():
             if name in entries:
                 value = naming.as_tensor(entries[name], wide=True)
             elif name == RNG:
-                value = to_torch(self._rng(moment.keys))
+                value = to_torch(self._rng(position.keys))
             elif name.removesuffix(f".{EXISTS}") in self._may_vanish:
                 subject = name.removesuffix(f".{EXISTS}")
                 zeros = initial.new_zeros(()).expand(initial.shape)
                 value = zeros if subject == name else torch.tensor(subject in entries)
             else:  # a flag, a slot that does not exist yet, or a tensor that the step only reads
-                value = torch.tensor(moment.calls > 0) if name in flags else initial
+                value = torch.tensor(position.calls > 0) if name in flags else initial
             if value.shape != initial.shape:
                 raise ExportError(
                     f"{name} has shape {tuple(initial.shape)} in the state, and {tuple(value.shape)} in PyTorch"
                 )
-            found[name] = plain(value).to("cpu", initial.dtype)
-        return found
+            values[name] = plain(value).to("cpu", initial.dtype)
+        return values
 
     def _rng(self, keys: int) -> np.ndarray:
         rng = to_numpy(self.initial[RNG]) if RNG in self.initial else threefry.first_rng(0)

@@ -36,7 +36,7 @@ def check_call(program: Program, call: Call) -> None:
     """Refuse the step if the program, from the same state and batch, differs from `call` by more than noise."""
     specs = call.signature.results
     arguments = [*(call.before[name] for name in program.state), *map(plain, tree.leaves(call.batch))]
-    devices = (each.device for each in (*program.state.values(), *arguments) if each.device.type != "cpu")
+    devices = (tensor.device for tensor in (*program.state.values(), *arguments) if tensor.device.type != "cpu")
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             results = evaluate_all(
@@ -88,7 +88,7 @@ def _refuse(
     else:
         how = f"is off by {errors[name]:.3g}, where noise explains {call.tolerance(name):.3g}"
     others = f" (and {len(wrong) - 1} more)" if wrong[1:] else ""
-    which = f"call {call.moment.calls + 1}" + f", which is of {call.form.name!r}" * call.runner.step.is_job
+    which = f"call {call.position.calls + 1}" + f", which is of {call.variant.name!r}" * call.runner.step.is_job
     cause = f"the traced step differs from eager PyTorch in {which}: {name}{others} {how}"
     if handed_over_at := call.runner.step.usage.handed_over_at:
         refuse(f"the step hands work to another thread, and {cause}", THREAD_WAY_OUT, handed_over_at)

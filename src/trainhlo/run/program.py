@@ -65,10 +65,10 @@ class CompiledProgram:
         arguments += map(self._prepare, itertools.count(len(values)), signature.inputs, inputs)
 
         def take_step() -> tuple[dict[str, Any], Any]:
-            own, outputs = self._execute(state, values, arguments, set(fresh))
-            handover.begin(self._names, values, own)
-            new_state = dict(state) if len(state) > len(own) else {}
-            new_state.update(zip(self._names, own, strict=True))
+            new_values, outputs = self._execute(state, values, arguments, set(fresh))
+            handover.begin(self._names, values, new_values)
+            new_state = dict(state) if len(state) > len(new_values) else {}
+            new_state.update(zip(self._names, new_values, strict=True))
             if signature.checks and (failed := int(to_numpy(outputs[-1]))):
                 raise StepError(f"{signature.checks[failed - 1]}\nThe state is as it was before this call.", new_state)
             for edit, (*_, value) in zip(edits, edits_of(signature, outputs), strict=True):
@@ -99,12 +99,12 @@ class CompiledProgram:
             check_results(results, self.signature.results)
             returned.device_types = tuple({*returned.device_types, *map(type, results)} - {np.ndarray})
             self._has_run = True
-        own = list(results[: len(values)])
+        new_values = list(results[: len(values)])
         for position in self._unwritten:  # a runtime may have copied it
             if position not in fresh:
-                own[position] = values[position]
-        returned.arrays.update(zip(self._names, own, strict=True))
-        return own, results[len(values) :]
+                new_values[position] = values[position]
+        returned.arrays.update(zip(self._names, new_values, strict=True))
+        return new_values, results[len(values) :]
 
     def _prepare(self, position: int, spec: TensorSpec, value: Any) -> Any:
         value = spec.accept(value)

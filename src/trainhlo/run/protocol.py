@@ -97,8 +97,10 @@ def compile_module(
 def check_results(results: Any, specs: Sequence[TensorSpec]) -> None:
     """Raise `CompileError` unless an executable has returned one fitting array for each spec."""
     if not isinstance(results, list | tuple) or len(results) != len(specs):
-        found = f"{len(results)} results" if isinstance(results, list | tuple) else describe(results)
-        raise CompileError(f"the runtime returned {found}, but must return a list of the {len(specs)} results of @main")
+        actual = f"{len(results)} results" if isinstance(results, list | tuple) else describe(results)
+        raise CompileError(
+            f"the runtime returned {actual}, but must return a list of the {len(specs)} results of @main"
+        )
     for spec, result in zip(specs, results, strict=True):
         if not spec.matches(result):
             raise CompileError(f"the runtime returned {describe(result)} for {spec.name}, which is {spec}")

@@ -31,8 +31,8 @@ class Interpreter:
             self._results = ir.main_types(parsed)[1]
             for rewrite in PASSES:
                 parsed = rewrite(parsed)
-            if found := _UNSUPPORTED & {op.name for op in ir.walk(parsed)}:
-                raise CompileError(f"StableHLO's interpreter does not implement {', '.join(sorted(found))}")
+            if unsupported := _UNSUPPORTED & {op.name for op in ir.walk(parsed)}:
+                raise CompileError(f"StableHLO's interpreter does not implement {', '.join(sorted(unsupported))}")
             self._module = parsed
 
     def __call__(self, *arrays: Any) -> list[np.ndarray]:

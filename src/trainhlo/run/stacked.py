@@ -21,8 +21,10 @@ class Stacked:
 
     def __call__(self, *arrays: Any) -> list[np.ndarray]:
         count = self._replicas.number
-        given = zip(map(to_numpy, arrays), self._replicas.arguments, self._arguments, strict=True)
-        rows = self._run(*(x.reshape(count, *own[0]) if split else np.stack([x] * count) for x, split, own in given))
+        arguments = zip(map(to_numpy, arrays), self._replicas.arguments, self._arguments, strict=True)
+        rows = self._run(
+            *(x.reshape(count, *spec[0]) if split else np.stack([x] * count) for x, split, spec in arguments)
+        )
         if [np.shape(x) for x in rows] != [(count, *shape) for shape, _ in self._results]:
             raise CompileError(
                 f"the runtime must return each result of @main with one row for each of {count} replicas"

@@ -90,8 +90,8 @@ class CompiledStep:
                 return number, self.signatures[number].flatten_inputs(args, kwargs)
             except ArgumentError as error:
                 reasons.append(str(error))
-        given = {"args": nesting_of(args, "args", _described), "kwargs": nesting_of(kwargs, "kwargs", _described)}
-        lines = [f"the step {self.name!r} has no program for {arguments_text(given, str)}. It takes:"]
+        nestings = {"args": nesting_of(args, "args", _described), "kwargs": nesting_of(kwargs, "kwargs", _described)}
+        lines = [f"the step {self.name!r} has no program for {arguments_text(nestings, str)}. It takes:"]
         lines += [f"  {call_text(signature)}" for signature in self.signatures]
         advice = "Pad the batch to one of these, or export the job with an example of this call too."
         raise ArgumentError("\n".join([*lines, reasons[0] if len(set(reasons)) == 1 else advice]))
@@ -99,7 +99,7 @@ class CompiledStep:
 
 def _shapes(arrays: Iterable[Any]) -> tuple[tuple[int, ...], ...]:
     """Return the shapes, sorted since keywords come in any order, and without scalars, which may be numbers."""
-    return tuple(sorted(tuple(each.shape) for each in arrays if len(each.shape)))
+    return tuple(sorted(tuple(array.shape) for array in arrays if len(array.shape)))
 
 
 def _described(_: str, array: Any) -> str:

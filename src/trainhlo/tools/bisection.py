@@ -60,7 +60,7 @@ def find_faults(
         runtime: The runtime to examine.
         device: A device of that runtime.
         against: The runtime to trust.
-        precision: "bf16" or "tf32", for a chip that rounds the operands of products.
+        precision: "bf16" or "tf32", for a chip that rounds the operands of matmuls.
 
     Returns:
         What `bisect` would give for the first faulty op of each name, in the order in which they are met.
@@ -78,15 +78,15 @@ def _faults(
     exported: Exported, runtime: Runtime, device: Any, against: Runtime | None, precision: Any, limit: int | None
 ) -> list[Fault]:
     find_factory(runtime)
-    precision, found = checked_precision(precision), dict[str, Fault]()
+    precision, faults = checked_precision(precision), dict[str, Fault]()
     against = against or ("reference" if runtime == "xla" and device in (None, "cpu") else "xla")
     runners = Runner(runtime, device), Runner(against, "cpu" if against == "xla" else None)
     for target in checked(exported).targets(device):
-        for fault in _search(target, *runners, precision, found):
-            found.setdefault(" ".join(fault.ops), dataclasses.replace(fault, program=target.label))
-            if len(found) == limit:
-                return list(found.values())
-    return list(found.values())
+        for fault in _search(target, *runners, precision, faults):
+            faults.setdefault(" ".join(fault.ops), dataclasses.replace(fault, program=target.label))
+            if len(faults) == limit:
+                return list(faults.values())
+    return list(faults.values())
 
 
 def _search(
@@ -98,7 +98,7 @@ def _search(
         raise ArgumentError("ops are examined on one replica: use the step for one process, and then verify this one")
     try:
         report = compare(exported, suspect.runtime, target.device, None, target.label, precision, True)
-        failing, passes_with = sorted({found.case for found in report.mismatches}), report.passes_with
+        failing, passes_with = sorted({mismatch.case for mismatch in report.mismatches}), report.passes_with
         symptom = str(report.mismatches[0]) if failing else ""
     except CompileError as error:
         symptom = str(error)
@@ -113,7 +113,7 @@ def _search(
     with ir.opened(exported.module) as module:
         search = Search(module, exported, suspect, trusted, precision, known)
         for index in dict.fromkeys([*failing, *range(len(exported.reference.cases))]):
-            yield from (dataclasses.replace(each, passes_with=passes_with) for each in search.op_by_op(index))
+            yield from (dataclasses.replace(fault, passes_with=passes_with) for fault in search.op_by_op(index))
         if search.has_met_fault or not failing:
             return
         fault = search.shortest_run(failing[0])

@@ -78,8 +78,9 @@ def summarize_job(job: Exported) -> dict[str, Any]:
     names = job.frozen
     frozen = [spec for spec in job.state_specs if spec.name in names]
     programs: list[dict[str, Any]] = [
-        {"step": each.step, "number": each.number, "call": call_text(each.program.signature)} | summarize(each.program)
-        for each in job.targets()
+        {"step": target.step, "number": target.number, "call": call_text(target.program.signature)}
+        | summarize(target.program)
+        for target in job.targets()
     ]
     state_bytes = sum(spec.nbytes for spec in job.state_specs)
     largest = max(programs, key=lambda each: each["peak_bytes"] - each["state_bytes"])
@@ -167,7 +168,7 @@ def format_summary(summary: dict[str, Any]) -> str:
     lines = [
         f"StableHLO {summary['stablehlo_version']}, {summary['reference_cases']} reference cases",
         _contents_text(state, summary["reference_cases"]),
-        f"Work: {scaled(summary['flops'], 'FLOP')} a step in matrix products and convolutions{loops}",
+        f"Work: {scaled(summary['flops'], 'FLOP')} a step in matmuls and convolutions{loops}",
         _memory_text(summary),
         *[f"Replicas: {summary['replicas']}; the work and the memory are those of each"] * (summary["replicas"] > 1),
         "Inputs:",

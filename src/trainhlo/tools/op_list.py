@@ -132,7 +132,7 @@ def _from_json(text: str) -> Iterator[str]:
         return f"line {text.count(chr(10), 0, max(text.find(json.dumps(key)), 0)) + 1}"
 
     for key, item in value.items() if isinstance(value, dict) else [("ops", value)]:
-        has_names = isinstance(item, list) and all(isinstance(each, str) for each in item)
+        has_names = isinstance(item, list) and all(isinstance(part, str) for part in item)
         if has_names and _HEADING.fullmatch(key):
             yield from item
         elif has_names and _verdict(key.replace("_", " ")) is False:

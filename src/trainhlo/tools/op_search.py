@@ -47,7 +47,7 @@ class Runner:
     def run(self, excerpt: Excerpt, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         results = run_once(self._compile(excerpt.module), arguments, self.runtime)
         types = (ir.shape_and_dtype(value.type) for value in excerpt.outputs)
-        check_results(results, [TensorSpec(f"result {i}", *found) for i, found in enumerate(types)])
+        check_results(results, [TensorSpec(f"result {i}", *kind) for i, kind in enumerate(types)])
         return [np.array(to_numpy(result)) for result in results]
 
 
@@ -96,8 +96,8 @@ class Search:
             origin, results = caller or Origin.of(op), []
             if callee := ir.callee(op):
                 body = ir.body(self._functions[callee])
-                given = dict(zip(body.arguments, map(values.__getitem__, op.operands), strict=True))
-                results = yield from self._walk(body, given, origin)
+                bound = dict(zip(body.arguments, map(values.__getitem__, op.operands), strict=True))
+                results = yield from self._walk(body, bound, origin)
             # A composite runs whole as well, since the runtime may have a kernel of its own for it.
             if op.name != "func.call" and len(op.results):
                 results = yield from self._check(op, values, origin)
@@ -126,8 +126,8 @@ class Search:
             self.has_met_fault = True
             for region in op.regions:
                 block = region.blocks[0]
-                given = [values[x] for x in op.operands] if name == "while" else _made_up(block.arguments)
-                yield from self._walk(block, values | dict(zip(block.arguments, given, strict=True)), origin)
+                operands = [values[x] for x in op.operands] if name == "while" else _made_up(block.arguments)
+                yield from self._walk(block, values | dict(zip(block.arguments, operands, strict=True)), origin)
             if not self._is_explained(excerpt, problem):
                 yield _fault([op], problem, origin, reproducer(excerpt.module, inputs, expected, tolerances))
         return expected
@@ -135,7 +135,7 @@ class Search:
     def _allowing(
         self, excerpt: Excerpt, inputs: list[np.ndarray], tolerances: list[float]
     ) -> tuple[list[float], list[int]]:
-        """Return the tolerances for rounded products, and how many elements of each exact result may differ."""
+        """Return the tolerances for rounded matmuls, and how many elements of each exact result may differ."""
         assert self._precision
         norms, counts = zip(*self._emulator(excerpt.module).allowances(inputs, self._precision), strict=True)
         return [sum(pair) for pair in zip(tolerances, norms, strict=True)], list(counts)
@@ -158,9 +158,9 @@ class Search:
         except CompileError as error:
             return _Problem(str(error), True)
         for i, (got, wanted, tolerance) in enumerate(zip(results, expected, tolerances, strict=True)):
-            found = Comparison(0, f"result {i}", distance(got, wanted), tolerance)
-            if found.share > 1 and not (excused and np.sum(got != wanted) <= excused[i]):
-                return _Problem(str(found).replace("PyTorch", runtime_name(self._trusted.runtime)), False)
+            comparison = Comparison(0, f"result {i}", distance(got, wanted), tolerance)
+            if comparison.share > 1 and not (excused and np.sum(got != wanted) <= excused[i]):
+                return _Problem(str(comparison).replace("PyTorch", runtime_name(self._trusted.runtime)), False)
         return None
 
     def shortest_run(self, index: int) -> Fault | None:
@@ -189,7 +189,7 @@ class Search:
                 return _Problem(str(error), True)
             advance(self._trusted, stop, len(ops) - 1, values)
             compared = compare_case(self._exported.signature, case, 0, [values[value] for value in ops[-1].operands])
-            return next((_Problem(str(found), False) for found in compared if found.share > 1), None)
+            return next((_Problem(str(comparison), False) for comparison in compared if comparison.share > 1), None)
 
         if not problem(0, len(ops) - 1):
             return None
@@ -202,8 +202,8 @@ class Search:
         tolerances = [_tolerance("", array, array) for array in expected]
         if self._precision and expected:
             tolerances, _ = self._allowing(excerpt, inputs, tolerances)
-        found, step = problem(start, stop), reproducer(excerpt.module, inputs, expected, tolerances)
-        return _fault(ops[start:stop], found, Origin.of(ops[stop - 1]), step) if found else None
+        description, step = problem(start, stop), reproducer(excerpt.module, inputs, expected, tolerances)
+        return _fault(ops[start:stop], description, Origin.of(ops[stop - 1]), step) if description else None
 
 
 def _kind(op: ir.Op) -> str:

@@ -1,4 +1,4 @@
-"""Measures how far a correct chip may be off if it rounds the operands of products, by doing so on XLA.
+"""Measures how far a correct chip may be off if it rounds the operands of matmuls, by doing so on XLA.
 
 The allowance is the distance between XLA with and without that rounding. It is not taken from eager PyTorch's results,
 since it would then grow by any fault of the module itself.
@@ -42,19 +42,19 @@ def checked_precision(precision: Any) -> str | None:
     """Return the name of a precision as this module has it. Raises `ArgumentError` for an unknown one."""
     name = str(precision).lower().replace("bfloat16", "bf16")
     if precision is not None and name not in DROPPED_BITS:
-        raise ArgumentError(f"precision is {precision!r}: use 'bf16' or 'tf32', or leave it out for exact products")
+        raise ArgumentError(f"precision is {precision!r}: use 'bf16' or 'tf32', or leave it out for exact matmuls")
     return None if precision is None else name
 
 
 class Allowance(NamedTuple):
-    """How far rounded products may move one result."""
+    """How far rounded matmuls may move one result."""
 
     norm: float = 0.0
     elements: int = 0  # of an integer or boolean result
 
 
 class Emulator:
-    """A module on XLA's CPU back end, with the rounding of its products as a further argument."""
+    """A module on XLA's CPU back end, with the rounding of its matmuls as a further argument."""
 
     def __init__(self, module: bytes) -> None:
         self._run = None
@@ -67,18 +67,20 @@ class Emulator:
 
     def allowances(self, arguments: Sequence[np.ndarray], precision: str) -> list[Allowance]:
         """Return the allowance of each result of `@main`."""
-        found = [Allowance()] * self._count
+        allowances = [Allowance()] * self._count
         if self._run is None:
-            return found
+            return allowances
         exact = list(map(np.asarray, self._run(*arguments, np.array([0, _TOWARDS_ZERO], np.uint32))))
         for rounding, coarser, factor in _EMULATIONS:
             results = self._run(*arguments, np.array([DROPPED_BITS[precision] + coarser, rounding], np.uint32))
             for i, (result, wanted) in enumerate(zip(map(np.asarray, results), exact, strict=True)):
                 if is_exact(wanted.dtype.name):
-                    found[i] = Allowance(elements=max(found[i].elements, math.ceil(factor * np.sum(result != wanted))))
+                    allowances[i] = Allowance(
+                        elements=max(allowances[i].elements, math.ceil(factor * np.sum(result != wanted)))
+                    )
                 elif math.isfinite(error := factor * distance(result, wanted)):
-                    found[i] = Allowance(max(found[i].norm, error))
-        return found
+                    allowances[i] = Allowance(max(allowances[i].norm, error))
+        return allowances
 
 
 def widened(case: Case, signature: Signature, arguments: Sequence[np.ndarray], allowed: Sequence[Allowance]) -> Case:

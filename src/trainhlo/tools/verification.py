@@ -68,17 +68,23 @@ class Report:
     @property
     def mismatches(self) -> list[Comparison]:
         """The tensors that are out of tolerance, the worst first."""
-        return sorted((found for found in self.comparisons if found.share > 1), key=lambda found: -found.share)
+        return sorted(
+            (comparison for comparison in self.comparisons if comparison.share > 1), key=lambda found: -found.share
+        )
 
     def __str__(self) -> str:
         mismatches, lines = self.mismatches, [self._verdict]
         for program, number in self._cases:
-            compared = [found for found in self.comparisons if (found.program, found.case) == (program, number)]
-            wrong = [found for found in mismatches if (found.program, found.case) == (program, number)]
+            compared = [
+                comparison
+                for comparison in self.comparisons
+                if (comparison.program, comparison.case) == (program, number)
+            ]
+            wrong = [mismatch for mismatch in mismatches if (mismatch.program, mismatch.case) == (program, number)]
             case = f"{program}, case {number}" if program else f"case {number}"
             if wrong:
                 lines.append(f"  {case}: {len(wrong)} of {len(compared)} tensors differ")
-                lines += [f"    {found}" for found in wrong[:_SHOWN]]
+                lines += [f"    {mismatch}" for mismatch in wrong[:_SHOWN]]
                 lines += [f"    and {len(wrong) - _SHOWN} more"] if wrong[_SHOWN:] else []
             else:
                 worst = max(compared, key=lambda found: found.share)
@@ -94,24 +100,24 @@ class Report:
         return "\n".join(map(printable, lines))
 
     def __repr__(self) -> str:
-        worst = max((found.share for found in self.comparisons), default=0.0)
+        worst = max((comparison.share for comparison in self.comparisons), default=0.0)
         unjudged = f", {len(self.unjudged)} not judged" if self.unjudged else ""
         return f"<Report: {self._verdict} in {len(self._cases)} cases, at most {worst:.1%} of a tolerance{unjudged}>"
 
     @property
     def _verdict(self) -> str:
-        allowing = f", allowing for {self.precision} products" * bool(self.precision)
+        allowing = f", allowing for {self.precision} matmuls" * bool(self.precision)
         return f"{self.runtime} {'differs from' if self.mismatches else 'matches'} eager PyTorch{allowing}"
 
     @property
     def _cases(self) -> list[tuple[str, int]]:
-        return list(dict.fromkeys((found.program, found.case) for found in self.comparisons))
+        return list(dict.fromkeys((comparison.program, comparison.case) for comparison in self.comparisons))
 
 
 def advice_on_precision(finest: str) -> str:
     coarser = "".join(f" or {name}" for name, bits in DROPPED_BITS.items() if bits > DROPPED_BITS[finest])
     return (
-        f"It would pass with precision={finest!r} (--precision {finest}). If the chip rounds the operands of products "
+        f"It would pass with precision={finest!r} (--precision {finest}). If the chip rounds the operands of matmuls "
         f"to {finest}{coarser}, say so. If it does not, this is a small fault."
     )
 
@@ -135,7 +141,7 @@ def verify(
         runtime: The runtime to check, as for `ExportedStep.compile`.
         device: A device of that runtime, or a `DataParallel`.
         kernels: JAX functions to run in place of composites, by the composites' names.
-        precision: "bf16" or "tf32", for a chip that rounds the operands of products to that.
+        precision: "bf16" or "tf32", for a chip that rounds the operands of matmuls to that.
 
     Returns:
         A report to print, which says how much of its tolerance the worst tensor uses, and which tensors the
@@ -150,10 +156,14 @@ def verify(
     with progress.shown("verify"):
         precision, programs = checked_precision(precision), checked(exported).targets(device, kernels)
         reports = [compare(x.program, runtime, x.device, x.kernels, x.label, precision, True) for x in programs]
-    comparisons = tuple(found for report in reports for found in report.comparisons)
+    comparisons = tuple(comparison for report in reports for comparison in report.comparisons)
     unjudged = tuple(dict.fromkeys(name for report in reports for name in report.unjudged))
     needed = {report.passes_with for report in reports if report.mismatches}
-    passes_with = None if None in needed else next((each for each in reversed(DROPPED_BITS) if each in needed), None)
+    passes_with = (
+        None
+        if None in needed
+        else next((precision for precision in reversed(DROPPED_BITS) if precision in needed), None)
+    )
     if (whole := Report(runtime_name(runtime), comparisons, unjudged, precision, passes_with)).mismatches:
         raise VerificationError(str(whole))
     for target, report in zip(programs, reports, strict=True):
@@ -217,8 +227,8 @@ def compare(
         cases.append(case_allowing(exported, index, precision))
         results = run_once(executable, cases[-1].arguments(signature, exported.contents.state), runtime)
         compared = compare_case(signature, cases[-1], index, results)
-        comparisons += [dataclasses.replace(found, program=label) for found in compared]
-        if any(found.share > 1 for found in compared):
+        comparisons += [dataclasses.replace(comparison, program=label) for comparison in compared]
+        if any(comparison.share > 1 for comparison in compared):
             would_pass = _explaining(would_pass, exported, index, results)
     doubtful = {name for case in cases for name in case.unjudged}
     doubtful -= _judged(exported, cases) if doubtful else set()
@@ -234,7 +244,7 @@ def _explaining(precisions: list[str], exported: ExportedStep, index: int, resul
             case = case_allowing(exported, index, precisions[count - 1])
         except CompileError:  # advice is not worth losing the report for
             return []
-        if any(found.share > 1 for found in compare_case(exported.signature, case, index, results)):
+        if any(comparison.share > 1 for comparison in compare_case(exported.signature, case, index, results)):
             return precisions[count:]
     return precisions
 
@@ -244,12 +254,12 @@ _emulator = functools.lru_cache(maxsize=4)(Emulator)
 
 
 def case_allowing(exported: ExportedStep, index: int, precision: str | None) -> Case:
-    """Return a case of the reference, with tolerances that allow for products in that precision."""
+    """Return a case of the reference, with tolerances that allow for matmuls in that precision."""
     assert exported.reference is not None
     case = exported.reference.cases[index]
     if precision is None:
         return case
-    progress.note(f"emulating {precision} products")
+    progress.note(f"emulating {precision} matmuls")
     arguments = case.arguments(exported.signature, exported.contents.state)
     return widened(case, exported.signature, arguments, _emulator(exported.module).allowances(arguments, precision))
 

@@ -73,7 +73,7 @@ def generator(monkeypatch):
 
 
 def test_a_rewound_gpu_repeats_its_draws_and_ends_as_it_was(generator):
-    with ordinals.Ordinals(is_private=True) as numbers:
+    with ordinals.SampleCounter(is_private=True) as numbers:
         first, state = numbers.next("cuda:0"), generator.get_state()
         found = [first, numbers.next("cuda:0"), numbers.next("cpu")]
         generator.set_state(state)
@@ -83,10 +83,10 @@ def test_a_rewound_gpu_repeats_its_draws_and_ends_as_it_was(generator):
 
 
 def test_seeding_or_resetting_a_gpu_is_refused(generator):
-    with pytest.raises(trainhlo.ExportError, match="seeds"), ordinals.Ordinals(is_private=True) as numbers:
+    with pytest.raises(trainhlo.ExportError, match="seeds"), ordinals.SampleCounter(is_private=True) as numbers:
         generator.manual_seed(0)
         numbers.next("cuda:0")
-    with ordinals.Ordinals(is_private=True) as numbers:
+    with ordinals.SampleCounter(is_private=True) as numbers:
         state = generator.get_state()
         numbers.next("cuda:0")
         generator.set_state(state)

@@ -158,10 +158,10 @@ def opened(folder: Path, index: str, is_ours: Callable[[str], Any]) -> Iterator[
     """Open the file `index` and our others. If a save replaces the folder meanwhile, open those of the new one."""
     for attempt in range(_ATTEMPTS):
         with contextlib.ExitStack() as stack:
-            found = OpenFiles(folder, index, is_ours, stack)
+            open_files = OpenFiles(folder, index, is_ours, stack)
             try:
                 # The index was opened first. While it is open, no other file can get its number.
-                is_whole = os.path.samestat(os.fstat(found.file(index).fileno()), (folder / index).stat())
+                is_whole = os.path.samestat(os.fstat(open_files.file(index).fileno()), (folder / index).stat())
             except (ArtifactError, OSError):
                 is_whole = False
                 if attempt > _ATTEMPTS // 2 or (attempt and not staging.siblings(folder.absolute())):
@@ -170,7 +170,7 @@ def opened(folder: Path, index: str, is_ours: Callable[[str], Any]) -> Iterator[
                     what = "is a file" if folder.exists() else "does not exist"
                     raise ArtifactError(f"{folder} {what}: name the folder that holds {index}") from None
             if is_whole:
-                yield found
+                yield open_files
                 return
         time.sleep(0.005)
     raise ArtifactError(f"{folder} is replaced again and again, more quickly than it can be opened")
@@ -186,9 +186,11 @@ def member(folder: Path, name: str) -> Path:
 
 
 def check_intact(file: BinaryIO, size: int, digest: str) -> None:
-    path, found = file.name, os.fstat(file.fileno()).st_size
-    if found != size:
-        cause = "is truncated" if found < size else "was altered"
-        raise ArtifactError(f"{path} {cause}: it has {found:,} bytes, but {size:,} were saved. Copy or export it again")
+    path, actual_size = file.name, os.fstat(file.fileno()).st_size
+    if actual_size != size:
+        cause = "is truncated" if actual_size < size else "was altered"
+        raise ArtifactError(
+            f"{path} {cause}: it has {actual_size:,} bytes, but {size:,} were saved. Copy or export it again"
+        )
     if hashlib.file_digest(file, "sha256").hexdigest() != digest:  # type: ignore[call-overload]
         raise ArtifactError(f"{path} was altered: it does not match its checksum. Copy or export it again")

@@ -19,7 +19,7 @@ from trainhlo.errors import ArtifactError
 def collect(arrays: Mapping[str, jax.Array], path: Path, use: Callable[[dict[str, np.ndarray]], None]) -> None:
     """Call `use(whole_arrays)` in the first process. Every process must call this; if one fails, all do."""
     parts = [path.with_name(f".{path.name}.part{process}") for process in range(jax.process_count())]
-    own = parts[jax.process_index()]
+    local_part = parts[jax.process_index()]
 
     def write_own() -> None:
         pieces = {
@@ -27,7 +27,7 @@ def collect(arrays: Mapping[str, jax.Array], path: Path, use: Callable[[dict[str
             for name, array in arrays.items()
             for shard in array.addressable_shards
         }
-        with files.replacing(own) as staging:
+        with files.replacing(local_part) as staging:
             files.write_tensors(staging, pieces)
 
     def merge() -> None:
@@ -46,7 +46,7 @@ def collect(arrays: Mapping[str, jax.Array], path: Path, use: Callable[[dict[str
         _together(write_own, path)
         _together(merge, path)
     finally:
-        own.unlink(missing_ok=True)
+        local_part.unlink(missing_ok=True)
 
 
 def remove_parts(path: Path) -> None:

@@ -117,47 +117,47 @@ def is_random(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if op.overloadpacket in _DISTRIBUTIONS:
         return True
     # Fused attention and RNN kernels carry the tag for the sake of a dropout that is usually off.
-    given = schemas.bind(op, args, kwargs)
-    is_off = given.get("dropout_p", given.get("dropout")) == 0 or given.get("train") is False
+    named = schemas.bind(op, args, kwargs)
+    is_off = named.get("dropout_p", named.get("dropout")) == 0 or named.get("train") is False
     return not is_off
 
 
 def draw(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], source: Callable[[Any, Any], torch.Tensor]) -> Any:
     """Do what a random op does, with `source(shape, device)` as the supply of uniform numbers."""
-    given = schemas.bind(op, args, kwargs)
+    named = schemas.bind(op, args, kwargs)
     if op in _SLOPES:
-        return _SLOPES[op](*given.values())
-    if given.get("generator") not in (None, torch.default_generator):
+        return _SLOPES[op](*named.values())
+    if named.get("generator") not in (None, torch.default_generator):
         note(
             "the step draws from a torch.Generator of its own, whose state the program cannot carry",
             "Leave out generator=, and seed the program with trainhlo.export(..., seed=...).",
         )
     name = _DISTRIBUTIONS.get(op.overloadpacket, "")
-    tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
-    device = given.get("device") or (tensors[0].device if tensors else "cpu")
+    tensors = [value for value in named.values() if isinstance(value, torch.Tensor)]
+    device = named.get("device") or (tensors[0].device if tensors else "cpu")
 
     def uniform(shape: Any) -> torch.Tensor:
         return source(tuple(shape), device)
 
     if name == "dropout":
-        x, p = given["input"], 0.0 if given["train"] is False else given["p"]
+        x, p = named["input"], 0.0 if named["train"] is False else named["p"]
         keep = uniform(x.shape) < 1 - p
         return x * keep * (1 / (1 - p) if p < 1 else 0.0), keep
     if op in (aten.rrelu_with_noise.default, aten.rrelu_with_noise_.default):
-        x, low, high = given["self"], given["lower"], given["upper"]
-        slope = uniform(x.shape) * (high - low) + low if given["training"] else torch.full_like(x, (low + high) / 2)
-        noise = given["noise"].copy_(torch.where(x > 0, 1.0, slope))
+        x, low, high = named["self"], named["lower"], named["upper"]
+        slope = uniform(x.shape) * (high - low) + low if named["training"] else torch.full_like(x, (low + high) / 2)
+        noise = named["noise"].copy_(torch.where(x > 0, 1.0, slope))
         return x * noise if op is aten.rrelu_with_noise.default else x.mul_(noise)
 
-    target = next((given[argument] for argument in schemas.written_arguments(op)), None)
+    target = next((named[argument] for argument in schemas.written_arguments(op)), None)
     if name in ("randint", "randperm") and not tensors:
         fallback = torch.int64
     else:
         fallback = torch.int64 if name == "multinomial" else tensors[0].dtype if tensors else torch.get_default_dtype()
-    dtype = target.dtype if target is not None else given.get("dtype") or fallback
+    dtype = target.dtype if target is not None else named.get("dtype") or fallback
     dtype = dtype if isinstance(dtype, torch.dtype) else fallback  # a schema's default is a bare number
-    shape = given["size"] if "size" in given else torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
-    value = None if dtype.is_complex else _sample(name, uniform, shape, dtype, given)
+    shape = named["size"] if "size" in named else torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
+    value = None if dtype.is_complex else _sample(name, uniform, shape, dtype, named)
     if value is None:
         refuse(
             f"the random op {op} has no counterpart in the program",
@@ -166,7 +166,7 @@ def draw(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], source: Callabl
     return value.to(dtype) if target is None else target.copy_(value)
 
 
-class Fed(torch_private.PlainDispatchMode):
+class SuppliedSamples(torch_private.PlainDispatchMode):
     """A dispatch mode that runs ops as they are, but feeds random ones from `source`, as `draw` does."""
 
     def __init__(self, source: Callable[[Any, Any], torch.Tensor]) -> None:

@@ -74,7 +74,7 @@ def gamma_slope(concentration: Tensor, draw: Tensor) -> Tensor:
 
 def dirichlet_slope(draw: Tensor, concentration: Tensor, total: Tensor) -> Tensor:
     """Compute `aten._dirichlet_grad`, a beta draw's slope over `1 - x`. The integral runs over the logit's shift."""
-    x, alpha, both = (each.double().unsqueeze(-1) for each in (draw, concentration, total))
+    x, alpha, both = (tensor.double().unsqueeze(-1) for tensor in (draw, concentration, total))
     shift, weights = _tail(x * (both + 2) > alpha + 1, (alpha - both * x).abs() + (both * x * (1 - x)).sqrt())
     spread = torch.logaddexp((1 - x).log(), x.log() + shift)
     density = (alpha * shift - both * spread).exp()

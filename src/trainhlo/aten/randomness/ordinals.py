@@ -18,7 +18,7 @@ def gpu_generators() -> Sequence[torch.Generator]:
     return torch.cuda.default_generators if torch.cuda.is_initialized() else ()
 
 
-class Ordinals:
+class SampleCounter:
     """Numbers the draws of one call, which is the `with` block, by the position of PyTorch's generator.
 
     Code that rewinds the generator, as activation checkpointing does, thereby gets the same draws again. With
@@ -35,8 +35,8 @@ class Ordinals:
         self._next_seeds = [_SEED] * len(self._of_gpus)
         self._has_reset_a_gpu = False
 
-    def __enter__(self) -> Ordinals:
-        self._gpu_states = [each.get_state() for each in self._of_gpus]
+    def __enter__(self) -> SampleCounter:
+        self._gpu_states = [generator.get_state() for generator in self._of_gpus]
         for generator in (self._generator, *self._of_gpus):
             generator.manual_seed(_SEED)
         if self._generator is not torch.default_generator:

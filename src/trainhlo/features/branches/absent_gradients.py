@@ -41,7 +41,7 @@ class AbsentGradients(Feature):
         gates.clear()
         if not self._gradients.has_joins or not is_stock(optimizer) or isinstance(optimizer, torch.optim.SparseAdam):
             return
-        for weight in (each for group in optimizer.param_groups for each in group["params"]):
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
             if not isinstance(exists := self._gradients.presence(weight.grad), bool):
                 held = optimizer.state.get(weight, {}).items()
                 slots = {name: tracer.node(slot) for name, slot in held if isinstance(slot, Tensor)}

@@ -64,7 +64,7 @@ def _cond(
             results.append(side(*operands))
     if tracer.draw_position is not draws:
         refuse("a side of torch.cond draws random numbers", "Draw before it, or use a plain `if`.")
-    if_true, if_false = (tree.leaves(each) for each in results)
+    if_true, if_false = (tree.leaves(result) for result in results)
     if list(map(Meta.of, if_true)) != list(map(Meta.of, if_false)):
         refuse("the sides of torch.cond give results of different shapes or dtypes", "Make them alike.")
     tracer.paths.conditions.add(condition)

@@ -116,7 +116,7 @@ class Effects:
             yield (Count,), *counts, lambda count: setattr(tracer, "draw_position", count.value)
         for leaf, old in list(self._assigned.values()):
             if leaf.grad is not old:
-                before, after = (Gradient(each, gradients.presence(each)) for each in (old, leaf.grad))
+                before, after = (Gradient(gradient, gradients.presence(gradient)) for gradient in (old, leaf.grad))
                 yield (Gradient, id(leaf)), before, after, functools.partial(self._set_gradient, leaf)
         with torch_private.without_modes():
             changes = list(self._changes())

@@ -22,16 +22,18 @@ class _Extremes:
 
 
 def extreme_of_tensors(tracer: Tracer, gradients: Gradients, joined: JoinedTensors) -> Callable[[Any, Any, Any], Any]:
-    found = tracer.attempts.memory(_Extremes)
+    learnt = tracer.attempts.memory(_Extremes)
 
     def give_up() -> NoReturn:
-        found.must_branch = True
+        learnt.must_branch = True
         tracer.attempts.trace_again("the step asks which operand `min` or `max` has returned")
 
     def extreme(python: Any, best: Any, other: Any) -> Any:
-        tensors = [each for each in (best, other) if isinstance(each, torch.Tensor)]
-        may_join = not found.must_branch and (gradients.may_join or not any(x.requires_grad for x in tensors))
-        if not may_join or not all(each.numel() == 1 and each.is_floating_point() for each in tensors):
+        tensors = [operand for operand in (best, other) if isinstance(operand, torch.Tensor)]
+        may_join = not learnt.must_branch and (
+            gradients.may_join or not any(tensor.requires_grad for tensor in tensors)
+        )
+        if not may_join or not all(tensor.numel() == 1 and tensor.is_floating_point() for tensor in tensors):
             return python(best, other)
         wins = other > best if python is max else other < best
         chosen = torch.where(wins, other, best)

@@ -130,12 +130,14 @@ class Gradients(Feature):
             yield
             return
         with torch_private.without_function_modes():
-            edges = [each if isinstance(each, GradientEdge) else get_gradient_edge(each) for each in roots]
+            edges = [root if isinstance(root, GradientEdge) else get_gradient_edge(root) for root in roots]
             reached = self._presences([edge.node for edge in edges])
         if may_be_unused and not accumulates and any(exists is not True for exists in reached.values()):
             self.give_up()  # the caller will look for None
         leaves = {node.variable: exists for node, exists in reached.items() if hasattr(node, "variable")}
-        leaves = {leaf: exists for leaf, exists in leaves.items() if not inputs or any(leaf is x for x in inputs)}
+        leaves = {
+            leaf: exists for leaf, exists in leaves.items() if not inputs or any(leaf is wanted for wanted in inputs)
+        }
         if any(exists is not True and self._has_effects(node) for node, exists in reached.items()):
             self.give_up()
         before = {leaf: self.presence(leaf.grad) for leaf in leaves}
@@ -144,7 +146,9 @@ class Gradients(Feature):
                 masks = [None if self._is_plain(node, i, reached) else edge for i, edge in self._edges(node, reached)]
                 if any(mask is not None for mask in masks):
                     hooks.enter_context(node.register_hook(functools.partial(self._masked, masks)))
-            hooks.enter_context(self._without_effects({node: x for node, x in reached.items() if x is not True}))
+            hooks.enter_context(
+                self._without_effects({node: exists for node, exists in reached.items() if exists is not True})
+            )
             yield
         for leaf, exists in leaves.items() if accumulates else ():
             if leaf.grad is not None:

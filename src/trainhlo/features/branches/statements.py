@@ -87,7 +87,7 @@ class Statements(Feature):
         tracer = self.session.tracer
         while type(value) is Unjoined:
             answer = tracer.paths.answer_so_far(value.condition)
-            if answer is None and UNSET not in (x for x in value.sides if type(x) is str):
+            if answer is None and UNSET not in (side for side in value.sides if type(side) is str):
                 value.give_up()
             if answer is None:  # it is an error to read it on the side that has not set it
                 answer = value.sides[0] is not UNSET

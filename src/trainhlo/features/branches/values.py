@@ -79,7 +79,8 @@ class Joiner:
             return graph.select(condition, first, second)
         if isinstance(first, Count):
             counts = (
-                x.value if isinstance(x.value, Node) else graph.full(x.value, Meta((), torch.int64)) for x in sides
+                side.value if isinstance(side.value, Node) else graph.full(side.value, Meta((), torch.int64))
+                for side in sides
             )
             return first if first == second else Count(graph.select(condition, *counts))
         if isinstance(first, Gradient):
@@ -90,15 +91,15 @@ class Joiner:
             number = numbers.select(self._tracer, condition, first, second)
             number.give_up = self._give_up
             return number
-        if any(isinstance(each, Tensor) for each in sides):
+        if any(isinstance(side, Tensor) for side in sides):
             return self._tensor(condition, first, second)
         is_fresh = type(first) in (list, dict) and not any(map(self.is_old, sides))
         if type(first) is not type(second) or not (is_fresh or isinstance(first, tuple)) or len(first) != len(second):
             raise Unjoinable
         if is_fresh:  # which two variables may share on one side only
-            if not self._containers.isdisjoint(own := {(condition, id(side)) for side in sides}):
+            if not self._containers.isdisjoint(keys := {(condition, id(side)) for side in sides}):
                 raise Unjoinable
-            self._containers |= own
+            self._containers |= keys
         if isinstance(first, dict):
             if not all(a is b or (type(a) is type(b) is str and a == b) for a, b in zip(first, second, strict=True)):
                 raise Unjoinable
@@ -111,32 +112,34 @@ class Joiner:
     def _gradient(self, condition: Node, first: Gradient, second: Gradient) -> Gradient:
         if first.tensor is second.tensor:
             return first
-        one, other = (0 if each.tensor is None else each.tensor for each in (first, second))
+        one, other = (0 if side.tensor is None else side.tensor for side in (first, second))
         tensor = self._tensor(condition, one, other, may_fill=True)
         return Gradient(tensor, presence.choice(condition, first.exists, second.exists))
 
     def _tensor(self, condition: Node, first: Any, second: Any, may_fill: bool = False) -> Tensor:
         tracer = self._tracer
-        tensors = [each for each in (first, second) if isinstance(each, Tensor)]
-        numbers = [each for each in (first, second) if is_number(each)]
+        tensors = [side for side in (first, second) if isinstance(side, Tensor)]
+        numbers = [side for side in (first, second) if is_number(side)]
         like = tensors[0]
         is_scalar = like.ndim == 0 and like.is_floating_point()  # which does all that a number does
         if len(tensors) == 1 and not (numbers and (may_fill or is_scalar)):
             raise Unjoinable
-        for each in tensors:
-            is_plain_tensor = type(each) in (Tensor, torch.nn.Parameter, torch_private.FakeTensor)
-            is_usual = is_plain_tensor and each.layout == torch.strided and not torch_private.is_wrapped(each)
+        for tensor in tensors:
+            is_plain_tensor = type(tensor) in (Tensor, torch.nn.Parameter, torch_private.FakeTensor)
+            is_usual = is_plain_tensor and tensor.layout == torch.strided and not torch_private.is_wrapped(tensor)
             if (
                 not is_usual
-                or any(feature.row_counts(each) for feature in tracer.features)
-                or (Meta.of(each), each.device) != (Meta.of(like), like.device)
+                or any(feature.row_counts(tensor) for feature in tracer.features)
+                or (Meta.of(tensor), tensor.device) != (Meta.of(like), like.device)
             ):
                 raise Unjoinable
-            if each.requires_grad and (each.is_leaf or not self.gradients.may_join):
+            if tensor.requires_grad and (tensor.is_leaf or not self.gradients.may_join):
                 raise Unjoinable
         sides = first, second
         if numbers and type(numbers[0]) is Number:
-            first, second = (x if x is like else tracer.tensor(x.node).to(like.dtype) for x in (first, second))
+            first, second = (
+                side if side is like else tracer.tensor(side.node).to(like.dtype) for side in (first, second)
+            )
         with torch.enable_grad():
             joined = self.gradients.select(condition, first, second)
         self._may_be(joined, tensors)
@@ -153,12 +156,12 @@ class Joiner:
 
     def _may_be(self, tensor: Tensor, originals: list[Tensor]) -> None:
         """In eager PyTorch `tensor` is one of the originals, so a write to either makes the other's value unknown."""
-        own = self._tracer.storage_of(tensor)
+        joined_storage = self._tracer.storage_of(tensor)
         for storage in map(self._tracer.storage_of, originals):
             for other in (storage, *storage.may_share):
-                if other is not own:
-                    own.may_share[other] = functools.partial(self.forbid, other)
-                    other.may_share[own] = functools.partial(self.forbid, own)
+                if other is not joined_storage:
+                    joined_storage.may_share[other] = functools.partial(self.forbid, other)
+                    other.may_share[joined_storage] = functools.partial(self.forbid, joined_storage)
 
     def forbid(self, storage: Storage) -> None:
         forbid_reads(storage, self._give_up)

@@ -66,7 +66,9 @@ class Replicas(OneReplica):
         if RNG in program.state:  # or all would draw the same masks
             program.state[RNG] = to_torch(threefry.first_rng((seed + torch.distributed.get_rank()) % 2**32))
         digests = from_all({name: x.is_meta or _digest(x.detach()) for name, x in program.state.items()})
-        self._varying = self._spread({name for name in program.state if len({each[name] for each in digests}) > 1})
+        self._varying = self._spread(
+            {name for name in program.state if len({of_process[name] for of_process in digests}) > 1}
+        )
         if uncertain := program.collective_conditions & self._varying:
             refuse(
                 "a collective comes behind a branch that the replicas may take differently",
@@ -84,12 +86,12 @@ class Replicas(OneReplica):
         def described(node: g.Node) -> Any:
             if node.target == g.CONSTANT:
                 return _digest(node.args[0].tensor)
-            given = () if node.target == g.INPUT else g.fingerprint(node.args, node.kwargs, numbers.__getitem__)
-            return str(node.target), given
+            arguments = () if node.target == g.INPUT else g.fingerprint(node.args, node.kwargs, numbers.__getitem__)
+            return str(node.target), arguments
 
-        own = [_digest((described(node), node.meta)) for node in nodes]
-        everyones = from_all(own)
-        if any(other != own for other in everyones):
+        digests = [_digest((described(node), node.meta)) for node in nodes]
+        everyones = from_all(digests)
+        if any(other != digests for other in everyones):
             first = next((i for i, row in enumerate(zip(*everyones, strict=False)) if len(set(row)) > 1), -1)
             if first in range(len(function.parameters)):
                 refuse("the processes' states or batches have different shapes", "Give each the same shapes.")
@@ -169,17 +171,23 @@ class Replicas(OneReplica):
         """Join the processes' values of the tensors that are split. They must all name the same ones."""
         shapes = {spec.name: spec.shape for spec in (*signature.inputs, *signature.results) if spec.split}
         shares = from_all({name: np.array(own[name]) for name in own.keys() & shapes})
-        return dict(own) | {name: np.stack([each[name] for each in shares]).reshape(shapes[name]) for name in shares[0]}
+        return dict(own) | {
+            name: np.stack([of_process[name] for of_process in shares]).reshape(shapes[name]) for name in shares[0]
+        }
 
     def _case(self, own: Case, initial: Mapping[str, np.ndarray], signature: Signature) -> Case:
         """Join the processes' cases. `initial` is this one's own initial state."""
         split = {spec.name for spec in signature.results if spec.split}
         state = {name: initial[name] for name in self._stacked} | own.state
-        inputs, state, expected = (self._arrays(each, signature) for each in (own.inputs, state, own.expected))
+        inputs, state, expected = (self._arrays(arrays, signature) for arrays in (own.inputs, state, own.expected))
         tolerances, leeways, unjudged = zip(*from_all((own.tolerance, own.leeway, own.unjudged)), strict=True)
 
         def joined(figures: Collection[Mapping[str, Any]], of_shares: Any) -> dict[str, Any]:
-            columns = {name: [each.get(name, 0) for each in figures] for each in figures for name in each}
+            columns = {
+                name: [of_process.get(name, 0) for of_process in figures]
+                for of_process in figures
+                for name in of_process
+            }
             return {name: of_shares(column) if name in split else max(column) for name, column in columns.items()}
 
         tolerance = joined(tolerances, lambda column: math.hypot(*column))

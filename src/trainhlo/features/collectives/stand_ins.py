@@ -73,16 +73,23 @@ class Collectives(Feature):
     def _replacements(self) -> list[Replacement]:
         if not (dist.is_available() and dist.is_initialized()):
             return []
-        own: dict[str, Callable[..., None]] = {
+        functions: dict[str, Callable[..., None]] = {
             "all_reduce": lambda tensor, op, **_: _write(tensor, self._reduced(g.ALL_REDUCE, tensor, op)),
             "broadcast": self._broadcast,
             "barrier": lambda **_: None,
             **dict.fromkeys(("all_gather", "all_gather_into_tensor", "all_gather_single"), self._all_gather),
             **dict.fromkeys(("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"), self._reduce_scatter),
         }
-        stand_ins = {name: _like(getattr(dist, name), each) for name, each in own.items() if hasattr(dist, name)}
-        found = [(home, name, each) for name, each in stand_ins.items() for home in (dist, dist.distributed_c10d)]
-        return [*found, (DistributedDataParallel, "forward", lambda *args, **kwargs: self._forward(*args, **kwargs))]
+        stand_ins = {
+            name: _like(getattr(dist, name), stand_in) for name, stand_in in functions.items() if hasattr(dist, name)
+        }
+        replacements = [
+            (home, name, stand_in) for name, stand_in in stand_ins.items() for home in (dist, dist.distributed_c10d)
+        ]
+        return [
+            *replacements,
+            (DistributedDataParallel, "forward", lambda *args, **kwargs: self._forward(*args, **kwargs)),
+        ]
 
     def _node(self, kind: str, tensor: Tensor, option: Any, shape: Any = None) -> Tensor:
         tracer, count = self._tracer, dist.get_world_size()
@@ -97,7 +104,7 @@ class Collectives(Feature):
     def _reduced(self, kind: str, tensor: Tensor, op: Any, shape: Any = None) -> Tensor:
         if op == dist.ReduceOp.AVG:
             return self._node(kind, tensor, "add", shape) / dist.get_world_size()
-        combiner = next((own for own, name in REDUCTIONS.items() if op == getattr(dist.ReduceOp, name)), None)
+        combiner = next((key for key, name in REDUCTIONS.items() if op == getattr(dist.ReduceOp, name)), None)
         if combiner is None:
             refuse(f"the step reduces with {op}, which StableHLO lacks", "Scale the tensor, and use ReduceOp.SUM.")
         return self._node(kind, tensor, combiner, shape)
@@ -107,10 +114,10 @@ class Collectives(Feature):
 
     def _all_gather(self, target: Any, tensor: Tensor, **_: Any) -> None:
         rows = self._node(g.ALL_GATHER, tensor.unsqueeze(0), 0, (dist.get_world_size(), *tensor.shape))
-        for own, value in [(target, rows)] if isinstance(target, Tensor) else zip(target, rows, strict=True):
-            if own.numel() != value.numel():
+        for destination, value in [(target, rows)] if isinstance(target, Tensor) else zip(target, rows, strict=True):
+            if destination.numel() != value.numel():
                 refuse("the step gathers tensors of different sizes", "Pad them to one size.")
-            _write(own, value)
+            _write(destination, value)
 
     def _reduce_scatter(self, target: Tensor, given: Any, op: Any, **_: Any) -> None:
         rows = (given if isinstance(given, Tensor) else torch.stack(given)).reshape(

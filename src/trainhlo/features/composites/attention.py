@@ -18,11 +18,11 @@ class FlashAttention:
 
     def marks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Return whether a call of `scaled_dot_product_attention` becomes a composite."""
-        given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p"), args, strict=False)) | kwargs
-        query, mask, dropout = given["query"], given.get("attn_mask"), given.get("dropout_p", 0)
+        named = dict(zip(("query", "key", "value", "attn_mask", "dropout_p"), args, strict=False)) | kwargs
+        query, mask, dropout = named["query"], named.get("attn_mask"), named.get("dropout_p", 0)
         is_cast = query.dtype == torch.float32 and not query.is_meta and torch.is_autocast_enabled(query.device.type)
         dtype = torch.get_autocast_dtype(query.device.type) if is_cast else query.dtype
         has_no_dropout = type(dropout) in (int, float) and dropout == 0
-        suits = query.ndim == given["key"].ndim == 4 and has_no_dropout and not getattr(mask, "requires_grad", False)
-        is_long = suits and query.shape[2] * given["key"].shape[2] >= MIN_SCORES
+        suits = query.ndim == named["key"].ndim == 4 and has_no_dropout and not getattr(mask, "requires_grad", False)
+        is_long = suits and query.shape[2] * named["key"].shape[2] >= MIN_SCORES
         return suits and (is_long or (dtype in _HALF and (mask is None or mask.dtype == torch.bool)))

@@ -24,12 +24,14 @@ def replacements(function: Any, run_region: Callable[..., Any]) -> list[Replacem
 
 def _as_region(function: Any, run_region: Callable[..., Any]) -> Callable[..., Any]:
     def on_gradients(gradients: list[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-        holders = [types.SimpleNamespace(grad=each, device=each.device, dtype=each.dtype) for each in gradients]
+        holders = [
+            types.SimpleNamespace(grad=gradient, device=gradient.device, dtype=gradient.dtype) for gradient in gradients
+        ]
         return function(holders, *args, **kwargs)
 
     def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
         weights = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        gradients = [each.grad for each in weights if each.grad is not None]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
         with torch.no_grad():
             return run_region(on_gradients, (gradients, *args), kwargs) if gradients else function([], *args, **kwargs)
 

@@ -75,29 +75,29 @@ class FlashCalls:
             return (None, is_causal or not is_full) if is_full or is_triangle else (mask, is_causal)
 
     def __call__(self, run: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
-        given = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+        named = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
         plain = run(*args, **kwargs | {"dropout_p": 0.0}) if len(args) < 5 else run(*args[:4], 0.0, *args[5:], **kwargs)
-        query, key, value = (given[name] for name in _PARAMETERS[:3])
+        query, key, value = (named[name] for name in _PARAMETERS[:3])
         grouped = self._unrepeated(key), self._unrepeated(value)
         key, value = grouped if grouped[0].shape[:-2] == grouped[1].shape[:-2] else (key, value)
         mask, is_causal = self._simplified(
-            given.get("attn_mask"), given.get("is_causal", False), query.shape[-2], key.shape[-2]
+            named.get("attn_mask"), named.get("is_causal", False), query.shape[-2], key.shape[-2]
         )
         # The plain call has checked the arguments, and shows the dtype that autocast gives them.
-        query, key, value = (each.to(plain.dtype) for each in (query, key, value))
+        query, key, value = (tensor.to(plain.dtype) for tensor in (query, key, value))
         mask = (
             mask.to(plain.dtype)
-            if mask is not None and mask.dtype != torch.bool and query is not given["query"]
+            if mask is not None and mask.dtype != torch.bool and query is not named["query"]
             else mask
         )
-        scale = given.get("scale")
+        scale = named.get("scale")
         call = _Call(
             self._tracer,
             self._spec,
             scale=1 / math.sqrt(query.shape[-1]) if scale is None else float(scale),
             is_causal=is_causal,
             groups=max(query.shape[-3] // key.shape[-3], 1) if min(query.ndim, key.ndim) > 2 else 1,
-            dropout_p=float(given.get("dropout_p", 0)),
+            dropout_p=float(named.get("dropout_p", 0)),
         )
         return laid_out_as_attention(_Attention.apply(call, query, key, value, mask), args, kwargs)
 
@@ -197,9 +197,9 @@ class _Attention(torch.autograd.Function):
         trains_mask = ctx.needs_input_grad[4]
 
         def gradients(*operands: Any) -> list[Tensor]:
-            *own, of_scores = call.backward(*operands)
-            return [*own, of_scores.sum_to_size(mask.shape).to(mask.dtype)] if trains_mask else own
+            *of_inputs, of_scores = call.backward(*operands)
+            return [*of_inputs, of_scores.sum_to_size(mask.shape).to(mask.dtype)] if trains_mask else of_inputs
 
         operands = [query, key, value, output, logsumexp, gradient, mask]
-        found = call.run(gradients, "_backward", operands, grad_operands=[0, 1, 2, 6][: 3 + trains_mask])
-        return None, *found, *[None] * (not trains_mask)
+        all_gradients = call.run(gradients, "_backward", operands, grad_operands=[0, 1, 2, 6][: 3 + trains_mask])
+        return None, *all_gradients, *[None] * (not trains_mask)

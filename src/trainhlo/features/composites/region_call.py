@@ -54,9 +54,9 @@ class RegionCall:
     def run(self, function: Callable[..., Any], arguments: Any, places: list[Place]) -> Any:
         """Call `function(arguments)`. The composite's operands are the tensors in `arguments`, then in `places`."""
         tracer = self.tracer
-        given = [leaf for leaf in tree.leaves(arguments) if isinstance(leaf, Tensor)]
+        tensors = [leaf for leaf in tree.leaves(arguments) if isinstance(leaf, Tensor)]
         held = [store[name] for store, name in places]
-        outer = given + list({id(tensor): tensor for tensor in held}.values())
+        outer = tensors + list({id(tensor): tensor for tensor in held}.values())
         self._marks = [self._mark(tracer.node(tensor), self.spec.name, i) for i, tensor in enumerate(outer)]
         self._differentiable = [i for i, tensor in enumerate(outer) if _needs_gradient(tensor)]
         inner = self._cross(outer, self._marks, self._leave_backward)
@@ -64,7 +64,7 @@ class RegionCall:
             if has_own_rules(type(tensor)):
                 vars(stand_in).update(vars(tensor) | vars(stand_in))
                 with_class(stand_in, type(tensor))
-        stand_ins = {id(real): fake for real, fake in zip(outer[len(given) :], inner[len(given) :], strict=True)}
+        stand_ins = {id(real): fake for real, fake in zip(outer[len(tensors) :], inner[len(tensors) :], strict=True)}
 
         touched: set[Node] = set()
         tracer.graph.listeners.append(touched)
@@ -118,27 +118,29 @@ class RegionCall:
         return [by_position[i] for i in range(len(tensors))]
 
     def _cross_gradients(self, gradients: Gradients, nodes: Sequence[Node]) -> Gradients:
-        crossed = iter(self._cross([each for each in gradients if each is not None], nodes, self._refuse_second_order))
-        return [None if each is None else next(crossed) for each in gradients]
+        crossed = iter(
+            self._cross([gradient for gradient in gradients if gradient is not None], nodes, self._refuse_second_order)
+        )
+        return [None if gradient is None else next(crossed) for gradient in gradients]
 
     def _enter_backward(self, gradients: Gradients) -> Gradients:
         graph = self.tracer.position.located_graph()
         self._cotangents = [
-            self._mark(graph.full(0, meta) if each is None else self.tracer.node(each), self.backward_name, i)
-            for i, (each, meta) in enumerate(zip(gradients, self._result_metas, strict=True))
+            self._mark(graph.full(0, meta) if gradient is None else self.tracer.node(gradient), self.backward_name, i)
+            for i, (gradient, meta) in enumerate(zip(gradients, self._result_metas, strict=True))
         ]
-        present = [node for node, each in zip(self._cotangents, gradients, strict=True) if each is not None]
+        present = [node for node, gradient in zip(self._cotangents, gradients, strict=True) if gradient is not None]
         return self._cross_gradients(gradients, present)
 
     def _leave_backward(self, gradients: Gradients) -> Gradients:
         tracer = self.tracer
-        nodes = [tracer.node(each) for each in gradients if each is not None]
+        nodes = [tracer.node(gradient) for gradient in gradients if gradient is not None]
         if not nodes:
             return gradients
         edge = self._edge + self._cotangents
         if free_nodes(nodes, edge, lambda _: True):
             refuse(*escape(self.spec.name))
-        positions = [i for i, each in zip(self._differentiable, gradients, strict=True) if each is not None]
+        positions = [i for i, gradient in zip(self._differentiable, gradients, strict=True) if gradient is not None]
         tracer.graph.origin = self._origin._replace(
             phase="backward", recomputation=tracer.position.recomputations, is_repeated=False
         )

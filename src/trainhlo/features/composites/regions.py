@@ -28,7 +28,7 @@ from trainhlo.features.composites.attention import FlashAttention
 from trainhlo.features.composites.random_bits import outline_draws
 from trainhlo.features.composites.region_call import Place, RegionCall, escape
 from trainhlo.features.composites.spec import Composite, run_region
-from trainhlo.features.composites.updates import Update, outline_updates
+from trainhlo.features.composites.updates import MarkedUpdate, outline_updates
 from trainhlo.features.selections.padding import Paddings
 from trainhlo.objects.backends import replaced_everywhere
 
@@ -53,18 +53,19 @@ class Regions(Feature):
         }
         self._matched: set[Any] = set()
         self._modules = [place.value for place in self._walk.objects if isinstance(place.value, Module)]
-        self._updates: list[Update] = []
+        self._updates: list[MarkedUpdate] = []
         self._before: dict[torch.Tensor, list[g.Node]] = {}
         self._flash_calls: list[flash_attention.FlashCalls] = []
         self._replacements: list[Replacement] = []
         for key in self._specs:
-            for each in _alternatives(key):
-                if not callable(each) and not isinstance(each, Optimizer):
+            for alternative in _alternatives(key):
+                if not callable(alternative) and not isinstance(alternative, Optimizer):
                     raise ExportError(
-                        f"composites= has the key {each!r}: use a module, an optimizer, a class or a torch function"
+                        f"composites= has the key {alternative!r}: "
+                        "use a module, an optimizer, a class or a torch function"
                     )
-                if not isinstance(each, (type, Module, Optimizer)):
-                    self._watch_function(key, each)
+                if not isinstance(alternative, (type, Module, Optimizer)):
+                    self._watch_function(key, alternative)
 
     def _watch_function(self, key: Any, function: Any) -> None:
         self._wrappers[function] = functools.partial(self._run_function, key, function)
@@ -103,7 +104,7 @@ class Regions(Feature):
         """Return the key that names a module or optimizer: an instance before a class, and a subclass first."""
         for wanted in (subject, *type(subject).__mro__):
             for key in self._specs:
-                if any(each is wanted for each in _alternatives(key)):
+                if any(alternative is wanted for alternative in _alternatives(key)):
                     return key
         return None
 
@@ -146,8 +147,10 @@ class Regions(Feature):
             return
         if any(update.optimizer == id(optimizer) for update in self._updates):
             refuse("an optimizer that steps twice in a call cannot be a composite", "Leave it out of composites=.")
-        parameters = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
-        self._before = {each: [self.tracer.node(each), self.tracer.node(each.grad)] for each in parameters}
+        parameters = [
+            weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None
+        ]
+        self._before = {weight: [self.tracer.node(weight), self.tracer.node(weight.grad)] for weight in parameters}
 
     def after_update(self, optimizer: Optimizer) -> None:
         key = self._key_for(optimizer)
@@ -156,16 +159,16 @@ class Regions(Feature):
         for group in optimizer.param_groups:
             switches = {name: value for name, value in group.items() if type(value) is bool and name not in _FORMS}
             attributes = switches | self._specs[key].attributes_for((optimizer,), (), {})
-            for parameter in (each for each in group["params"] if each in self._before):
+            for parameter in (weight for weight in group["params"] if weight in self._before):
                 self._matched.add(key)
                 slots = optimizer.state.get(parameter, {}).items()
                 results = {"parameter": self.tracer.node(parameter)} | {
                     name: self.tracer.node(value) for name, value in slots if isinstance(value, torch.Tensor)
                 }
                 nodes = [*self._before[parameter], *results.values()]
-                self._updates.append(Update(self._specs[key], id(optimizer), attributes, list(results), nodes))
+                self._updates.append(MarkedUpdate(self._specs[key], id(optimizer), attributes, list(results), nodes))
 
-    def take_marked(self) -> list[Update]:
+    def take_marked(self) -> list[MarkedUpdate]:
         updates, self._updates = self._updates, []
         return updates
 
@@ -175,7 +178,9 @@ class Regions(Feature):
             if spec.required and key is threefry.uniform and key not in self._matched:
                 raise ExportError(f"the composite {spec.name} matches nothing: the step draws no random numbers")
             if spec.required and key not in self._matched:
-                what = " or ".join(getattr(each, "__name__", type(each).__name__) for each in _alternatives(key))
+                what = " or ".join(
+                    getattr(alternative, "__name__", type(alternative).__name__) for alternative in _alternatives(key)
+                )
                 raise ExportError(
                     f"the composite {spec.name} matches nothing: the step never calls {what}. Remove the key, "
                     "or, for a function of your own, mark it with @trainhlo.composite."
@@ -200,7 +205,7 @@ def _alternatives(key: Any) -> tuple[Any, ...]:
 def _places(module: Module | None) -> list[Place]:
     """List where a module keeps its parameters, then its buffers, then its other tensors, in `modules()` order."""
     stores = (
-        [(*torch_private.module_stores(each)[:2], vars(each)) for each in module.modules()]
+        [(*torch_private.module_stores(layer)[:2], vars(layer)) for layer in module.modules()]
         if module is not None
         else []
     )

@@ -139,13 +139,13 @@ def standard_composites(*names: str) -> dict[Any, Composite]:
         return norm(input, normalized_shape, weight, torch.finfo(computes_in).eps if eps is None else eps)
 
     def attention(query: Any, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(("key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False)) | kwargs
-        scale = given.get("scale")
+        named = dict(zip(("key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False)) | kwargs
+        scale = named.get("scale")
         return {
             "scale": 1 / math.sqrt(query.shape[-1]) if scale is None else float(scale),
-            "is_causal": given.get("is_causal", False),
-            "dropout_p": float(given.get("dropout_p", 0)),
-            "mask": given.get("attn_mask") is not None,
+            "is_causal": named.get("is_causal", False),
+            "dropout_p": float(named.get("dropout_p", 0)),
+            "mask": named.get("attn_mask") is not None,
         }
 
     def cross_entropy(*args: Any, **kwargs: Any) -> Any:
@@ -158,13 +158,13 @@ def standard_composites(*names: str) -> dict[Any, Composite]:
         return {"p": float(p)}
 
     def embedding(*args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(functional.embedding).bind(*args, **kwargs).arguments
-        padding, limit = given.get("padding_idx"), given.get("max_norm")
+        named = inspect.signature(functional.embedding).bind(*args, **kwargs).arguments
+        padding, limit = named.get("padding_idx"), named.get("max_norm")
         options = {
-            "padding_idx": -1 if padding is None else padding % len(given["weight"]),
-            "scale_grad_by_freq": given.get("scale_grad_by_freq", False),
+            "padding_idx": -1 if padding is None else padding % len(named["weight"]),
+            "scale_grad_by_freq": named.get("scale_grad_by_freq", False),
         }
-        return options | ({} if limit is None else {"max_norm": float(limit), "norm_type": given.get("norm_type", 2.0)})
+        return options | ({} if limit is None else {"max_norm": float(limit), "norm_type": named.get("norm_type", 2.0)})
 
     def clip(parameters: Any, max_norm: float, norm_type: float = 2.0, *_: Any, **__: Any) -> Any:
         return {"max_norm": float(max_norm), "norm_type": float(norm_type)}

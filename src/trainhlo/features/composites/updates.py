@@ -16,7 +16,7 @@ from trainhlo.features.composites.spec import Composite
 
 
 @dataclass(frozen=True)
-class Update:
+class MarkedUpdate:
     """The nodes at the edge of one parameter's update."""
 
     spec: Composite
@@ -25,11 +25,13 @@ class Update:
     result_names: list[str]
     nodes: list[Node]  # the parameter, its gradient, and then the results
 
-    def with_nodes(self, nodes: list[Node]) -> Update:
+    def with_nodes(self, nodes: list[Node]) -> MarkedUpdate:
         return dataclasses.replace(self, nodes=nodes)
 
 
-def outline_updates(graph: Graph, results: list[Node], updates: list[Update], labels: dict[Node, str]) -> list[Node]:
+def outline_updates(
+    graph: Graph, results: list[Node], updates: list[MarkedUpdate], labels: dict[Node, str]
+) -> list[Node]:
     """Return `results` with each update replaced by a composite node. `labels` names the operands."""
     order = {node: position for position, node in enumerate(labels)}
     # Last optimizer first: its operands may come from an earlier update, and are replaced along with it.

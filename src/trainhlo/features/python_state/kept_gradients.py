@@ -41,7 +41,11 @@ class KeptGradients(Feature):
     def __init__(self, session: Session, gradients: Gradients) -> None:
         step, flags = session.step, dict[Any, Node]()
         self._attempts, self._groups = step.attempts, step.attempts.memory(_Groups).first
-        self._kept = [_KeptGradient(x, session.tracer, gradients) for x in step.variables.values() if x.is_gradient]
+        self._kept = [
+            _KeptGradient(variable, session.tracer, gradients)
+            for variable in step.variables.values()
+            if variable.is_gradient
+        ]
         for kept in self._kept:
             value, flag = kept.pieces
             group = self._groups.get(value.name) if step.is_job else value.name

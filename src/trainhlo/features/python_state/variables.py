@@ -40,7 +40,7 @@ class Variables(Feature):
         """A weight, and what belongs to a module or an optimizer, must be named in `state=` instead."""
         for path, place in self._first.places.items():
             if place.value is tensor and not tensor.requires_grad and _may_be_state(place):
-                owners = (each for each in place.lineage() if isinstance(each.value, (Module, Optimizer)))
+                owners = (ancestor for ancestor in place.lineage() if isinstance(ancestor.value, (Module, Optimizer)))
                 if not any(owner.path for owner in owners):  # a step that is a module has no path
                     self._add([self._variable(path, place, meta=Meta.of(tensor), is_rebound=False)])
 
@@ -66,12 +66,17 @@ class Variables(Feature):
         if type(place.value) is not Number or start is None or not is_number(start.value):
             return False
         return not any(
-            x.label in ("state", "param_groups") and isinstance(x.holder, Optimizer) for x in place.lineage()
+            ancestor.label in ("state", "param_groups") and isinstance(ancestor.holder, Optimizer)
+            for ancestor in place.lineage()
         )
 
     def _variable_at(self, path: str, walks: Sequence[Walk]) -> Variable | None:
         places = [walk.places[path] for walk in (self._first, *walks) if path in walk.places]
-        places = [each for each in places if is_number(each.value) or isinstance(each.value, torch_private.FakeTensor)]
+        places = [
+            candidate
+            for candidate in places
+            if is_number(candidate.value) or isinstance(candidate.value, torch_private.FakeTensor)
+        ]
         if not places or not _may_be_state(place := places[-1]):
             return None
         if place.label == "training" and isinstance(place.holder, Module):  # PyTorch's kernels take only a real bool
@@ -79,7 +84,7 @@ class Variables(Feature):
         name = self._name(path)
         if not is_number(place.value):
             return self._variable(name, place, meta=Meta.of(place.value), has_history=place.value.requires_grad)
-        numbers = [each.value for each in places if is_number(each.value)]
+        numbers = [candidate.value for candidate in places if is_number(candidate.value)]
         if any(isinstance(number, np.integer) and number.itemsize < 4 for number in numbers):
             refuse(*NARROW)
         if any(type(number) is int and not -(2**63) <= number < 2**63 for number in numbers):
@@ -102,5 +107,5 @@ class Variables(Feature):
 
 def _may_be_state(place: Place) -> bool:
     """Return whether a value can be put in a place, and the way to it stays the same from call to call."""
-    is_inside = any(each.via is Via.INSIDE and each.label != "__self__" for each in place.lineage())
+    is_inside = any(ancestor.via is Via.INSIDE and ancestor.label != "__self__" for ancestor in place.lineage())
     return place.can_set and not place.is_hidden and not is_inside

@@ -77,7 +77,7 @@ class Rewriting(Feature, Listener):
     @contextlib.contextmanager
     def around_call(self) -> Iterator[None]:
         numbers = [variable for variable in self._step.variables.values() if variable.is_number]
-        self._about = {_kind_of(x.meta.dtype is torch.bool, bool(x.number_types)) for x in numbers}
+        self._about = {_kind_of(variable.meta.dtype is torch.bool, bool(variable.number_types)) for variable in numbers}
         with contextlib.ExitStack() as stack:
             stack.callback(self.stop_if_any_is_new)  # only now, so that one attempt finds all
             stack.callback(setattr, _active, "rewriting", _active.rewriting)
@@ -112,11 +112,11 @@ class Rewriting(Feature, Listener):
         if self.is_rewritten(frame) or id(code) in wanted.with_source or id(code) in wanted.without_source:
             return
         outer = (pair for pair in self._has_run.values() if any(inner is code for inner in codes_in(pair[0])))
-        for each, namespace in ((code, frame.f_globals), *outer):
-            if definition := definition_of(each, namespace):
-                wanted.with_source[id(each)] = each, definition
+        for function_code, namespace in ((code, frame.f_globals), *outer):
+            if definition := definition_of(function_code, namespace):
+                wanted.with_source[id(function_code)] = function_code, definition
             else:
-                wanted.without_source[id(each)] = each, namespace
+                wanted.without_source[id(function_code)] = function_code, namespace
         self._new.append(code.co_qualname)
 
     def stop_if_any_is_new(self) -> None:
@@ -191,7 +191,7 @@ def rewritable_frames() -> Iterator[FrameType]:
 
 @functools.lru_cache(maxsize=4096)
 def _tests_identity(code: CodeType) -> bool:
-    return any(step.opname == "IS_OP" or step.opname.startswith("MATCH_") for step in dis.get_instructions(code))
+    return any(op.opname == "IS_OP" or op.opname.startswith("MATCH_") for op in dis.get_instructions(code))
 
 
 def _can_reach(frame: FrameType, functions: tuple[Any, ...]) -> bool:
@@ -201,7 +201,7 @@ def _can_reach(frame: FrameType, functions: tuple[Any, ...]) -> bool:
         *(frame.f_globals.get(name, frame.f_builtins.get(name)) for name in global_names),
         *frame.f_locals.values(),
     ]
-    is_attribute = any(x.__name__ in names and x.__module__ != "builtins" for x in functions)
+    is_attribute = any(function.__name__ in names and function.__module__ != "builtins" for function in functions)
     return is_attribute or not set(map(id, functions)).isdisjoint(map(id, values))
 
 

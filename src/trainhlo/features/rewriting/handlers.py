@@ -46,13 +46,17 @@ class Handlers(Feature, Listener):
                 self._managers.append(manager)
             elif code is contextlib.ExitStack.push.__code__:
                 self._with_callbacks.add(id(manager))
-            elif code.co_name == "__exit__" and (at := [i for i, x in enumerate(self._managers) if x is manager]):
+            elif code.co_name == "__exit__" and (
+                at := [i for i, entered in enumerate(self._managers) if entered is manager]
+            ):
                 del self._managers[at[-1]]
 
     def may_catch(self, errors: Errors) -> bool:
         generators = (getattr(manager, "__dict__", {}).get("gen") for manager in self._managers)  # of `contextmanager`
         frames = [*step_frames(), *filter(None, (getattr(generator, "gi_frame", None) for generator in generators))]
-        may_swallow = any(id(x) in self._with_callbacks or _may_swallow(x, errors) for x in self._managers)
+        may_swallow = any(
+            id(manager) in self._with_callbacks or _may_swallow(manager, errors) for manager in self._managers
+        )
         return may_swallow or any(self._has_handler(frame, errors) for frame in frames)
 
     def _has_handler(self, frame: FrameType, errors: Errors) -> bool:
@@ -62,7 +66,9 @@ class Handlers(Feature, Listener):
             return True
         for node, inner in itertools.pairwise(definition.around(frame)):
             if isinstance(node, (ast.Try, ast.TryStar)):
-                handlers = [x for x in node.handlers if inner in node.body and _matches(x.type, frame, errors)]
+                handlers = [
+                    handler for handler in node.handlers if inner in node.body and _matches(handler.type, frame, errors)
+                ]
                 if jumps_out_of(node.finalbody) or not all(map(_raises_again, handlers)):
                     return True
         return False
@@ -71,8 +77,8 @@ class Handlers(Feature, Listener):
 @functools.lru_cache(maxsize=4096)
 def _has_try(code: CodeType) -> bool:
     """Spare the parsing of a file, if a function's only handlers are those of `with`."""
-    steps = itertools.pairwise(dis.get_instructions(code) if code.co_exceptiontable else ())
-    return any(one.opname == "PUSH_EXC_INFO" and other.opname != "WITH_EXCEPT_START" for one, other in steps)
+    pairs = itertools.pairwise(dis.get_instructions(code) if code.co_exceptiontable else ())
+    return any(one.opname == "PUSH_EXC_INFO" and other.opname != "WITH_EXCEPT_START" for one, other in pairs)
 
 
 def _matches(kinds: ast.expr | None, frame: FrameType, errors: Errors) -> bool:
@@ -97,6 +103,10 @@ def _may_swallow(manager: Any, errors: Errors) -> bool:
         return False
     definition = definition_of(code, leave.__globals__)  # type: ignore[union-attr]
     nodes = (node for top in definition.statements for node in ast.walk(top)) if definition else ()
-    function = next((x for x in nodes if isinstance(x, ast.FunctionDef) and first_line(x) == code.co_firstlineno), None)
+    function = next(
+        (node for node in nodes if isinstance(node, ast.FunctionDef) and first_line(node) == code.co_firstlineno), None
+    )
     results = (node.value for node in in_scope(function.body if function else ()) if isinstance(node, ast.Return))
-    return function is None or any(x and not (isinstance(x, ast.Constant) and not x.value) for x in results)
+    return function is None or any(
+        result and not (isinstance(result, ast.Constant) and not result.value) for result in results
+    )

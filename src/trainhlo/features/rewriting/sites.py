@@ -74,14 +74,16 @@ def _site(definition: Definition, function: ast.stmt, statements: list[ast.stmt]
         for kind in (ast.Global, ast.Nonlocal)
     }
     parameters = [node.arg for node in ast.iter_child_nodes(function.args) if isinstance(node, ast.arg)]
-    own = {*parameters, *_bound(function.body)} - declared[ast.Global]
+    local_names = {*parameters, *_bound(function.body)} - declared[ast.Global]
     attributes = dict.fromkeys(f"_.{node.attr}" for node in everything if isinstance(node, ast.Attribute))
-    mentions = eval(f"lambda _: [{', '.join([*(name for name in names if name not in own), *attributes])}]").__code__
+    mentions = eval(
+        f"lambda _: [{', '.join([*(name for name in names if name not in local_names), *attributes])}]"
+    ).__code__
     return Site(
         definition.file,
         (statements[0].lineno, statements[0].col_offset),
         is_rest,
-        tuple(name for name in names if name in own),
+        tuple(name for name in names if name in local_names),
         frozenset(declared[ast.Nonlocal]),
         (*names, *parameters[:1]),  # `super()` uses that one
         mentions.replace(co_filename=definition.file, co_firstlineno=first_line(function)),

@@ -35,16 +35,16 @@ class Definition:
         line, last_line, column, last_column = next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None))
         chain: list[ast.stmt] = []
         inner: Iterable[Any] = self.statements if None not in (line, last_line, column, last_column) else ()
-        while found := [
+        while containing := [
             node
             for node in inner
             if (node.lineno, node.col_offset) <= (line, column)
             and (last_line, last_column) <= (node.end_lineno, node.end_col_offset)
         ]:
-            chain.append(found[0])
-            inner = [statement for block in blocks_of(found[0]) for statement in block]
+            chain.append(containing[0])
+            inner = [statement for block in blocks_of(containing[0]) for statement in block]
         names = [(node.name, first_line(node)) if isinstance(node, ast.FunctionDef) else None for node in chain]
-        return chain[names.index(own) :] if (own := (code.co_name, code.co_firstlineno)) in names else []
+        return chain[names.index(wanted) :] if (wanted := (code.co_name, code.co_firstlineno)) in names else []
 
 
 def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
@@ -60,8 +60,8 @@ def _definition(code: CodeType, file: str, text: str) -> Definition | None:
     statements = tuple(around)
     # A call through an imported name compiles otherwise, but not in a notebook, which compiles each statement alone.
     for imports in (_imports(module), ()):
-        if code in (found := _defined(file, statements, flags, imports)).codes:
-            return found
+        if code in (definition := _defined(file, statements, flags, imports)).codes:
+            return definition
     return None
 
 

@@ -58,8 +58,11 @@ class StandIns:
         position = _TAKE_FUNCTIONS[python]
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            given = (self.of(arg) if index == position else arg for index, arg in enumerate(args))
-            return python(*given, **{name: self.of(x) if name in ("key", "func") else x for name, x in kwargs.items()})
+            positional = (self.of(arg) if index == position else arg for index, arg in enumerate(args))
+            return python(
+                *positional,
+                **{name: self.of(value) if name in ("key", "func") else value for name, value in kwargs.items()},
+            )
 
         return call
 
@@ -89,8 +92,8 @@ class StandIns:
     def _type(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 3:
             return type(*args[:2], {"__module__": sys._getframe(1).f_globals.get("__name__"), **args[2]}, **kwargs)
-        found = self._ask(type, *args, **kwargs)
-        return torch.Tensor if found is torch_private.FakeTensor else getattr(found, "stands_for", found)
+        kind = self._ask(type, *args, **kwargs)
+        return torch.Tensor if kind is torch_private.FakeTensor else getattr(kind, "stands_for", kind)
 
     def _doubt(self, value: Any) -> NoReturn:
         if type(value) is not Number:
@@ -166,8 +169,8 @@ def _from_math(name: str) -> Function:
     original = getattr(math, name)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        given = [_as_number(arg) for arg in args]
-        result = FUNCTIONS[name](*given) if Number in map(type, given) and not kwargs else NotImplemented
+        operands = [_as_number(arg) for arg in args]
+        result = FUNCTIONS[name](*operands) if Number in map(type, operands) and not kwargs else NotImplemented
         return original(*args, **kwargs) if result is NotImplemented else result
 
     return call

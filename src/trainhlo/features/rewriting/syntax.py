@@ -44,7 +44,11 @@ def rewritten(code: CodeType, definition: Definition, sites: frozenset[Site], he
     """Return the code that stands in for `code`. It has the same free variables."""
 
     def namesakes(codes: Any) -> list[CodeType]:
-        return [x for x in codes if (x.co_qualname, x.co_firstlineno) == (code.co_qualname, code.co_firstlineno)]
+        return [
+            other
+            for other in codes
+            if (other.co_qualname, other.co_firstlineno) == (code.co_qualname, code.co_firstlineno)
+        ]
 
     own_sites = frozenset(site for site in sites if site.file == definition.file)
     codes = _rewritten(definition, own_sites, tuple(helpers.items()))
@@ -62,12 +66,12 @@ def _rewritten(definition: Definition, sites: frozenset[Site], helpers: tuple[tu
 def _with_objects(code: CodeType, objects: dict[str, Any]) -> CodeType:
     """Put objects among a code's constants, so that it needs no name in any namespace."""
     constants = (
-        _with_objects(each, objects)
-        if isinstance(each, CodeType)
-        else objects.get(each, each)
-        if type(each) is str
-        else each
-        for each in code.co_consts
+        _with_objects(constant, objects)
+        if isinstance(constant, CodeType)
+        else objects.get(constant, constant)
+        if type(constant) is str
+        else constant
+        for constant in code.co_consts
     )
     return code.replace(co_consts=tuple(constants))
 
@@ -153,7 +157,9 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
         if node.ops[1:] and any(isinstance(op, (ast.Is, ast.IsNot)) for op in node.ops):
-            node.left, *node.comparators = (self._call("exact", x, x) for x in (node.left, *node.comparators))
+            node.left, *node.comparators = (
+                self._call("exact", operand, operand) for operand in (node.left, *node.comparators)
+            )
         helper = _COMPARISONS.get(type(node.ops[0])) if len(node.ops) == 1 else None
         is_with_none = isinstance(other := node.comparators[0], ast.Constant) and other.value is None
         return self._call(helper, node, node.left, other) if helper and not is_with_none else node
@@ -183,4 +189,4 @@ def raising_side(node: ast.stmt, following: list[ast.stmt]) -> tuple[bool, ast.s
         return None
     otherwise = node.orelse + following if isinstance(node.body[-1], ast.Return) else node.orelse
     if_true, if_false = final_raise(node.body), final_raise(otherwise)
-    return (bool(if_true), found) if (found := if_true or if_false) and not (if_true and if_false) else None
+    return (bool(if_true), statement) if (statement := if_true or if_false) and not (if_true and if_false) else None

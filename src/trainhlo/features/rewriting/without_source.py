@@ -46,7 +46,9 @@ def shadowed(code: types.CodeType, namespace: dict[str, Any], routed: Routed) ->
     # What `type` returns must be the shadow that the code compares it with.
     names += ("float", "int") if "type" in names else ()
     values = {name: namespace.get(name, getattr(builtins, name, None)) for name in names}
-    shadows = {name: _shadow(x, routed) for name, x in values.items() if x is math or _has_stand_in(x, routed)}
+    shadows = {
+        name: _shadow(value, routed) for name, value in values.items() if value is math or _has_stand_in(value, routed)
+    }
     try:
         namespace.update(shadows)
         yield
@@ -64,8 +66,13 @@ def _has_stand_in(value: Any, routed: Routed) -> bool:
 
 def asks_unseen(code: types.CodeType, has_flags: bool, has_mixed_types: bool) -> str | None:
     """Return a question in some code that no shadow can answer rightly, if there is one."""
-    steps = list(dis.get_instructions(code))
-    operands = (step for index, each in enumerate(steps) if each.opname == "IS_OP" for step in steps[index - 2 : index])
-    if has_flags and any(step.argrepr in ("True", "False") for step in operands):
+    instructions = list(dis.get_instructions(code))
+    operands = (
+        operand
+        for index, instruction in enumerate(instructions)
+        if instruction.opname == "IS_OP"
+        for operand in instructions[index - 2 : index]
+    )
+    if has_flags and any(operand.argrepr in ("True", "False") for operand in operands):
         return "`is True`"
     return "torch.is_tensor" if has_mixed_types and "is_tensor" in code.co_names else None

@@ -18,8 +18,8 @@ class Counts(Feature):
     def rewrite(self, run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function not in (torch.bincount, Tensor.bincount):
             return NotImplemented
-        given = dict(zip(("input", "weights", "minlength"), args, strict=False)) | kwargs
-        values, weights, length = given["input"], given.get("weights"), given.get("minlength", 0)
+        named = dict(zip(("input", "weights", "minlength"), args, strict=False)) | kwargs
+        values, weights, length = named["input"], named.get("weights"), named.get("minlength", 0)
         is_valid = values.ndim == 1 and not values.is_floating_point() and values.dtype is not torch.bool
         if type(length) is not int or length < 1 or not is_valid or not self._paddings.varies(values):
             return NotImplemented

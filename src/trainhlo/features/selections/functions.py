@@ -89,9 +89,9 @@ class Selections(Feature):
         self, run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding
     ) -> Any:
         paddings, name = self._paddings, getattr(function, "__name__", "")
-        own = paddings.of(args[0]) if args else None
-        if own and (function == _GET_SHAPE or name in ("size", "numel", "nelement", "__len__")):
-            return self._size(name, args[0], own, *args[1:], **kwargs)
+        first_padding = paddings.of(args[0]) if args else None
+        if first_padding and (function == _GET_SHAPE or name in ("size", "numel", "nelement", "__len__")):
+            return self._size(name, args[0], first_padding, *args[1:], **kwargs)
         if name in _AUTOGRAD and (name not in ("split", "chunk") or _dim(args, kwargs, 2) == padding.axis):
             refuse_use(f"{name}()")
         if (
@@ -100,12 +100,12 @@ class Selections(Feature):
             and (result := reductions.reduce(paddings, function, args, kwargs)) is not NotImplemented
         ):
             return result
-        if not own and name.removesuffix("_") in (*ADDING, *SETTING) and "reduce" not in kwargs:
+        if not first_padding and name.removesuffix("_") in (*ADDING, *SETTING) and "reduce" not in kwargs:
             return self._indexing.scatter(run, name, args, kwargs, padding)
-        if not own and name.removesuffix("_") == "index_put":
+        if not first_padding and name.removesuffix("_") == "index_put":
             return self._indexing.put(run, name, *args, **kwargs)
         if (
-            not own
+            not first_padding
             and name.removesuffix("_") == "masked_scatter"
             and len(args) == 3
             and not paddings.of(args[1])
@@ -116,21 +116,25 @@ class Selections(Feature):
                 args[1].expand_as(args[0]).sum() <= values, "the mask has more marks than there are values"
             )
             return run(function, *args[:2], args[2].clone())
-        if own and name in _LOOKUPS and len(args) == 3 and _dim(args, kwargs, 1) == own.axis:
-            args = (self._indexing.plain(args[0]), args[1], self._indexing.inside(args[2], own))
-        if own and own.axis and function is F.linear:  # which would flatten the padded axis with those before it
-            moved = row_wise(self._paddings, run, torch.movedim, (args[0], own.axis, 0), {})
+        if first_padding and name in _LOOKUPS and len(args) == 3 and _dim(args, kwargs, 1) == first_padding.axis:
+            args = (self._indexing.plain(args[0]), args[1], self._indexing.inside(args[2], first_padding))
+        if (
+            first_padding and first_padding.axis and function is F.linear
+        ):  # which would flatten the padded axis with those before it
+            moved = row_wise(self._paddings, run, torch.movedim, (args[0], first_padding.axis, 0), {})
             return row_wise(
                 self._paddings,
                 run,
                 torch.movedim,
-                (row_wise(self._paddings, run, function, (moved, *args[1:]), kwargs), 0, own.axis),
+                (row_wise(self._paddings, run, function, (moved, *args[1:]), kwargs), 0, first_padding.axis),
                 {},
             )
-        if own and name in ("view", "reshape"):
+        if first_padding and name in ("view", "reshape"):
             return self._reshape(run, function, args, kwargs)
-        if own and name == "squeeze" and _dim(args, kwargs, 1, own.axis) == own.axis:
-            paddings.require(paddings.count(own) != 1, "squeeze() would drop the axis of a selection that has one row")
+        if first_padding and name == "squeeze" and _dim(args, kwargs, 1, first_padding.axis) == first_padding.axis:
+            paddings.require(
+                paddings.count(first_padding) != 1, "squeeze() would drop the axis of a selection that has one row"
+            )
         return row_wise(self._paddings, run, function, args, kwargs)
 
     def _size(self, name: str, x: Tensor, padding: Padding, dim: Any = None) -> Any:
@@ -143,7 +147,7 @@ class Selections(Feature):
         return shape[0] if name == "__len__" else shape if dim is None else shape[dim]
 
     def _bounded(self, size: Any) -> Any:
-        return found[1] if (found := self._paddings.bound_of(size)) else size
+        return bounded[1] if (bounded := self._paddings.bound_of(size)) else size
 
     def _reshape(self, run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         sizes = tree.leaves((args[1:], kwargs), of=(int, Number))
@@ -156,8 +160,8 @@ class Selections(Feature):
     def _make(self, run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """Call a factory, such as `torch.zeros`, with a selection's length among its sizes."""
         paddings, name = self._paddings, function.__name__
-        nested = [each for each in (*args, kwargs.get("size")) if isinstance(each, (tuple, list))]
-        sizes = nested[0] if nested else [each for each in args if not isinstance(each, Tensor)]
+        nested = [argument for argument in (*args, kwargs.get("size")) if isinstance(argument, (tuple, list))]
+        sizes = nested[0] if nested else [argument for argument in args if not isinstance(argument, Tensor)]
         axes = [axis for axis, size in enumerate(sizes) if paddings.bound_of(size)]
         if len(axes) != 1 or (name == "arange" and len(sizes) > 1) or (name.startswith("rand") and axes[0]):
             refuse_use(f"{name}()")

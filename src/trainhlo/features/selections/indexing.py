@@ -24,16 +24,16 @@ class Indexing:
 
     def inside(self, index: Any, padding: Padding) -> Tensor:
         """Return an index along a padded axis, counted from its beginning."""
-        paddings, own = self._paddings, self._paddings.of(index)
+        paddings, first_padding = self._paddings, self._paddings.of(index)
         index = self._tracer.tensor(index.node) if type(index) is Number else torch.as_tensor(index)
         index = torch.where(index < 0, index + paddings.count(padding), index)
-        if not own or own.rows is not padding.rows:
+        if not first_padding or first_padding.rows is not padding.rows:
             is_inside = (index >= 0) & (index < paddings.count(padding))
             paddings.require(
-                (paddings.filled(is_inside, own, True) if own else is_inside).all(),
+                (paddings.filled(is_inside, first_padding, True) if first_padding else is_inside).all(),
                 "an index is past a selection's end",
             )
-        return paddings.mark(index, own) if own else index
+        return paddings.mark(index, first_padding) if first_padding else index
 
     def plain(self, x: Tensor) -> Tensor:
         """Return a selection as a plain tensor, for an index that reads its real rows only."""
@@ -44,12 +44,14 @@ class Indexing:
     def index(self, run: Run, function: Any, x: Tensor, index: tuple[Any, ...], *value: Any) -> Any:
         """Do `x[index]` or, given a value, `x[index] = value`."""
         paddings = self._paddings
-        tensors = [each for each in index if isinstance(each, Tensor)]
+        tensors = [entry for entry in index if isinstance(entry, Tensor)]
         masks = [
-            each for each in tensors if is_mask(each) and each.ndim and each.numel() and self._paddings.varies(each)
+            tensor
+            for tensor in tensors
+            if is_mask(tensor) and tensor.ndim and tensor.numel() and self._paddings.varies(tensor)
         ]
-        own = paddings.of(x)
-        if not (masks or own or any(map(paddings.of, (*tensors, *value)))):
+        first_padding = paddings.of(x)
+        if not (masks or first_padding or any(map(paddings.of, (*tensors, *value)))):
             return NotImplemented
         if (
             value
@@ -63,13 +65,19 @@ class Indexing:
                 if item.shape != x.shape[axis : axis + item.ndim]:
                     refuse_use("indexing by a mask")
                 columns = paddings.columns(item)
-                if own and axis <= own.axis < axis + item.ndim:
-                    paddings.common([own, paddings.required(item, "indexing by a mask")])
-                    x, own = x if value else self.plain(x), None
+                if first_padding and axis <= first_padding.axis < axis + item.ndim:
+                    paddings.common([first_padding, paddings.required(item, "indexing by a mask")])
+                    x, first_padding = x if value else self.plain(x), None
                 items += columns
-            elif own and axis == own.axis and item is not None and item is not Ellipsis and not isinstance(item, slice):
-                items.append(self.inside(item, own))
-                x, own = x if value else self.plain(x), None
+            elif (
+                first_padding
+                and axis == first_padding.axis
+                and item is not None
+                and item is not Ellipsis
+                and not isinstance(item, slice)
+            ):
+                items.append(self.inside(item, first_padding))
+                x, first_padding = x if value else self.plain(x), None
             else:
                 items.append(item)
         padding = next(filter(None, map(paddings.of, items)), None)
@@ -82,10 +90,10 @@ class Indexing:
 
     def _fill(self, run: Run, x: Tensor, index: tuple[Any, ...], value: Any) -> Any:
         """Do `x[mask] = value` without a selection, if the same value goes to each place."""
-        mask = next(each for each in index if isinstance(each, Tensor))
-        trailing = x.ndim - mask.ndim - axes_of(index, x.ndim)[[each is mask for each in index].index(True)]
+        mask = next(entry for entry in index if isinstance(entry, Tensor))
+        trailing = x.ndim - mask.ndim - axes_of(index, x.ndim)[[entry is mask for entry in index].index(True)]
         shape = value.shape if isinstance(value, Tensor) else ()
-        is_plain = all(each is mask or each is Ellipsis or isinstance(each, slice) for each in index)
+        is_plain = all(entry is mask or entry is Ellipsis or isinstance(entry, slice) for entry in index)
         if (
             self._paddings.of(value)
             or not is_plain
@@ -108,17 +116,19 @@ class Indexing:
         shown = row_wise(self._paddings, run, Tensor.__getitem__, (x.detach(), index), {})
         padding = paddings.required(shown, "assignment")
         if isinstance(value, Tensor):
-            axis, own = padding.axis - shown.ndim + value.ndim, paddings.of(value)
-            if own and (own.axis != axis or value.shape[axis] != shown.shape[padding.axis]):
+            axis, first_padding = padding.axis - shown.ndim + value.ndim, paddings.of(value)
+            if first_padding and (first_padding.axis != axis or value.shape[axis] != shown.shape[padding.axis]):
                 refuse_use("assignment")
-            if own:
-                value = paddings.repadded(value, paddings.common([own, padding]))
+            if first_padding:
+                value = paddings.repadded(value, paddings.common([first_padding, padding]))
             elif axis >= 0 and value.shape[axis] != 1:
                 rows = value.shape[axis]
                 paddings.require(
                     paddings.count(padding) == rows, f"the mask does not have {rows} marks, one for each row"
                 )
-                first = [x.narrow(own.axis, 0, rows) if (own := paddings.of(x)) else x for x in index]
+                first = [
+                    x.narrow(first_padding.axis, 0, rows) if (first_padding := paddings.of(x)) else x for x in index
+                ]
                 return run(Tensor.__setitem__, x, tuple(first), value)
             else:
                 value = paddings.repadded(value.expand(shown.shape), padding)
@@ -141,20 +151,24 @@ class Indexing:
     def scatter(self, run: Run, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding) -> Tensor:
         """Do `index_add` or one of its kin, from a selection into a plain tensor."""
         paddings, stem = self._paddings, name.removesuffix("_")
-        x, *given = (
+        x, *operands = (
             *args,
             *(kwargs[key] for key in ("input", "dim", "index", "source", "src", "value") if key in kwargs),
         )
-        dim, index, source = given
+        dim, index, source = operands
         options = {key: value for key, value in kwargs.items() if key == "alpha"}
-        own = [paddings.required(each, name) for each in (index, source) if isinstance(each, Tensor) and each.ndim]
-        if own[-1].axis != (dim % x.ndim if len(own) > 1 or stem == "scatter" else 0) or (
-            stem == "scatter" and own[0].axis != own[-1].axis
+        operand_paddings = [
+            paddings.required(tensor, name) for tensor in (index, source) if isinstance(tensor, Tensor) and tensor.ndim
+        ]
+        if operand_paddings[-1].axis != (dim % x.ndim if len(operand_paddings) > 1 or stem == "scatter" else 0) or (
+            stem == "scatter" and operand_paddings[0].axis != operand_paddings[-1].axis
         ):
             refuse_use(name)
-        paddings.common(own)
+        paddings.common(operand_paddings)
         if stem in ADDING:
-            return run(getattr(Tensor, name), x, dim, index, paddings.filled(source, own[-1], False), **options)
-        source = paddings.repadded(source, own[-1]) if len(own) > 1 else source
+            return run(
+                getattr(Tensor, name), x, dim, index, paddings.filled(source, operand_paddings[-1], False), **options
+            )
+        source = paddings.repadded(source, operand_paddings[-1]) if len(operand_paddings) > 1 else source
         result = torch.where(paddings.has_rows(padding), run(getattr(Tensor, stem), x, dim, index, source), x)
         return result if name == stem else x.copy_(result)

@@ -50,12 +50,12 @@ class PackedSequences(Feature):
 
     def _pack(self, input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
         paddings, x = self._paddings, input.transpose(0, 1) if batch_first else input
-        own = paddings.of(input)
-        if paddings.of(lengths) or (own and own.axis != batch_first):
+        first_padding = paddings.of(input)
+        if paddings.of(lengths) or (first_padding and first_padding.axis != batch_first):
             refuse_use("pack_padded_sequence")
         is_valid = (
             (lengths > 0).all()
-            & (lengths <= (paddings.count(own) if own else len(x))).all()
+            & (lengths <= (paddings.count(first_padding) if first_padding else len(x))).all()
             & (lengths[1:] <= lengths[:-1]).all()
         )
         if not self._tracer.assumptions.is_fixed(paddings.node(is_valid)) or not self._tracer.assumptions.truth(

@@ -164,8 +164,8 @@ class Paddings(Feature):
 
     def nonzero(self, mask: Tensor) -> Tensor:
         """Do what `torch.nonzero` does."""
-        own = self.of(mask)
-        mask = mask != 0 if own is None else self.filled(mask != 0, own, False)
+        first_padding = self.of(mask)
+        mask = mask != 0 if first_padding is None else self.filled(mask != 0, first_padding, False)
         positions = torch.nonzero_static(mask, size=mask.numel())
         return self.repadded(positions, Padding(0, self.node(mask.sum())))
 

@@ -32,8 +32,8 @@ def reduce(paddings: Paddings, function: Any, args: tuple[Any, ...], kwargs: dic
     if padding is None or tree.leaves((rest, kwargs), of=Tensor):
         return NotImplemented
     is_norm = name.endswith("norm")
-    given = kwargs.get("dim", kwargs.get("axis", rest[is_norm] if len(rest) > is_norm else None))
-    dims = [dim % x.ndim for dim in tree.leaves(given, of=int) if type(dim) is int] or list(range(x.ndim))
+    axes_given = kwargs.get("dim", kwargs.get("axis", rest[is_norm] if len(rest) > is_norm else None))
+    dims = [dim % x.ndim for dim in tree.leaves(axes_given, of=int) if type(dim) is int] or list(range(x.ndim))
     if padding.axis not in dims:
         return NotImplemented
     if name in ("mean", "var", "std"):
@@ -70,7 +70,7 @@ def _moment(
     given: list[Any],
     kwargs: dict[str, Any],
 ) -> Tensor:
-    flags = [each for each in given if type(each) is bool]
+    flags = [value for value in given if type(value) is bool]
     names = ("keepdim",) if name == "mean" else ("unbiased", "keepdim")
     options: dict[str, Any] = dict(zip(names, flags, strict=False)) | kwargs
     if options.keys() - {"dim", "axis", "keepdim", "unbiased", "correction", "dtype"}:
@@ -97,16 +97,16 @@ def loss(paddings: Paddings, run: Callable[..., Any], function: Any, args: Any, 
     """Compute one of `torch.nn.functional`'s losses for each row, and then reduce it as was asked for."""
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
-    given, how = bound.arguments, bound.arguments["reduction"]
-    is_weighted = given.get("weight") is not None and function in (F.mse_loss, F.l1_loss, F.huber_loss)
+    named, how = bound.arguments, bound.arguments["reduction"]
+    is_weighted = named.get("weight") is not None and function in (F.mse_loss, F.l1_loss, F.huber_loss)
     if (
-        given.get("size_average") is not None
-        or given.get("reduce") is not None
+        named.get("size_average") is not None
+        or named.get("reduce") is not None
         or is_weighted
         or function is F.ctc_loss
     ):
         refuse_use(function.__name__)
-    losses = run(function, **given | {"reduction": "none"})
+    losses = run(function, **named | {"reduction": "none"})
     if how == "none":
         return losses
     with paddings.handled():
@@ -114,9 +114,9 @@ def loss(paddings: Paddings, run: Callable[..., Any], function: Any, args: Any, 
         total = reduce(paddings, Tensor.sum, (losses,), {})
         if how == "batchmean":
             return total / (len(losses) if padding.axis else paddings.count(padding))
-        if how == "mean" and "ignore_index" in given and not given["target"].is_floating_point():
-            counts = paddings.filled(given["target"] != given["ignore_index"], padding, False)
-            classes = torch.where(counts, given["target"], 0)
-            weight = (counts if given["weight"] is None else given["weight"][classes] * counts).sum()
+        if how == "mean" and "ignore_index" in named and not named["target"].is_floating_point():
+            counts = paddings.filled(named["target"] != named["ignore_index"], padding, False)
+            classes = torch.where(counts, named["target"], 0)
+            weight = (counts if named["weight"] is None else named["weight"][classes] * counts).sum()
             return total / weight
         return total if how == "sum" else reduce(paddings, Tensor.mean, (losses,), {})

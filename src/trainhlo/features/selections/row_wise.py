@@ -39,7 +39,7 @@ _MORE_ROWS = 13
 
 def row_wise(paddings: Paddings, run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a torch function that must treat each row of its selections by itself, and mark its results."""
-    selections = [each for each in tree.leaves((args, kwargs), of=Tensor) if paddings.of(each)]
+    selections = [tensor for tensor in tree.leaves((args, kwargs), of=Tensor) if paddings.of(tensor)]
     if not selections:
         return run(function, *args, **kwargs)
     name, draws = getattr(function, "__name__", ""), paddings.tracer.draw_position
@@ -57,12 +57,12 @@ def row_wise(paddings: Paddings, run: Run, function: Any, args: tuple[Any, ...],
 
     if name not in _TAKES_TYPE_ONLY and not all(map(paddings.of, tree.leaves(result, of=Tensor))):
         return tree.map_leaves(lambda each: each if paddings.of(each) else broadcast(each), result, of=Tensor)
-    own = paddings.of(result)
-    if own is None or (paddings.tracer.draw_position is draws and name != "gather"):
+    first_padding = paddings.of(result)
+    if first_padding is None or (paddings.tracer.draw_position is draws and name != "gather"):
         return result
-    if own.axis and name != "gather":
+    if first_padding.axis and name != "gather":
         refuse_use("a random draw")  # eager's would be laid out differently
-    repadded = paddings.repadded(result, own)  # its padding is no copy of the first row
+    repadded = paddings.repadded(result, first_padding)  # its padding is no copy of the first row
     return result.copy_(repadded) if result is args[0] else repadded
 
 
@@ -92,13 +92,13 @@ class _RowWise(torch_private.PlainDispatchMode):
             refuse_use(str(op))
         axes = self._result_axes(op, args, kwargs, _MORE_ROWS * padding.width)
         result = op(*args, **kwargs)
-        for each, axis in zip(tree.leaves(result, of=Tensor), axes, strict=True):
+        for tensor, axis in zip(tree.leaves(result, of=Tensor), axes, strict=True):
             if axis is not None:
-                if not isinstance(each, torch_private.FakeTensor) or (
-                    schemas.written_arguments(op) and not self._paddings.of(each)
+                if not isinstance(tensor, torch_private.FakeTensor) or (
+                    schemas.written_arguments(op) and not self._paddings.of(tensor)
                 ):
                     refuse_use(str(op))
-                self._paddings.mark(each, padding._replace(axis=axis))
+                self._paddings.mark(tensor, padding._replace(axis=axis))
         return result
 
     def _result_axes(self, op: Any, args: Any, kwargs: dict[str, Any], more: int) -> list[int | None]:
@@ -115,7 +115,7 @@ class _RowWise(torch_private.PlainDispatchMode):
 
             on_meta, options = tree.map_leaves(empty, (args, kwargs), of=Tensor)
             options |= {"device": torch.device("meta")} if "device" in options else {}
-            return [each.shape for each in tree.leaves(op(*on_meta, **options), of=Tensor)]
+            return [tensor.shape for tensor in tree.leaves(op(*on_meta, **options), of=Tensor)]
 
         try:
             with torch_private.without_modes():
@@ -125,9 +125,9 @@ class _RowWise(torch_private.PlainDispatchMode):
                 ]
         except (RuntimeError, ValueError, IndexError, AssertionError):  # another operand has a fixed size there
             grown = []
-        if not grown or not grown[0] or any(list(each.values()) not in ([], [more]) for each in grown):
+        if not grown or not grown[0] or any(list(tensor.values()) not in ([], [more]) for tensor in grown):
             refuse_use(str(op))
-        return [next(iter(each), None) for each in grown]
+        return [next(iter(tensor), None) for tensor in grown]
 
 
 def _is_row_wise(op: Any, name: str, named: dict[str, Any], operands: list[tuple[Tensor, Padding]]) -> bool:
@@ -139,7 +139,7 @@ def _is_row_wise(op: Any, name: str, named: dict[str, Any], operands: list[tuple
     if name == "slice" and named["start"] in (None, 0) and named["step"] == 1 and (named["end"] or 2**62) >= 2**62:
         return named["end"] != 0
     dims = tree.leaves([named.get("dim"), named.get("dims")], of=int)
-    sources = [each for each in operands if name not in ("index_select", "gather") or each[0] is named["self"]]
+    sources = [operand for operand in operands if name not in ("index_select", "gather") or operand[0] is named["self"]]
     if any(dim % tensor.ndim == padding.axis for dim in dims for tensor, padding in sources):
         return False
     return (name in _ROW_WISE or torch.Tag.pointwise in op.tags) and not (name == "roll" and not dims)

@@ -89,15 +89,17 @@ class Slices(Feature):
         x, index, *value = args
         index = index if type(index) is tuple else (index,)
         windows, rest = [], list(index)
-        for position, each in enumerate(index):
-            is_slice = isinstance(each, slice)
-            is_scalar = isinstance(each, Tensor) and not each.ndim and not is_mask(each)
+        for position, entry in enumerate(index):
+            is_slice = isinstance(entry, slice)
+            is_scalar = isinstance(entry, Tensor) and not entry.ndim and not is_mask(entry)
             if self._varies(
-                start := self._number(each.start if is_slice else each if is_scalar or type(each) is Number else None)
+                start := self._number(
+                    entry.start if is_slice else entry if is_scalar or type(entry) is Number else None
+                )
             ):
                 axis = axes_of(index, x.ndim)[position]
-                windows.append(self._window(x, axis, start, self._number(each.stop) if is_slice else None, is_slice))
-                rest[position] = slice(None, None, each.step) if is_slice else 0
+                windows.append(self._window(x, axis, start, self._number(entry.stop) if is_slice else None, is_slice))
+                rest[position] = slice(None, None, entry.step) if is_slice else 0
         if not windows or None in windows:
             return NotImplemented
         if self._tracer.storage_of(x) in self._paddings.views:
@@ -144,20 +146,20 @@ class Slices(Feature):
     def _view(self, x: Tensor, window: Window) -> Tensor:
         """Read a window, and keep it and `x` in step when either is written, as a view would be."""
         tracer, part = self._tracer, _Read.apply(x, window)
-        whole, own, geometry = tracer.storage_of(x), tracer.storage_of(part), Geometry.of(tracer.fake(x))
+        whole, window_storage, geometry = tracer.storage_of(x), tracer.storage_of(part), Geometry.of(tracer.fake(x))
 
         def write_through() -> None:
             if self._is_write_tracked:
                 whole.on_read = _refuse_read
             else:
                 tracer.memory.write_at(
-                    whole, geometry, _updated(tracer.memory.read_at(whole, geometry), own.value, window)
+                    whole, geometry, _updated(tracer.memory.read_at(whole, geometry), window_storage.value, window)
                 )
 
         def read_again() -> None:
-            own.on_read = lambda _: _sliced(tracer.memory.read_at(whole, geometry), window)
+            window_storage.on_read = lambda _: _sliced(tracer.memory.read_at(whole, geometry), window)
 
-        own.may_share[whole], whole.may_share[own] = write_through, read_again
+        window_storage.may_share[whole], whole.may_share[window_storage] = write_through, read_again
         return part
 
 
@@ -178,7 +180,7 @@ def _difference(first: Node, second: Node) -> int | None:
         is_whole = isinstance(node, Node) and not any(
             x.meta.dtype.is_floating_point for x in (node, *node.operands) if isinstance(x.meta, Meta)
         )
-        numbers = [g.number_in(each) for each in node.args] if packet is aten.mul else []
+        numbers = [g.number_in(argument) for argument in node.args] if packet is aten.mul else []
         if type(number := g.number_in(node)) is int:
             terms[None] += factor * number
         elif is_whole and packet in (aten.add, aten.sub) and node.kwargs.get("alpha") == 1:

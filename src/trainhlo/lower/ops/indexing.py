@@ -86,9 +86,9 @@ def index_put(
     out: Out, x: Array, indices: Sequence[Array], values: Array, accumulate: bool, unsafe: bool = False
 ) -> Array:
     values = cast(values, x.dtype)
-    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if len(given) == 1 and _is_mask(given[0][1]):
-        return _masked_put(x, *given[0], values, accumulate)
+    indexed = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if len(indexed) == 1 and _is_mask(indexed[0][1]):
+        return _masked_put(x, *indexed[0], values, accumulate)
     rows = _Rows.of(x, indices)
     shape = (*rows.index.shape, *rows.table.shape[1:])
     values = values.reshape(values.shape[max(values.ndim - len(shape), 0) :])
@@ -203,8 +203,10 @@ def masked_scatter_backward(out: Out, grad: Array, mask: Array, sizes: Ints) -> 
 
 @lowering(aten.nonzero_static)
 def nonzero_static(out: Out, x: Array, size: int, fill_value: int) -> Array:
-    found = (x != 0).reshape(x.size)
-    slots = where(found, lax.min(_ranks(found), np.int32(size)), size)  # the extra slot takes what is left over
+    is_nonzero = (x != 0).reshape(x.size)
+    slots = where(
+        is_nonzero, lax.min(_ranks(is_nonzero), np.int32(size)), size
+    )  # the extra slot takes what is left over
     flat = put(lax.full((size + 1,), -1, np.int64), slots, lax.iota(np.int64, x.size))[:size, None]
     strides = np.array([math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)], np.int64)
     return where(flat < 0, fill_value, lax.rem(lax.div(flat, strides[None]), np.array([x.shape], np.int64)))

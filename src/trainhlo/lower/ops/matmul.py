@@ -1,4 +1,4 @@
-"""Matrix products. Precision is left to `jax.default_matmul_precision`."""
+"""Matmuls. Precision is left to `jax.default_matmul_precision`."""
 
 from typing import Any
 

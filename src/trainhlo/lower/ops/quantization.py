@@ -80,6 +80,6 @@ def _scale_and_zero(least: Array, most: Array, low: int, high: int, is_symmetric
     fitted = where(fitted < np.finfo(np.float32).tiny, 0.1, fitted)
     scale = lax.max(fitted, _LEAST_SCALE)
     stretch = where(fitted < scale, scale / fitted, 1)
-    under, over = (cast(each * stretch, np.float64) / cast(scale, np.float64) for each in (-least, most))
+    under, over = (cast(bound * stretch, np.float64) / cast(scale, np.float64) for bound in (-least, most))
     zero = where(abs(low) + under < abs(high) + over, low + under, high - over)
     return scale, round_to_even(clamp(where(is_centered, (low + high) / 2, zero), float(low), float(high)))

@@ -53,4 +53,4 @@ def gru_cell_backward(out: Out, grad: Array, workspace: Array, has_bias: bool) -
     grad_new = grad * (1 - update) * (1 - new * new)
     shared = [grad_new * recalled * _sigmoid_slope(reset), grad * (hidden - new) * _sigmoid_slope(update)]
     gates = [lax.concatenate([*shared, last], 1) for last in (grad_new, grad_new * reset)]
-    return *gates, grad * update, *(lax.reduce_sum(each, (0,)) for each in gates)
+    return *gates, grad * update, *(lax.reduce_sum(gate, (0,)) for gate in gates)

@@ -54,14 +54,14 @@ def _stages(is_causal: bool, mask: Array | None, keys: int, rows: int, blocks: i
     return [(size, (needed <= size).sum(dtype=np.int32)) for size in sorted(sizes)]
 
 
-def _product(subscripts: str, a: Array, b: Array) -> Array:
+def _matmul(subscripts: str, a: Array, b: Array) -> Array:
     wide = jnp.promote_types(a.dtype, jnp.float32)
     return jnp.einsum(subscripts, a.astype(b.dtype), b, precision="highest", preferred_element_type=wide)
 
 
 def _powers(call: Call, query: Array, key: Array, mask: Array | None, first_row: Any) -> tuple[Array, Array]:
     """Return a block's weights before they are normalized, and the factor that does that."""
-    scores = _product("hqd,hkd->hqk", query, key) * call.scale
+    scores = _matmul("hqd,hkd->hqk", query, key) * call.scale
     if call.is_causal:
         rows, columns = (lax.broadcasted_iota(np.int32, scores.shape, axis) for axis in (1, 2))
         scores = jnp.where(columns <= rows + first_row, scores, -jnp.inf)
@@ -77,12 +77,12 @@ def _block(call: Call, first_row: Any, operands: Sequence[Any]) -> list[Array]:
     query, key, value, mask, gradient = operands
     powers, factor = _powers(call, query, key, mask, first_row)
     if gradient is None:
-        return [_product("hqk,hkd->hqd", powers, value) * factor]
-    of_weights = _product("hqd,hkd->hqk", gradient, value)
+        return [_matmul("hqk,hkd->hqd", powers, value) * factor]
+    of_weights = _matmul("hqd,hkd->hqk", gradient, value)
     mean = (powers * of_weights).sum(2, keepdims=True) * factor
     of_scores = powers * (of_weights - mean) * (factor * call.scale)
-    of_value = _product("hqk,hqd->hkd", powers, (gradient * factor).astype(gradient.dtype))
-    return [_product("hqk,hkd->hqd", of_scores, key), _product("hqk,hqd->hkd", of_scores, query), of_value]
+    of_value = _matmul("hqk,hqd->hkd", powers, (gradient * factor).astype(gradient.dtype))
+    return [_matmul("hqk,hkd->hqd", of_scores, key), _matmul("hqk,hqd->hkd", of_scores, query), of_value]
 
 
 def _cut(x: Array | None, spans: dict[int, tuple[Any, int]]) -> Any:
@@ -91,7 +91,7 @@ def _cut(x: Array | None, spans: dict[int, tuple[Any, int]]) -> Any:
         return None
     whole = [(np.int32(0), size) for size in x.shape]
     starts, sizes = zip(
-        *(spans.get(axis, each) if each[1] > 1 else each for axis, each in enumerate(whole)), strict=True
+        *(spans.get(axis, part) if part[1] > 1 else part for axis, part in enumerate(whole)), strict=True
     )
     return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
 
@@ -101,18 +101,18 @@ def _heads(call: Call, rows: int, stages: list[tuple[int, Any]], operands: Seque
     query, key, value, mask, gradient = operands
     wide = jnp.promote_types(query.dtype, jnp.float32)
     by_query = jnp.zeros((*query.shape[:2], (query if call.gradients else value).shape[2]), wide)
-    by_key, start = [jnp.zeros(each.shape, wide) for each in (key, value) if call.gradients], np.int32(0)
+    by_key, start = [jnp.zeros(operand.shape, wide) for operand in (key, value) if call.gradients], np.int32(0)
 
     def advance(keys: int, index: Array, totals: list[Array]) -> list[Array]:
         first_row = index.astype(np.int32) * rows  # beside float64, JAX counts in 64 bits
         queries, masks, gradients = (_cut(x, {1: (first_row, rows)}) for x in (query, mask, gradient))
         masks = None if mask is None else masks[..., :keys]
-        found, *more = _block(call, first_row, (queries, key[:, :keys], value[:, :keys], masks, gradients))
-        placed = lax.dynamic_update_slice_in_dim(totals[0], found, first_row, 1, allow_negative_indices=False)
+        block_result, *more = _block(call, first_row, (queries, key[:, :keys], value[:, :keys], masks, gradients))
+        placed = lax.dynamic_update_slice_in_dim(totals[0], block_result, first_row, 1, allow_negative_indices=False)
         return [placed, *map(lax.add, totals[1:], more)]
 
     for keys, end in stages:
-        starting = [by_query, *(each[:, :keys] for each in by_key)]
+        starting = [by_query, *(gradient[:, :keys] for gradient in by_key)]
         by_query, *sums = lax.fori_loop(start, end, functools.partial(advance, keys), starting)
         by_key, start = [lax.dynamic_update_slice_in_dim(*pair, 0, 1) for pair in zip(by_key, sums, strict=True)], end
     return [by_query.astype(call.dtype), *by_key]
@@ -129,9 +129,9 @@ def in_blocks(call: Call, *operands: Array) -> list[Array]:
     def padded(x: Array) -> Array:
         return x if x.shape[2] == 1 else jnp.pad(x, [(0, 0), (0, 0), (0, blocks * rows - length), (0, 0)])
 
-    query, key, value = (each.astype(call.dtype) for each in operands[:3])
+    query, key, value = (operand.astype(call.dtype) for operand in operands[:3])
     mask = padded(operands[3].reshape((1, 1, 1, 1, *operands[3].shape)[-4:])) if call.has_mask else None
-    key, value = (jnp.repeat(each, heads // groups, 1) for each in (key, value))
+    key, value = (jnp.repeat(operand, heads // groups, 1) for operand in (key, value))
     whole = padded(query), key, value, mask, padded(operands[-1]) if call.gradients else None
     stages = _stages(call.is_causal, mask, keys, rows, blocks)
 
@@ -144,5 +144,5 @@ def in_blocks(call: Call, *operands: Array) -> list[Array]:
     by_query = by_query.reshape(batch, heads, blocks * rows, -1)[:, :, :length]
     if not call.gradients:
         return [by_query]
-    found = [by_query, *(each.reshape(batch, groups, -1, *each.shape[2:]).sum(2) for each in by_key)]
-    return [found[i].astype(call.dtype).astype(operands[i].dtype) for i in call.gradients]
+    gradients = [by_query, *(gradient.reshape(batch, groups, -1, *gradient.shape[2:]).sum(2) for gradient in by_key)]
+    return [gradients[i].astype(call.dtype).astype(operands[i].dtype) for i in call.gradients]

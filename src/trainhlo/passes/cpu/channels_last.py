@@ -47,12 +47,12 @@ class _Mover:
         self.moved: dict[ir.Value, tuple[ir.Value, int]] = {}  # a value: its moved form, and the axis
 
     def move(self, op: ir.Op, rule: Rule) -> None:
-        found = next((self.moved[value] for value in op.operands if value in self.moved), None)
-        if found is None or (result_axis := rule(op, found[1])) is None:
+        moved = next((self.moved[value] for value in op.operands if value in self.moved), None)
+        if moved is None or (result_axis := rule(op, moved[1])) is None:
             return
         for position, value in enumerate(op.operands):
             if value.type.rank:
-                self._move_operand(op, position, found[1])
+                self._move_operand(op, position, moved[1])
         self._move_results(op, result_axis)
 
     def move_convolution(self, op: ir.Op) -> None:

@@ -22,8 +22,8 @@ def look_up_one_hot_sums(module: ir.Module) -> ir.Module:
     """
     splicer = Splicer(module)
     for op in ir.operations(ir.main_function(module)):
-        if op.name == "stablehlo.reduce" and (found := _match(op)):
-            axis, values, labels = found
+        if op.name == "stablehlo.reduce" and (match := _match(op)):
+            axis, values, labels = match
             splicer.replace(op, functools.partial(_look_up, axis), ("look_up", axis), [values, labels])
     return module
 
@@ -58,5 +58,5 @@ def _is_constant_along(value: ir.Value, axis: int) -> bool:
 
 def _look_up(axis: int, values: jax.Array, labels: jax.Array) -> jax.Array:
     labels = lax.slice_in_dim(labels, 0, 1, axis=axis)
-    found = jnp.take_along_axis(values, labels, axis, mode="clip")
-    return lax.select((labels >= 0) & (labels < values.shape[axis]), found, jnp.zeros_like(found)).squeeze(axis)
+    picked = jnp.take_along_axis(values, labels, axis, mode="clip")
+    return lax.select((labels >= 0) & (labels < values.shape[axis]), picked, jnp.zeros_like(picked)).squeeze(axis)

@@ -42,9 +42,9 @@ class _Table:
     def _spread_groups(self) -> tuple[list[int], list[int], list[int]]:
         """Likewise for `Lookup.spread`."""
         (batch, rows, columns), count = self._groups, len(self.lookup.positions)
-        own = [axis for _, axis in self.lookup.batch]
-        others = [axis for axis in range(count) if axis not in own]
-        return own + [count + a for a in batch], others + [count + a for a in rows], [count + a for a in columns]
+        batch_axes = [axis for _, axis in self.lookup.batch]
+        others = [axis for axis in range(count) if axis not in batch_axes]
+        return batch_axes + [count + a for a in batch], others + [count + a for a in rows], [count + a for a in columns]
 
     @property
     def _part(self) -> list[int]:
@@ -80,12 +80,12 @@ class _Table:
         shape = [1 if axis in self._spread_groups[2] else size for axis, size in enumerate(lookup.spread)]
         row, is_inside = jnp.zeros(shape, np.int32), jnp.ones(shape, bool)
         for axis, component in lookup.indexed:
-            given = lax.broadcast_in_dim(indices[..., component], shape, range(count))
-            start = jnp.clip(given, 0, min(lookup.shape[axis] - lookup.window[axis], jnp.iinfo(given.dtype).max))
+            starts = lax.broadcast_in_dim(indices[..., component], shape, range(count))
+            start = jnp.clip(starts, 0, min(lookup.shape[axis] - lookup.window[axis], jnp.iinfo(starts.dtype).max))
             row = (
                 row * lookup.shape[axis] + start.astype(np.int32) + lax.broadcasted_iota(np.int32, shape, count + axis)
             )
-            is_inside &= start == given
+            is_inside &= start == starts
         row = grouped(row if clamps else jnp.where(is_inside, row, -1), self._spread_groups)
         return row == lax.broadcasted_iota(np.int32, self.sizes[:3], 2)
 

@@ -9,9 +9,9 @@ from trainhlo.hlo.loops import counter_of
 
 def unroll(loop: ir.Op) -> bool:
     """Replace a counting loop by its rounds, and return whether it was one."""
-    if not (found := counter_of(loop)):
+    if not (counter := counter_of(loop)):
         return False
-    (position, rounds), values = found, list(loop.operands)
+    (position, rounds), values = counter, list(loop.operands)
     dtype = ir.shape_and_dtype(values[position].type)[1]
     with mlir.InsertionPoint(loop), loop.location:
         for index in range(rounds):

@@ -125,4 +125,4 @@ def _nothing(op: ir.Op) -> partial[Any]:
 
 
 def _zeros(types: Any, *_: Any) -> list[Any]:
-    return [jnp.zeros(*each) for each in types]
+    return [jnp.zeros(*kind) for kind in types]

@@ -1,4 +1,4 @@
-"""Rules for the ops that combine many elements: products, reductions, windows and sorting."""
+"""Rules for the ops that combine many elements: matmuls, reductions, windows and sorting."""
 
 import math
 from collections.abc import Sequence
@@ -35,8 +35,8 @@ class _Body:
     @classmethod
     def of(cls, op: ir.Op) -> "_Body | None":
         (*ops, returned), arguments = ir.operations(op), list(ir.body(op).arguments)
-        made = {value for each in ops for value in each.results}
-        if not ({each.name for each in ops} <= _IN_A_BODY and made.issuperset(returned.operands)):
+        made = {value for op in ops for value in op.results}
+        if not ({op.name for op in ops} <= _IN_A_BODY and made.issuperset(returned.operands)):
             return None
         excerpt = cut(ops, list(returned.operands), {})
         if not set(excerpt.inputs) <= set(arguments):
@@ -73,9 +73,9 @@ rule("select_and_scatter")(legalize.max_pool_gradient)
 
 @rule("dot_general")
 def _dot_general(op: ir.Op) -> partial[Any]:
-    given = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
-    lhs = tuple(given.lhs_batching_dimensions), tuple(given.lhs_contracting_dimensions)
-    rhs = tuple(given.rhs_batching_dimensions), tuple(given.rhs_contracting_dimensions)
+    numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
+    lhs = tuple(numbers.lhs_batching_dimensions), tuple(numbers.lhs_contracting_dimensions)
+    rhs = tuple(numbers.rhs_batching_dimensions), tuple(numbers.rhs_contracting_dimensions)
     return partial(_summed_products, lhs, rhs, *ir.shape_and_dtype(op.result.type))
 
 
@@ -155,7 +155,7 @@ def _sort(op: ir.Op) -> partial[Any] | None:
 def _by_rank(is_less: _Body, axis: int, *given: Array) -> list[Array]:
     """Compare each element with every other, and put it behind those that come before it."""
     arrays = [jnp.moveaxis(x, axis, -1) for x in given]
-    (less,) = is_less(*(each for x in arrays for each in (x[..., :, None], x[..., None, :])))
+    (less,) = is_less(*(factor for x in arrays for factor in (x[..., :, None], x[..., None, :])))
     first, second = (lax.broadcasted_iota(np.int32, less.shape, less.ndim - i) for i in (2, 1))
     ranks = (less | (~less.swapaxes(-1, -2) & (first < second))).sum(-2, dtype=np.int32)
     chosen = (jnp.where(ranks[..., None, :] == first, x[..., None, :], jnp.zeros((), x.dtype)) for x in arrays)

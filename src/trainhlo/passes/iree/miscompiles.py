@@ -24,7 +24,7 @@ def hide_constant_sums(module: ir.Module) -> ir.Module:
     """
     ops = ir.walk(module)
     constants = ir.constant_values(ops)
-    for op in (each for each in ops if each.name == "stablehlo.reduce"):
+    for op in (op for op in ops if op.name == "stablehlo.reduce"):
         is_trivial = all(op.operands[0].type.shape[i] == 1 for i in ir.ints(op.attributes["dimensions"]))
         for position in range(len(op.results) if is_trivial else 1):
             if op.operands[position] in constants:
@@ -139,9 +139,9 @@ def separate_crossed_sums(module: ir.Module) -> ir.Module:
         elif op.name in _RESHAPES:
             sums[op.result] = {x: _moved(op, axes) for x, axes in sums.get(op.operands[0], {}).items()}
         elif op.name in ir.ELEMENTWISE:
-            found = sums[op.result] = {}
-            for source, axes in (each for x in op.operands if x.type.rank for each in sums.get(x, {}).items()):
-                if found.setdefault(source, axes) != axes:
+            terms = sums[op.result] = {}
+            for source, axes in (term for x in op.operands if x.type.rank for term in sums.get(x, {}).items()):
+                if terms.setdefault(source, axes) != axes:
                     crossed[source] = None
     for source in crossed:
         with mlir.InsertionPoint.after(source.owner), source.owner.location:

@@ -66,7 +66,11 @@ def _is_in_place(op: ir.Op, axis: int) -> bool:
 
 
 def _broadcast(op: ir.Op) -> Iterator[Along]:
-    sources = {axis: own for own, axis in enumerate(_ints(op, "broadcast_dimensions")) if _shape(op)[own] > 1}
+    sources = {
+        axis: source_axis
+        for source_axis, axis in enumerate(_ints(op, "broadcast_dimensions"))
+        if _shape(op)[source_axis] > 1
+    }
     return (Along((sources.get(axis),), axis) for axis in range(op.result.type.rank))
 
 
@@ -87,9 +91,9 @@ def _reduce(op: ir.Op) -> Iterator[Along]:
 
 
 def _dot_general(op: ir.Op) -> Iterator[Along]:
-    given = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
-    batch = list(zip(given.lhs_batching_dimensions, given.rhs_batching_dimensions, strict=True))
-    summed = list(zip(given.lhs_contracting_dimensions, given.rhs_contracting_dimensions, strict=True))
+    numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
+    batch = list(zip(numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions, strict=True))
+    summed = list(zip(numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions, strict=True))
     left, right = (
         [axis for axis in range(op.operands[side].type.rank) if all(pair[side] != axis for pair in batch + summed)]
         for side in (0, 1)
@@ -113,9 +117,9 @@ def _lookup_axes(op: ir.Op) -> Iterator[tuple[int | None, int | None, int]]:
     along, count = {position: axis for axis, position in lookup.batch}, len(lookup.positions)
     for position in range(count):
         yield along.get(position), position + (position >= lookup.index_axis), lookup.order[position]
-    for axis, own in zip(lookup.kept, lookup.order[count:], strict=True):
+    for axis, source_axis in zip(lookup.kept, lookup.order[count:], strict=True):
         if lookup.window[axis] == lookup.shape[axis] and axis not in dict(lookup.indexed):
-            yield axis, None, own
+            yield axis, None, source_axis
 
 
 def _scatter(op: ir.Op) -> Iterator[Along]:
@@ -132,7 +136,7 @@ def _sorted_axis(op: ir.Op) -> int:
 
 _RULES: dict[str, Callable[[ir.Op], Iterator[Along]]] = {
     "broadcast_in_dim": _broadcast,
-    "transpose": lambda op: (Along((own,), axis) for axis, own in enumerate(_ints(op, "permutation"))),
+    "transpose": lambda op: (Along((source_axis,), axis) for axis, source_axis in enumerate(_ints(op, "permutation"))),
     "slice": lambda op: _where(op, lambda axis: True),
     "dynamic_slice": lambda op: _where(op, lambda axis: True),
     "dynamic_update_slice": lambda op: _where(op, lambda axis: True),

@@ -37,8 +37,8 @@ def partition(module: ir.Module, count: int, is_split: Sequence[bool], may_stay:
     with mlir.InsertionPoint(old):
         main: Any = func.FuncOp("replica", (types, []))
     with mlir.InsertionPoint(main.add_entry_block()):
-        for value, split, own in zip(ir.body(old).arguments, splits, main.arguments, strict=True):
-            builder.define(value, split, own)
+        for value, split, share in zip(ir.body(old).arguments, splits, main.arguments, strict=True):
+            builder.define(value, split, share)
         builder.add_all(ir.operations(old)[:-1])
         returned = list(ir.operations(old)[-1].operands)
         stays = [flag and builder.splits.get(x) == Split(0) for x, flag in zip(returned, may_stay, strict=True)]
@@ -85,7 +85,7 @@ class _Builder:
             body = ir.body(self._functions[ir.callee(op) or ""])
             copies, (*inner, returned) = dict(zip(body.arguments, op.operands, strict=True)), body.operations
             with mlir.InsertionPoint(op):
-                cloned = ir.clone_ops([each.operation for each in inner], copies)
+                cloned = ir.clone_ops([inner_op.operation for inner_op in inner], copies)
             self.add_all(cloned)
             for value, result in zip(op.results, map(copies.__getitem__, returned.operands), strict=True):
                 self.define(value, self.splits.get(result), self.get(result, self.splits.get(result)))
@@ -94,11 +94,11 @@ class _Builder:
         for position, split in sorted(shared, key=lambda pair: -math.prod(op.operands[pair[0]].type.shape)):
             if plan := self._plan(op, position, split):
                 operands, result, combiner = plan
-                for value, own in zip(op.results, self._copy(op, operands, [result] * len(op.results)), strict=True):
-                    self.define(value, result, own if result else self._call(_reduced, combiner, own, own.type))
+                for value, share in zip(op.results, self._copy(op, operands, [result] * len(op.results)), strict=True):
+                    self.define(value, result, share if result else self._call(_reduced, combiner, share, share.type))
                 return
-        for value, own in zip(op.results, self._copy(op, [None] * len(op.operands), None), strict=True):
-            self.define(value, None, own)
+        for value, share in zip(op.results, self._copy(op, [None] * len(op.operands), None), strict=True):
+            self.define(value, None, share)
 
     def _plan(
         self, op: ir.Op, position: int | None, split: Split
@@ -118,7 +118,7 @@ class _Builder:
         """Return a value as a whole, or this replica's share of it."""
         if (value, split) not in self._forms:
             if split is None:
-                own = self._call(_gathered, self.splits[value], self.get(value, self.splits[value]), value.type)
+                gathered = self._call(_gathered, self.splits[value], self.get(value, self.splits[value]), value.type)
             # Masks and random bits are made in shares from the start, so that no replica makes those of all.
             elif (
                 value not in self.splits
@@ -126,25 +126,25 @@ class _Builder:
                 and depth < _MAX_DEPTH
                 and (plan := self._plan(value.owner.operation, None, split))
             ):
-                (own,) = self._copy(value.owner.operation, plan[0], [split], depth + 1)
+                (gathered,) = self._copy(value.owner.operation, plan[0], [split], depth + 1)
             else:
-                own = self._call(_share, split, self.get(value, None), self.share_type(value, split))
-            self._forms[value, split] = own
+                gathered = self._call(_share, split, self.get(value, None), self.share_type(value, split))
+            self._forms[value, split] = gathered
         return self._forms[value, split]
 
     def _copy(
         self, op: ir.Op, operands: Sequence[Split | None], results: Sequence[Split | None] | None, depth: int = 0
     ) -> list[ir.Value]:
-        own = [self.get(value, split, depth) for value, split in zip(op.operands, operands, strict=True)]
+        shares = [self.get(value, split, depth) for value, split in zip(op.operands, operands, strict=True)]
         captured = values_read([inner.operation for region in op.regions for inner in region.blocks[0].operations])
         local = set(ir.block_arguments(op))
         (copy,) = ir.clone_ops([op], {value: self.get(value, None) for value in captured if value not in local})
-        for position, value in enumerate(own):
+        for position, value in enumerate(shares):
             copy.operands[position] = value
         for value, split in zip(copy.results, results or (), strict=False):
             value.set_type(self.share_type(value, split))
         for name in {"limit_indices", "slice_sizes"}.intersection(ir.attribute_names(copy)):
-            sizes = zip(ir.ints(copy.attributes[name]), own[0].type.shape, strict=True)
+            sizes = zip(ir.ints(copy.attributes[name]), shares[0].type.shape, strict=True)
             copy.attributes[name] = mlir.DenseI64ArrayAttr.get(list(map(min, sizes)))
         return list(copy.results)
 

@@ -10,11 +10,15 @@ def annotate(module: ir.Module, count: int, split: list[bool]) -> None:
     with mlir.InsertionPoint(main):
         ir.parse(f'sdy.mesh @mesh = <["data"={count}]>').body.operations[0].clone()
     for key, types, flags in (("arg_attrs", arguments, split), ("res_attrs", results, [False] * len(results))):
-        given = [list(each) for each in main.attributes[key]] if key in main.attributes else [[]] * len(types)
+        existing = (
+            [list(attributes) for attributes in main.attributes[key]] if key in main.attributes else [[]] * len(types)
+        )
         entries = []
-        for (shape, _), flag, others in zip(types, flags, given, strict=True):
+        for (shape, _), flag, others in zip(types, flags, existing, strict=True):
             axes = ", ".join('{"data"}' if flag and not axis else "{}" for axis in range(len(shape)))
             sharding = mlir.Attribute.parse(f"#sdy.sharding<@mesh, [{axes}]>")
-            entries.append(mlir.DictAttr.get({each.name: each.attr for each in others} | {"sdy.sharding": sharding}))
+            entries.append(
+                mlir.DictAttr.get({attribute.name: attribute.attr for attribute in others} | {"sdy.sharding": sharding})
+            )
         main.attributes[key] = mlir.ArrayAttr.get(entries)
     module.operation.attributes["mhlo.num_partitions"] = mlir.Attribute.parse(f"{count} : i32")

@@ -26,12 +26,12 @@ _MAX_PATCH_BYTES = 128 << 20  # a layer's patches stay in memory until its backw
 
 
 def _faster_form(conv: Convolution) -> convolutions.Form | None:
-    """On a CPU, IREE's matrix products are several times as fast as its dense convolutions."""
+    """On a CPU, IREE's matmuls are several times as fast as its dense convolutions."""
     taps = convolutions.taps_of(conv)
     patches_fit = taps.positions == 1 or (
         taps.positions <= convolutions.MAX_TAPS and taps.patch_bytes <= _MAX_PATCH_BYTES
     )
-    return convolutions.product_form(conv) if conv.groups == 1 and "float" in conv.dtype and patches_fit else None
+    return convolutions.matmul_form(conv) if conv.groups == 1 and "float" in conv.dtype and patches_fit else None
 
 
 _AGAINST_MISCOMPILES: list[Pass] = [
@@ -96,11 +96,11 @@ def compile_vmfb(module: bytes, backend: str, flags: Sequence[str] = ()) -> byte
     if backend == "llvm-cpu":
         # Or each result takes one of a kernel's 32 bindings, and IREE joins any number of scalar ops in one kernel.
         defaults["--iree-stream-resource-alias-mutable-bindings"] = "true"
-    given = {flag.partition("=")[0] for flag in flags}
-    arguments = [f"{name}={value}" for name, value in defaults.items() if name not in given] + list(flags)
+    flag_names = {flag.partition("=")[0] for flag in flags}
+    arguments = [f"{name}={value}" for name, value in defaults.items() if name not in flag_names] + list(flags)
     run = functools.partial(tools.compile_str, input_type="stablehlo", target_backends=[backend])
     try:
-        if backend != "llvm-cpu" or "--compile-to" in given:
+        if backend != "llvm-cpu" or "--compile-to" in flag_names:
             return run(adapt_for_iree(module, backend), extra_args=arguments)
         text = run(adapt_for_iree(module, backend), extra_args=[*arguments, "--compile-to=stream"])
         return run(without_pool(text), extra_args=[*arguments, "--compile-from=stream"])

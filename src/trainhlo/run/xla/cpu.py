@@ -1,7 +1,7 @@
 """Lists the passes and compiler options that make a step fast on XLA's CPU back end.
 
 These were measured and bring no gain: oneDNN, elementwise ops in YNNPACK, swapped, copied or split operands for weight
-gradients, a barrier after the logits, half-precision results of products, and patches for convolutions on 8x8 maps.
+gradients, a barrier after the logits, half-precision results of matmuls, and patches for convolutions on 8x8 maps.
 """
 
 import functools
@@ -52,7 +52,7 @@ def faster_form(conv: Convolution) -> convolutions.Form | None:
     is_mostly_zeros = any(axis.size <= 4 or axis.kernel > axis.size or axis.input_dilation > 1 for axis in conv.axes)
     # XLA's kernel is slow on very few or very many channels, and on volumes. But patches are many times their input.
     patches_pay = patch_bytes <= _MAX_PATCH_BYTES and (not 4 < channels < 256 or len(conv.axes) > 2)
-    return convolutions.product_form(conv) if is_mostly_zeros or patches_pay or taps == 1 or conv.groups > 1 else None
+    return convolutions.matmul_form(conv) if is_mostly_zeros or patches_pay or taps == 1 or conv.groups > 1 else None
 
 
 # The passes look at `@main` alone, so what one of them adds as a function is inlined before the next.

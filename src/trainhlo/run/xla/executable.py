@@ -32,7 +32,7 @@ def find_device(device: Any) -> Any:
     try:
         return jax.local_devices(backend=platform or None)[int(index or 0)]
     except (RuntimeError, ValueError, IndexError) as error:
-        known = ", ".join(f"{found.platform}:{i}" for i, found in enumerate(jax.local_devices()))
+        known = ", ".join(f"{device.platform}:{i}" for i, device in enumerate(jax.local_devices()))
         raise CompileError(f"JAX has no device {device!r}; it has {known}") from error
 
 
@@ -61,7 +61,7 @@ class XlaExecutable:
         if not isinstance(placement, Placement):
             single = _single_device_sharding(find_device(device))
             placement = Placement((single,) * len(arguments), (single,) * len(results))
-        platforms = {found.platform for sharding in placement.results[:1] for found in sharding.device_set}
+        platforms = {device.platform for sharding in placement.results[:1] for device in sharding.device_set}
         if platforms == {"cpu"}:
             module = cpu.tune_for_cpu(module, is_partitioned=isinstance(device, Placement))
         elif platforms == {"gpu"}:
@@ -81,7 +81,7 @@ class XlaExecutable:
         jitted = jax.jit(
             train_step,
             in_shardings=placement.arguments,
-            out_shardings=[None if i in kept else each for i, each in enumerate(placement.results)],
+            out_shardings=[None if i in kept else sharding for i, sharding in enumerate(placement.results)],
             donate_argnums=donated,
             keep_unused=True,
         )
@@ -95,9 +95,9 @@ class XlaExecutable:
     def upload_argument(self, position: int, array: np.ndarray) -> jax.Array:
         placed = self._on_device(position, array).block_until_ready()
         # A CPU device adopts memory that happens to be aligned.
-        own = range(*np.lib.array_utils.byte_bounds(array))
+        memory = range(*np.lib.array_utils.byte_bounds(array))
         shards = (shard.data for shard in placed.addressable_shards if shard.device.platform == "cpu")
-        is_adopted = any(shard.unsafe_buffer_pointer() in own for shard in shards)
+        is_adopted = any(shard.unsafe_buffer_pointer() in memory for shard in shards)
         return self._on_device(position, array.copy()) if is_adopted else placed
 
     def _on_device(self, position: int, array: Any) -> jax.Array:
@@ -110,24 +110,24 @@ class XlaExecutable:
         with jax.enable_x64(True):
             if len(set(map(id, arrays))) < len(arrays):
                 arrays = _without_repeats(arrays)
-            given, results = list(arrays), None
+            arguments, results = list(arrays), None
             for i in self._passed_on:
-                if getattr(given[i], "sharding", None) is not self._shardings[i]:
-                    given[i] = self._on_device(i, given[i])
+                if getattr(arguments[i], "sharding", None) is not self._shardings[i]:
+                    arguments[i] = self._on_device(i, arguments[i])
             if self._is_local:
                 # JAX checks where the arrays are before it runs, and far faster than Python can.
                 try:
-                    results = self.compiled(*given)
+                    results = self.compiled(*arguments)
                 except ValueError:
-                    if all(getattr(x, "sharding", s) == s for x, s in zip(given, self._shardings, strict=True)):
+                    if all(getattr(x, "sharding", s) == s for x, s in zip(arguments, self._shardings, strict=True)):
                         raise  # such as a lack of memory, after which the state may be gone
             if results is None:
-                placed = zip(given, self._shardings, self._shapes, strict=True)
+                placed = zip(arguments, self._shardings, self._shapes, strict=True)
                 results = self.compiled(
                     *(x if getattr(x, "sharding", None) is s else _place(x, s, shape) for x, s, shape in placed)
                 )
         for i in self._passed_on:
-            results[i] = given[i]
+            results[i] = arguments[i]
         return results
 
 

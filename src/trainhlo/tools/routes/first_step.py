@@ -17,7 +17,7 @@ from trainhlo.artifact.state_names import HYPER_PARAMETER, KEY, PARAMETER, RNG, 
 from trainhlo.aten import schemas, torch_private
 from trainhlo.aten.convert import to_torch
 from trainhlo.aten.randomness import draws, threefry
-from trainhlo.aten.randomness.ordinals import Ordinals
+from trainhlo.aten.randomness.ordinals import SampleCounter
 from trainhlo.objects import naming
 from trainhlo.objects.step import Step
 from trainhlo.reference import batches
@@ -55,7 +55,7 @@ class FirstStep:
 
 
 def take_first_step(step: Step) -> FirstStep:
-    (form,) = step.forms
+    (variant,) = step.variants
     before = {name: tensor.clone() for name, tensor in naming.named_state(step.objects).items()}
     gradients, generator, shapes = _Gradients(), torch.Generator().manual_seed(0), []
 
@@ -63,11 +63,11 @@ def take_first_step(step: Step) -> FirstStep:
         shapes.append(shape)
         return torch.rand(shape, generator=generator).to(device)
 
-    with in_eager(step, before), Ordinals(step.usage.spares_generator()):
-        with gradients.watching(step), draws.Fed(draw):
-            outputs = step.call(form, *batches.copied(form.example))
+    with in_eager(step, before), SampleCounter(step.usage.spares_generator()):
+        with gradients.watching(step), draws.SuppliedSamples(draw):
+            outputs = step.call(variant, *batches.copied(variant.example))
         entries, after = naming.entries(step.objects), naming.named_state(step.objects)
-        # The rate is state, for schedules. Tracers take the other hyper-parameters as Python numbers.
+        # The learning rate is state, for schedules. Tracers take the other hyper-parameters as Python numbers.
         fixed = {name for name in after if entries[name].kind == HYPER_PARAMETER and entries[name].key != "lr"}
         state = {
             name: before[name] if name in before else torch.zeros_like(after[name])
@@ -79,10 +79,10 @@ def take_first_step(step: Step) -> FirstStep:
             state[RNG], kinds[RNG] = to_torch(threefry.first_rng(0)), KEY
         signature = Signature.from_example(
             state,
-            *form.example,
+            *variant.example,
             outputs=outputs,
             aliases=_aliases(entries, state),
-            arg_names=form.arg_names,
+            arg_names=variant.arg_names,
             kinds=kinds,
             owners={name: entries[name].owner or "" for name in state if name != RNG},
         )
@@ -111,9 +111,9 @@ def _updates(step: Step, entries: Mapping[str, naming.Entry], stepped: set[int])
     for key, optimizer in naming.optimizers(step.objects).items():
         for index, group in enumerate(optimizer.param_groups):
             settings = {option: value for option, value in group.items() if option not in ("params", "lr")}
-            for parameter in (each for each in group["params"] if id(each) in stepped):
-                own = slots.get(id(optimizer.state.get(parameter)), {})
-                yield Update(names[id(parameter)], optimizer, settings, f"{key}.param_groups.{index}.lr", own)
+            for parameter in (weight for weight in group["params"] if id(weight) in stepped):
+                slot_names = slots.get(id(optimizer.state.get(parameter)), {})
+                yield Update(names[id(parameter)], optimizer, settings, f"{key}.param_groups.{index}.lr", slot_names)
 
 
 class _Gradients(torch_private.PlainDispatchMode):
@@ -140,10 +140,10 @@ class _Gradients(torch_private.PlainDispatchMode):
     def watching(self, step: Step) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for optimizer in naming.optimizers(step.objects).values():
-                parameters = [each for group in optimizer.param_groups for each in group["params"]]
+                parameters = [weight for group in optimizer.param_groups for weight in group["params"]]
                 stack.enter_context(optimizer.register_step_pre_hook(functools.partial(self._before, parameters)))
                 stack.enter_context(optimizer.register_step_post_hook(functools.partial(self._after, parameters)))
-                for parameter in (each for each in parameters if each.requires_grad):
+                for parameter in (weight for weight in parameters if weight.requires_grad):
                     stack.enter_context(parameter.register_post_accumulate_grad_hook(self._computed))
             stack.enter_context(self)
             yield
@@ -152,12 +152,12 @@ class _Gradients(torch_private.PlainDispatchMode):
         self._as_computed[_memory(parameter.grad)] = parameter.grad
 
     def _before(self, parameters: list[torch.Tensor], *_: Any) -> None:
-        present = (each.grad for each in parameters if each.grad is not None)
+        present = (weight.grad for weight in parameters if weight.grad is not None)
         self._was_changed |= any(_memory(gradient) not in self._as_computed for gradient in present)
 
     def _after(self, parameters: list[torch.Tensor], optimizer: Optimizer, *_: Any) -> None:
         self._optimizers_called.add(id(optimizer))
-        self.stepped.update(id(each) for each in parameters if each.grad is not None)
+        self.stepped.update(id(weight) for weight in parameters if weight.grad is not None)
 
     def beyond_updates(self, step: Step) -> str | None:
         if self._was_changed:

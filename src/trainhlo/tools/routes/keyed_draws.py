@@ -97,6 +97,10 @@ def keyed_draws(state: MutableMapping[str, torch.Tensor]) -> Iterator[None]:
     with _LastResult() as seen:
         bits = rng.to(torch.int32)
     below_modes = bits if seen.result is None else seen.result
-    with plain_kernels(), _PyTorchsAttention(), draws.Fed(lambda shape, _: uniform(below_modes, next(ordinals), shape)):
+    with (
+        plain_kernels(),
+        _PyTorchsAttention(),
+        draws.SuppliedSamples(lambda shape, _: uniform(below_modes, next(ordinals), shape)),
+    ):
         yield
     state[RNG] = (bits + torch.arange(2, dtype=torch.int32, device=rng.device)).to(rng.dtype)

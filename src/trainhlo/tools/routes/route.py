@@ -20,7 +20,7 @@ from trainhlo.hlo.jax_private import mlir
 from trainhlo.lower.module import matmul_precision
 from trainhlo.objects import naming
 from trainhlo.objects.step import Step
-from trainhlo.objects.variants import Form
+from trainhlo.objects.variants import Variant
 from trainhlo.reference.record import reference_of
 from trainhlo.tools.routes.first_step import FirstStep, Update, take_first_step
 from trainhlo.tools.verification import compare, require_judgement
@@ -58,10 +58,10 @@ class Route:
         state: Mapping[str, Any],
         arg_names: Sequence[str] = (),
     ) -> None:
-        self._name, form = name, Form.of(step_fn, args, None)
+        self._name, variant = name, Variant.of(step_fn, args, None)
         self._refused: ExportError | None = None
-        form.arg_names = (*arg_names, *form.arg_names[len(arg_names) :])
-        step = Step([form], state)
+        variant.arg_names = (*arg_names, *variant.arg_names[len(arg_names) :])
+        step = Step([variant], state)
 
         def in_eager() -> tuple[FirstStep, Reference]:
             self._refuse_hooks(step)
@@ -78,7 +78,7 @@ class Route:
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         if isinstance(error, Exception) and error is not self._refused:
             selves = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(trace))
-            layers = [each for each in selves if isinstance(each, (torch.nn.Module, torch.optim.Optimizer))]
+            layers = [owner for owner in selves if isinstance(owner, (torch.nn.Module, torch.optim.Optimizer))]
             cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".:")[:_MAX_CAUSE]
             what = type(layers[-1]).__name__ if layers else "this step"
             raise self._refusal(f"{what} ({type(error).__name__}: {cause})") from error
@@ -133,8 +133,8 @@ class Route:
         exported = ExportedStep(_with_pytorchs_precision(module), signature, self.state, reference)
         report = compare(exported, "xla")
         if mismatches := report.mismatches:
-            only_at_first = all(each.case == 0 for each in mismatches)
-            slots = [each for each in mismatches if each.name in self._first.new_slots]
+            only_at_first = all(mismatch.case == 0 for mismatch in mismatches)
+            slots = [mismatch for mismatch in mismatches if mismatch.name in self._first.new_slots]
             if only_at_first and slots:
                 self.refuse(f"an optimizer whose slots do not start at zero, as with SGD's dampening ({slots[0]})")
             self.refuse(f"this step as PyTorch computes it ({mismatches[0]})")
