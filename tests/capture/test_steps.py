@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import random
 from collections import namedtuple
 
@@ -43,6 +44,21 @@ def compiled_model(model, optimizer):
 @step_case
 def builtin_max_of_a_tensor(model, optimizer):
     return lambda x, y: descend(model, optimizer, x, y, max(y.mean().abs(), 0.2) * np.float32(2) ** x.mean().item())
+
+
+@step_case
+def saved_tensor_that_only_garbage_holds(model, optimizer):
+    def step(x, y):
+        optimizer.zero_grad()
+        cycle = [model(x)]
+        cycle.append(cycle)
+        loss = F.mse_loss(cycle[0], y)
+        del cycle
+        gc.collect()
+        loss.backward()
+        optimizer.step()
+
+    return step
 
 
 @step_case

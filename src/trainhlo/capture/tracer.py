@@ -14,7 +14,7 @@ from trainhlo.aten import preconditions, torch_private
 from trainhlo.aten.fake_kernels import FakeKernels
 from trainhlo.aten.graph import Graph, Meta
 from trainhlo.aten.randomness import draws
-from trainhlo.aten.randomness.ordinals import Ordinals
+from trainhlo.aten.randomness.ordinals import SampleCounter
 from trainhlo.aten.recorder import Recorder
 from trainhlo.aten.source import note, refuse
 from trainhlo.aten.storage import Storage
@@ -64,13 +64,13 @@ class Tracer(Recorder):
         self.checks = Checks(self, self.paths, self.assumptions, self.features, validates)
         # Every fake tensor that the step is handed, by id.
         self.fakes = attempts.memory(Leftovers).begin_attempt(self.memory, self.assumptions.examples)
-        # A branch looks at frames, and so leaves their variables to the garbage collector. That would strip a fake
-        # tensor of its attributes although autograd still needs it.
+        # In torch 2.9, the garbage collector strips a fake tensor of its attributes if Python holds it only through a
+        # cycle, although autograd still needs it. So those of a call are kept until the next.
         self._kept: list[torch.Tensor] = []
         self._usage = snapshot.walk.usage
         self._stale_views: MutableMapping[int, torch.Tensor] = weakref.WeakValueDictionary()
 
-    def begin_call(self, ordinals: Ordinals, fork: Fork) -> None:
+    def begin_call(self, ordinals: SampleCounter, fork: Fork) -> None:
         self.position.begin_call()
         self.checks.begin_call()
         self.paths.forks = [fork]
@@ -84,11 +84,10 @@ class Tracer(Recorder):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(op, types, args, kwargs)
-        for each in result if isinstance(result, (tuple, list)) else (result,):
-            if isinstance(each, torch_private.FakeTensor):
-                self.fakes[id(each)] = each
-                if self.paths.seen.has_branches:
-                    self._kept.append(each)
+        for returned in result if isinstance(result, (tuple, list)) else (result,):
+            if isinstance(returned, torch_private.FakeTensor):
+                self.fakes[id(returned)] = returned
+                self._kept.append(returned)
         return result
 
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -163,8 +162,8 @@ class Tracer(Recorder):
             return self._run_on_values(op, args, kwargs, VALUE)
         if torch.Tag.inplace_view in op.tags and args[0].requires_grad:
             # For fake tensors, autograd takes such a view again by its op, which now shows other elements.
-            views = {key: each for key, each in self.fakes.items() if torch_private.is_view_of(each, args[0])}
-            self._stale_views.update({key: each for key, each in views.items() if each.requires_grad})
+            views = {key: view for key, view in self.fakes.items() if torch_private.is_view_of(view, args[0])}
+            self._stale_views.update({key: view for key, view in views.items() if view.requires_grad})
         try:
             return super().dispatch(op, args, kwargs)
         except torch_private.UnsupportedOperatorException:
@@ -185,10 +184,10 @@ class Tracer(Recorder):
     def _without_masks(self, op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Turn boolean masks into positions, which needs their values. `x[mask] = row` keeps its mask."""
         tensor, indices, *rest = args
-        given = [index for index in indices if index is not None]
-        if op.overloadpacket is not aten.index and len(given) == 1:
+        real_indices = [index for index in indices if index is not None]
+        if op.overloadpacket is not aten.index and len(real_indices) == 1:
             position = next(i for i, index in enumerate(indices) if index is not None)
-            values, trailing = rest[0], tensor.ndim - position - given[0].ndim
+            values, trailing = rest[0], tensor.ndim - position - real_indices[0].ndim
             if all(size == 1 for size in values.shape[: max(values.ndim - trailing, 0)]):
                 return args
         positions: list[Any] = []
