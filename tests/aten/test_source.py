@@ -15,9 +15,9 @@ from trainhlo.aten.source import Line, RefusalScope, refuse
 
 
 def test_files_are_told_apart_at_any_depth_of_the_library():
-    modules = (trainhlo, graph, source, torch.nn, json)
+    modules = (trainhlo, graph, source, torch.nn, np, json)
     assert {source.written_by(module.__file__) for module in modules} == {"framework"}
-    assert (source.written_by(np.__file__), source.written_by(__file__)) == ("package", "user")
+    assert (source.written_by(pytest.__file__), source.written_by(__file__)) == ("package", "user")
 
 
 def test_a_refusal_names_the_running_line():

@@ -50,8 +50,8 @@ def builtin_max_of_a_tensor(model, optimizer):
 def saved_tensor_that_only_garbage_holds(model, optimizer):
     def step(x, y):
         optimizer.zero_grad()
-        cycle = [model(x)]
-        cycle.append(cycle)
+        cycle = []
+        cycle += [model(x), cycle]
         loss = F.mse_loss(cycle[0], y)
         del cycle
         gc.collect()
