@@ -71,6 +71,7 @@ CASES = {
     "multinomial": (lambda p: torch.multinomial(p, 1) >= 0, UNIT[0], [UNIT[1][0], UNIT[1][2], [0.0, 0.0, 0.0]]),
     "normal": (lambda s: torch.normal(X[0], s).isfinite(), *POSITIVE),
     "assert_async": (lambda x: torch._assert_async((x > 0).all(), "negative") or x, *POSITIVE),
+    "check": (lambda x: torch._check(x.min().item() > 0) or x, *POSITIVE),
     "assert": (lambda x: torch._assert(x.min() > 0, "negative") or x, *POSITIVE),
     "Normal": (lambda s: D.Normal(X[0], s).log_prob(X[1]), POSITIVE[0], [*POSITIVE[1], *REGULAR[1], UNIT[1][2]]),
     "Gamma": (lambda a: D.Gamma(a, 1.0).sample() > 0, *POSITIVE),

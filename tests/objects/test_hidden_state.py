@@ -4,6 +4,8 @@ import csv
 import hashlib
 import importlib
 import itertools
+import logging
+import mmap
 import sys
 import threading
 import types
@@ -14,6 +16,7 @@ import torch
 from loops import Loop, Loops, assert_follows_eager, assert_is_refused, counted, network, normal, shifted
 
 import trainhlo
+from trainhlo.objects import opaque
 
 loop = Loops()
 COUNTER = """
@@ -62,6 +65,51 @@ def generator_that_has_ended_or_is_not_used():
     ended, unused = (item for item in ()), types.SimpleNamespace(items=itertools.count())
     list(ended)
     return shifted(lambda _: sum(ended) + bool(unused))
+
+
+def counting_on(get):
+    get().calls = 0
+
+    def shift(_):
+        get().calls += 1
+        return 2.0 * (get().calls > 4)
+
+    return shifted(shift)
+
+
+@loop
+def counter_on_a_logger():
+    logger = logging.Logger("steps")
+    return counting_on(lambda: logger)
+
+
+@loop
+def counter_on_a_module_that_was_not_imported():
+    settings = types.ModuleType("settings")
+    return counting_on(lambda: settings)
+
+
+@loop
+def counter_on_a_module_in_an_attribute():
+    run = types.SimpleNamespace(settings=sys.modules[__name__])
+    run.settings.held_calls = 0
+
+    def shift(_):
+        run.settings.held_calls += 1
+        return 2.0 * (run.settings.held_calls > 4)
+
+    return shifted(shift)
+
+
+@loop
+def counter_that_is_named_by_a_string():
+    globals()["named_calls"] = 0
+
+    def shift(_):
+        globals()["named_calls"] += 1
+        return 2.0 * (globals()["named_calls"] > 4)
+
+    return shifted(shift)
 
 
 @pytest.mark.parametrize("beside_a_thread", [False, True])
@@ -130,6 +178,7 @@ REFUSED = {
     "a long dict": (counting_in(lambda: dict.fromkeys(range(12_000), 0), 11_000), "holder changes"),
     "a large array": (counting_in(lambda: np.zeros(2**23 + 1), 12_345), "holder changes"),
     "a memoryview": (counting_in(lambda: memoryview(bytearray(4)), 1), "holder changes"),
+    "mapped memory": (counting_in(lambda: mmap.mmap(-1, 4), 1), "holder changes"),
     "a generator": (advancing(lambda values: (value for value in values)), "advances an iterator"),
     "a slice of an iterator": (advancing(iter, lambda x: sum(itertools.islice(x, 1))), "advances an iterator"),
     "a bound __next__": (advancing(lambda values: iter(values).__next__, lambda take: take()), "advances an iterator"),
@@ -145,6 +194,28 @@ REFUSED = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_is_refused(name):
     assert_is_refused(*REFUSED[name])
+
+
+def test_a_method_that_pybind11_has_bound_is_refused(monkeypatch):
+    monkeypatch.setattr(opaque, "_HARMLESS", opaque._HARMLESS - {"torch"})  # for want of another such library
+    store = torch.distributed.HashStore()
+    with pytest.raises(trainhlo.ExportError, match=r"store\.add, which is written in C"):
+        shifted(lambda _: store.add("calls", 1)).export(reference=False)
+    assert store.add("calls", 0) == 0
+
+
+def test_a_refusal_blames_the_line_that_changes_this_value_and_not_its_neighbour():
+    run = {"calls": 0, "phase": "a"}
+
+    def shift(_):
+        run["calls"] += 1
+        run["phase"] += "a"
+        return len(run["phase"]) + run["calls"]
+
+    with pytest.raises(
+        trainhlo.ExportError, match=rf":{shift.__code__.co_firstlineno + 2}: the Python value run\.phase"
+    ):
+        shifted(shift).export(reference=False)
 
 
 LIBRARY = """

@@ -49,6 +49,9 @@ class PlainDispatchMode(TorchDispatchMode):
         return False
 
 
+CHECK_WITH = torch, "_check_with"
+
+
 def without_function_modes() -> contextlib.AbstractContextManager[Any]:
     """Turn off `__torch_function__`, of modes and of subclasses."""
     return torch._C.DisableTorchFunction()

@@ -17,6 +17,7 @@ from trainhlo.aten.graph import SymbolicNumber
 from trainhlo.aten.per_thread import Replacement
 
 _AS_SUBCLASS = Tensor.as_subclass
+_CHECK_WITH = getattr(*torch_private.CHECK_WITH)
 _IS_FAST = mha.get_fastpath_enabled
 _ENCODE = nn.TransformerEncoder.forward
 
@@ -130,7 +131,13 @@ def _encode(
     return encoded if encoder.norm is None else encoder.norm(encoded)
 
 
+def _check_with(error: type, condition: Any, message: Any) -> None:
+    """Stand in for what `torch._check` and its kin call, which takes no flag but Python's own."""
+    _CHECK_WITH(error, bool(condition) if isinstance(condition, bool) else condition, message)
+
+
 REPLACEMENTS: list[Replacement] = [
+    (*torch_private.CHECK_WITH, _check_with),
     (Tensor, "as_subclass", as_subclass),
     (mha, "get_fastpath_enabled", lambda: False),
     (nn.TransformerEncoder, "forward", _encode),

@@ -171,7 +171,7 @@ def _lines_that_change(walk: Walk, places: list[Place], trace: Callable[[], Any]
     def look(place: Place) -> Any:
         if place.parent is None:
             return summary(place.value)
-        return [summary(place.value) for place in walk.contents.of(place.parent) if place.label == place.label]
+        return [summary(now.value) for now in walk.contents.of(place.parent) if now.label == place.label]
 
     # To sum up a large array at each line would take minutes.
     waiting = {place: look(place) for place in places if not _is_large(place.value)}

@@ -27,6 +27,7 @@ import numpy as np
 import torch
 
 from trainhlo.aten import torch_private
+from trainhlo.aten.graph import SymbolicNumber
 from trainhlo.aten.source import written_by
 from trainhlo.objects.place import SEQUENCES, Place, Via, cell_value, dict_class, instance_dict, slot_values
 from trainhlo.objects.summaries import MAX_ITEMS, is_plain, shows_value, unusual_types
@@ -100,8 +101,7 @@ class Contents:
         if isinstance(place.value, torch_private.FakeTensor):
             return []
         kind: Any = type(place.value)
-        places = list(self._by_type(place))
-        return places + list(self._attributes(place)) if is_open(kind) else places
+        return [*self._by_type(place), *(self._attributes(place) if is_open(kind) else _added_attributes(place))]
 
     def _by_type(self, place: Place) -> Iterator[Place]:
         value = place.value
@@ -164,7 +164,7 @@ class Contents:
         """Yield (module's name, namespace, names) for the globals that a function may use. Its own has ""."""
         global_names, all_names = names_in(function.__code__)
         yield "", function.__globals__, global_names
-        pending = [function.__globals__.get(name, sys.modules.get(name)) for name in all_names]
+        pending = [space.get(name) for space in (function.__globals__, sys.modules) for name in all_names]
         pending += [cell_value(cell) for cell in function.__closure__ or ()]
         seen: set[int] = set()
         while pending:
@@ -182,6 +182,23 @@ class Contents:
                     vars(module),
                     tuple(name for name in all_names if is_plain(vars(module).get(name))),
                 )
+
+
+def _added_attributes(place: Place) -> Iterator[Place]:
+    """Yield what a step may keep on an object that is otherwise closed, such as a logger or a module of settings."""
+    value, kind = place.value, type(place.value)
+    is_unlisted = kind is types.ModuleType and sys.modules.get(value.__name__) is not value
+    if is_unlisted or not issubclass(kind, (type, types.ModuleType, enum.Enum)):
+        for name, item in list(instance_dict(value).items()):
+            is_added = isinstance(item, (int, float, SymbolicNumber, torch.Tensor)) and name not in _own_names(kind)
+            if not name.startswith("_") and (is_added or is_unlisted):
+                yield Place(place, Via.ATTRIBUTE, name, item)
+
+
+@functools.lru_cache(maxsize=4096)
+def _own_names(cls: type) -> frozenset[str]:
+    methods = (item for base in cls.__mro__ for item in vars(base).values() if isinstance(item, types.FunctionType))
+    return frozenset(name for method in methods for name in method.__code__.co_names)
 
 
 def _positions(items: list[Any]) -> Iterable[int]:

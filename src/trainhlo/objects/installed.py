@@ -7,6 +7,7 @@ just before it first runs. If the step then turns out to keep state there, they 
 from __future__ import annotations
 
 import inspect
+import re
 import types
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -17,11 +18,13 @@ import torch
 from trainhlo.aten import torch_private
 from trainhlo.aten.source import written_by
 from trainhlo.objects.calls import Listener, is_importing
-from trainhlo.objects.contents import Contents, is_builtin_iterator
+from trainhlo.objects.contents import Contents, author, is_builtin_iterator
 from trainhlo.objects.place import UNSET, Place, Via
 from trainhlo.objects.snapshot import Snapshot
 from trainhlo.objects.summaries import is_plain, summary
 from trainhlo.objects.walk import Change, Walk
+
+_LOOK_UP_BY_STRING = frozenset({"globals", "eval", "exec", "modules", "import_module", "__import__"})
 
 
 @dataclass
@@ -57,6 +60,10 @@ class InstalledCode(Listener):
         self._walk = Walk(_UnknownContents(main, self._functions), main.usage)
         self._snapshot = Snapshot(self._walk)
         self._filled: dict[Place, Any] = {}  # how a call has left each cache
+        held = (place.value for place in main.places.values() if place.via not in (Via.GLOBAL, Via.CELL))
+        self._held_modules = sorted(  # as by `self.config = config`, so that any function may get at them
+            {value.__name__ for value in held if type(value) is types.ModuleType and author(value) != "framework"}
+        )
 
     def on_new_function(self, frame: types.FrameType) -> None:
         code = frame.f_code
@@ -66,7 +73,8 @@ class InstalledCode(Listener):
         # The real cells are reached through the caller. These lead only to the modules whose attributes it names.
         free = (frame.f_locals.get(name) for name in code.co_freevars)
         cells = tuple(types.CellType(value if issubclass(type(value), types.ModuleType) else None) for value in free)
-        function = types.FunctionType(code, frame.f_globals, closure=cells)
+        names = (*code.co_names, *self._held_modules, *_names_in_strings(frame))
+        function = types.FunctionType(code.replace(co_names=names), frame.f_globals, closure=cells)
         self._codes.add(id(code))
         self._functions.add(id(function))
         subject: Any = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
@@ -104,6 +112,14 @@ class InstalledCode(Listener):
             entered |= {id(value): value for value in (root, *inner) if value is root or isinstance(value, type)}
         if len(entered) > count:
             self._main.usage.walk_again(f"installed code keeps state in {places[0].path}")
+
+
+def _names_in_strings(frame: types.FrameType) -> list[str]:
+    """List the modules and globals that a function may look up by a string, as in `globals()["count"]`."""
+    if _LOOK_UP_BY_STRING.isdisjoint(frame.f_code.co_names):
+        return []
+    text = " ".join(constant for constant in frame.f_code.co_consts if type(constant) is str)
+    return [frame.f_globals.get("__name__", ""), *re.findall(r"[\w.]+", text)]
 
 
 def _must_be_known(value: Any) -> bool:

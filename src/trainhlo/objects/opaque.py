@@ -12,6 +12,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from trainhlo.aten import per_thread
 from trainhlo.aten.source import refuse
 from trainhlo.objects.calls import Listener
 from trainhlo.objects.contents import is_builtin_iterator
@@ -22,6 +23,7 @@ from trainhlo.objects.walk import Walk
 IN_THE_LOOP = "Do that in your loop, and pass what the step needs of it as a tensor argument."
 # Objects of these modules hold no state of a step's, or tracing itself deals with them.
 _HARMLESS = {"builtins", "_thread", "_contextvars", "_abc", "functools", "weakref", "types", "torch", "numpy"}
+_MAY_WRITE = ("__call__", "__setitem__", "__delitem__", "__iadd__")
 
 
 class _Tripwire:
@@ -71,13 +73,30 @@ class OpaqueObjects(Listener):
         self.receivers: dict[int, Place] = {id(place.value): place for place in walk.objects if _is_opaque(place, walk)}
 
     def on_builtin(self, caller: types.FrameType, function: Any) -> None:
-        path = self.receivers[id(function.__self__)].path
-        refuse(f"the step calls {path}.{function.__name__}, which is written in C and may keep state", IN_THE_LOOP)
+        self._check(function.__self__, function.__name__)
+
+    def _check(self, receiver: Any, name: str) -> None:
+        if place := self.receivers.get(id(receiver)):
+            refuse(f"the step calls {place.path}.{name}, which is written in C and may keep state", IN_THE_LOOP)
+
+    def _checked(self, method: Any) -> Any:
+        def checked(receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self._check(receiver, method.__name__)
+            return method(receiver, *args, **kwargs)
+
+        return checked
+
+    def _unreported_methods(self) -> Iterator[per_thread.Replacement]:
+        """Guard the methods that pybind11 has bound, since a profile function does not hear of their calls."""
+        for cls in {base for place in self.receivers.values() for base in type(place.value).__mro__}:
+            for name, member in list(vars(cls).items()):
+                if type(member).__name__ == "instancemethod" and (name[0] != "_" or name in _MAY_WRITE):
+                    yield cls, name, self._checked(member.__func__)
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
         """Wrap one call of the step."""
-        with contextlib.ExitStack() as stack:
+        with per_thread.replaced(list(self._unreported_methods())), contextlib.ExitStack() as stack:
             for place in self._iterators:
                 if not place.is_hidden and place.get() is place.value:
                     place.set(tripwire := _Tripwire(place.value, place.path))

@@ -10,6 +10,7 @@ import ctypes
 import functools
 import gc
 import itertools
+import mmap
 import operator
 import queue
 import sys
@@ -144,9 +145,10 @@ class Snapshot:
             yield functools.partial(ctypes.memmove, ctypes.addressof(value), bytes(value), ctypes.sizeof(value))
         elif isinstance(value, array.array):
             yield functools.partial(value.__setitem__, slice(None), value[:])
-        elif isinstance(value, memoryview):
+        elif isinstance(value, (memoryview, mmap.mmap)):
             with contextlib.suppress(TypeError, ValueError):  # it has gaps, or is released
-                yield functools.partial(_refill_view, value, bytes(value.cast("B")))
+                if not memoryview(value).readonly:
+                    yield functools.partial(_refill_view, value, bytes(memoryview(value).cast("B")))
         elif isinstance(value, CACHED_FUNCTION) and not value.cache_info().currsize:
             yield value.cache_clear
         elif isinstance(value, contextvars.ContextVar):
@@ -212,9 +214,9 @@ def _are_same(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def _refill_view(view: memoryview, saved: bytes) -> None:
-    if bytes(view) != saved and not view.readonly:
-        view.cast("B")[:] = saved
+def _refill_view(buffer: memoryview | mmap.mmap, saved: bytes) -> None:
+    if bytes(buffer) != saved:
+        memoryview(buffer).cast("B")[:] = saved
 
 
 def _refill_sparse(tensor: torch.Tensor, saved: torch.Tensor) -> None:

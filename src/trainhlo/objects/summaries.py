@@ -98,10 +98,11 @@ def summary(value: Any) -> Any:
         return repr(value)
     if value is os.environ:
         return dict(value)
-    if isinstance(value, (io.IOBase, mmap.mmap)):
-        with contextlib.suppress(OSError, ValueError):
-            is_input = isinstance(value, mmap.mmap) or (value.readable() and value not in (sys.stdout, sys.stderr))
-            return value.tell() if is_input else "output"
+    with contextlib.suppress(OSError, ValueError):  # it is closed
+        if isinstance(value, mmap.mmap):
+            return value.tell(), _checksum(np.frombuffer(value, np.uint8))
+        if isinstance(value, io.IOBase):
+            return value.tell() if value.readable() and value not in (sys.stdout, sys.stderr) else "output"
     if isinstance(value, queue.SimpleQueue):
         return value.qsize()
     if isinstance(value, Iterator):
@@ -117,7 +118,7 @@ def summary(value: Any) -> Any:
 
 def _checksum(values: np.ndarray) -> int:
     if not values.flags.writeable and values.nbytes > _LARGE_ARRAY:  # such as a data set that is mapped from a file
-        return id(values)
+        return values.ctypes.data
     flat = np.ascontiguousarray(values).reshape(-1)
     return zlib.crc32(flat.tobytes() if flat.dtype.hasobject or not flat.nbytes else flat.view(np.uint8).data)
 

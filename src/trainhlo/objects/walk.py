@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import mmap
 import os
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -85,7 +86,7 @@ class Walk:
             elif without is not None and without.has_entered(value):
                 place.summary = None
             elif self._is_skipped(place):
-                place.summary = type(value), value.size if isinstance(value, np.ndarray) else len(value)
+                place.summary = type(value), _size(value)
             else:
                 place.summary, self._paths[id(value)] = summary(value), path
                 self.objects.append(place)
@@ -95,7 +96,10 @@ class Walk:
     def _is_skipped(self, place: Place) -> bool:
         """Leave out bulky data, such as a data set, for as long as the step is not seen to use it."""
         value = place.value
-        if not isinstance(value, (*CONTAINERS, set, frozenset, np.ndarray)) and value is not torch.default_generator:
+        if (
+            not isinstance(value, (*CONTAINERS, set, frozenset, np.ndarray, mmap.mmap))
+            and value is not torch.default_generator
+        ):
             return False
         named = next(ancestor for ancestor in place.lineage() if not ancestor.is_item)
         if named.parent is None:
@@ -103,7 +107,7 @@ class Walk:
         if value is torch.default_generator:
             self.usage.note_generator(named)
             return False
-        size = value.nbytes // 1024 if isinstance(value, np.ndarray) else len(place.value)
+        size = _size(value)
         if size <= 8 and named is place:  # such as a layer's strides, which a large model has many of
             return False
         self._items[named.label] += size
@@ -144,6 +148,13 @@ class Walk:
             before, after = ({_slot(place): place for place in places} for places in (old, new))
             changes = (Change(before.get(slot), after.get(slot)) for slot in before | after)
             yield from (change for change in changes if not is_same(change.before, change.after))
+
+
+def _size(value: Any) -> int:
+    """Count a container's items, or the kilobytes of plain memory."""
+    if isinstance(value, mmap.mmap):
+        return 0 if value.closed else len(value) // 1024
+    return value.nbytes // 1024 if isinstance(value, np.ndarray) else len(value)
 
 
 def _slot(place: Place) -> Any:

@@ -141,6 +141,23 @@ def debugger_inside_a_branch():
     return shifted(shift)
 
 
+@loop
+def number_or_tensor_added_to_under_another_branch():
+    def shift(x):
+        first = second = x.mean() if x[0, 0] > 0 else 0.0
+        if x[0, 1] > 0:
+            second += 1
+        return first
+
+    return shifted(shift)
+
+
+@loop
+def type_of_a_learning_rate():
+    setup = shifted(lambda _: 2.0 * (type(setup.optimizer.param_groups[0]["lr"]) is float))
+    return setup
+
+
 def skipping(catch):
     """A step that skips a batch with an unknown id, through `catch(function)`."""
     model = nn.Sequential(nn.Embedding(4, 3), network())

@@ -45,7 +45,7 @@ class Effects:
         self._places: dict[Hashable, tuple[Any, Callable[[Any], Any]]] = {}  # the old value, and how to set one
         self._draws, self._modes = self._tracer.draw_position, _modes()
         self._copies: dict[str, torch.Tensor] = {}
-        self._overwritten: set[Storage] = set()
+        self._overwritten: set[Storage] = set()  # whose value some path has made unknown
         mentions = types.FunctionType(site.mentions, namespace)
         roots = [Place.root(name, side) for name, value in variables.items() for side in _sides(value)]
         with torch_private.without_modes():
@@ -75,6 +75,7 @@ class Effects:
         if journal.has_tracked_write or journal.is_final or _modes() != self._modes:
             raise Unjoinable
         outcome: Outcome = {storage: storage.value for storage in journal.before}
+        self._overwritten |= {now for now, old in journal.before.items() if now.on_read not in (None, old.on_read)}
         journal.undo()
         for key, old, new, assign in reversed(list(self._edits(variables))):  # a list shrinks from its end
             outcome[key] = new

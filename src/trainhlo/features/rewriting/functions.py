@@ -145,6 +145,8 @@ class Rewriting(Feature, Listener):
         if is_ours(code.co_filename) or self.is_rewritten(frame) or not code.co_flags & inspect.CO_OPTIMIZED:
             return
         self._has_run[id(code)] = code, frame.f_globals
+        if "param_groups" in code.co_names and written_by(code.co_filename) != "framework":
+            self._note(_About.NUMBER)  # the hyper-parameters
         is_exposed = self._about or self._tracer.position.optimizer_depth
         if not is_exposed or written_by(code.co_filename) == "framework" or is_importing(frame):
             return
