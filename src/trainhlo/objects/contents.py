@@ -186,7 +186,8 @@ class Contents:
 
 def _added_attributes(place: Place) -> Iterator[Place]:
     """Yield what a step may keep on an object that is otherwise closed, such as a logger or a module of settings."""
-    value, kind = place.value, type(place.value)
+    value = place.value
+    kind: Any = type(value)
     is_unlisted = kind is types.ModuleType and sys.modules.get(value.__name__) is not value
     if is_unlisted or not issubclass(kind, (type, types.ModuleType, enum.Enum)):
         for name, item in list(instance_dict(value).items()):
