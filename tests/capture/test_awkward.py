@@ -147,8 +147,8 @@ def test_no_fake_tensor_is_left_in_a_cache_that_the_step_cannot_reach(is_refused
         "torch": torch,
         "cache": functools.lru_cache,
         "kept": logging.Filter(),
-    }  # whose attributes no walk sees
-    library = "@cache\ndef ramp(n): return torch.arange(n) * 2.0\ndef log(x): kept.last = x.detach() + 1"
+    }  # whose private attributes no walk sees
+    library = "@cache\ndef ramp(n): return torch.arange(n) * 2.0\ndef log(x): kept._last = x.detach() + 1"
     library += "\ndef ramp_of_three(): return ramp(3)"
     exec(compile(library, "/lib/site-packages/library.py", "exec"), namespace)
     ramp, log = namespace["ramp_of_three"], namespace["log"]
@@ -166,7 +166,7 @@ def test_no_fake_tensor_is_left_in_a_cache_that_the_step_cannot_reach(is_refused
     else:
         setup.export(reference=False)
     assert type(ramp()) is torch.Tensor and ramp().tolist() == [0, 2, 4]
-    assert namespace["kept"].last.equal(setup.batch()[0] + 1)
+    assert namespace["kept"]._last.equal(setup.batch()[0] + 1)
 
 
 def test_adams_count_needs_no_float64_but_arithmetic_on_a_loss_has_it():

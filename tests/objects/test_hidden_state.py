@@ -245,6 +245,12 @@ class Meter:
         type(self).calls += 1
         return 2.0 if self.calls > 4 else 0.0
 
+def scaling(factor):
+    model = torch.nn.Linear(1, 1).requires_grad_(False)
+    return lambda x: factor * model(x[:, :1])
+
+SCALINGS = scaling(1), scaling(2)
+in_two_namesakes = lambda x: sum(scale(x) for scale in SCALINGS)
 in_a_class = Meter()
 in_an_iterator = lambda x: next(VALUES)
 by_the_clock = lambda x: 2.0 * (time.time() < 0)
@@ -268,6 +274,13 @@ def library(request, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["in_a_global", "under_a_branch", "in_a_tensor", "with_a_cache", "in_a_class"])
 def test_state_counts_wherever_its_file_lies(library, name):
     assert_follows_eager(lambda: shifted(getattr(library(), name)), reference=True)
+
+
+@pytest.mark.parametrize("library", ["site-packages"], indirect=True)
+def test_a_librarys_modules_need_no_names_from_the_user(library):
+    setup = shifted(library().in_two_namesakes)
+    exported = trainhlo.export(setup.step, setup.batch(0))
+    assert {"model.0.weight", "model_.weight", "model__.weight"} <= set(exported.initial_state)
 
 
 def test_a_global_of_another_module_counts_wherever_that_lies(library):

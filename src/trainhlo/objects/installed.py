@@ -18,13 +18,13 @@ import torch
 from trainhlo.aten import torch_private
 from trainhlo.aten.source import written_by
 from trainhlo.objects.calls import Listener, is_importing
-from trainhlo.objects.contents import Contents, author, is_builtin_iterator
+from trainhlo.objects.contents import Contents, author, is_builtin_iterator, names_in
 from trainhlo.objects.place import UNSET, Place, Via
 from trainhlo.objects.snapshot import Snapshot
 from trainhlo.objects.summaries import is_plain, summary
 from trainhlo.objects.walk import Change, Walk
 
-_LOOK_UP_BY_STRING = frozenset({"globals", "eval", "exec", "modules", "import_module", "__import__"})
+_LOOK_UP_BY_STRING = frozenset({"globals", "eval", "exec", "sys", "importlib", "import_module", "__import__"})
 
 
 @dataclass
@@ -116,7 +116,7 @@ class InstalledCode(Listener):
 
 def _names_in_strings(frame: types.FrameType) -> list[str]:
     """List the modules and globals that a function may look up by a string, as in `globals()["count"]`."""
-    if _LOOK_UP_BY_STRING.isdisjoint(frame.f_code.co_names):
+    if _LOOK_UP_BY_STRING.isdisjoint(names_in(frame.f_code)[0]):
         return []
     text = " ".join(constant for constant in frame.f_code.co_consts if type(constant) is str)
     return [frame.f_globals.get("__name__", ""), *re.findall(r"[\w.]+", text)]
@@ -125,7 +125,7 @@ def _names_in_strings(frame: types.FrameType) -> list[str]:
 def _must_be_known(value: Any) -> bool:
     """Return whether the main walk must have an object before the step uses it, since no diff would show that."""
     is_real = isinstance(value, torch.Tensor) and not isinstance(value, torch_private.FakeTensor)
-    return is_real or isinstance(value, (torch.nn.Module, torch.optim.Optimizer)) or is_builtin_iterator(value)
+    return is_real or isinstance(value, torch.optim.Optimizer) or is_builtin_iterator(value)
 
 
 def _fills_cache(change: Change) -> bool:

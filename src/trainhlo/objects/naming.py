@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -216,10 +216,13 @@ def named_state(objects: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return named
 
 
-def discover(steps: Sequence[Callable[..., Any]], walk: Walk) -> tuple[dict[str, Any], set[str]]:
+def discover(
+    steps: Sequence[Callable[..., Any]], walk: Walk, installed: Collection[int]
+) -> tuple[dict[str, Any], set[str]]:
     """Find a step's state when `state=` is left out.
 
     Returns the modules, optimizers and loose tensors that the step can reach, by key, and the keys of those tensors.
+    `installed` has the ids of the walk's roots in installed code.
     """
     roots = {id(getattr(step, "__self__", step)) for step in steps}
 
@@ -247,12 +250,15 @@ def discover(steps: Sequence[Callable[..., Any]], walk: Walk) -> tuple[dict[str,
             continue
         if objects.get(place.name) in _wrapped_in(place.value):
             del objects[place.name]
-        if objects.setdefault(place.name, place.value) is not place.value:
+        name = place.name
+        while name in objects and id([*place.lineage()][-1].value) in installed:  # which the user could not name
+            name += "_"
+        if objects.setdefault(name, place.value) is not place.value:
             raise ExportError(
                 f"the step reaches two things named {place.name!r} ({paths[place.name]} and {place.path}): "
                 'name them yourself, with state={"model": ..., "optimizer": ...}'
             )
-        paths[place.name] = place.path
+        paths[name] = place.path
     covered = {id(entry.get()) for entry in entries(objects).values() if not is_unclaimed(entry, objects)}
     loose = {
         place.path: place.value

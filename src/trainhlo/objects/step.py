@@ -82,7 +82,7 @@ class Step:
         self.carried_names: tuple[str, ...] = ()
         objects = self._declared
         if objects is None:
-            objects, self.optional = naming.discover(self.functions, self.walk())
+            objects, self.optional = naming.discover(self.functions, self.walk(), self.installed.entered)
         self.objects = naming.with_wrapped_optimizers(objects)
         if self.carried:
             self._carry(self.carried, self._carried_labels, only_what_is_used=self._declared is None)
