@@ -9,7 +9,13 @@ os.environ["PJRT_DEVICE"] = "CPU"
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # or xdist would undo the order below
+
+
 def pytest_collection_modifyitems(items):
+    # The slowest file comes first, so that no worker is left alone with it at the end.
+    items.sort(key=lambda item: item.path.name != "test_benchmarks.py")
     for item in items:
         if item.get_closest_marker("sweep"):
             item.add_marker(pytest.mark.timeout(3600))
