@@ -8,6 +8,7 @@ from harness import assert_close, seeded, supervised
 from torch import nn
 
 import trainhlo
+from trainhlo.capture import leftovers
 from trainhlo.cli import main
 
 
@@ -47,6 +48,14 @@ def test_it_asks_for_a_state_and_then_trains_like_eager(tmp_path, as_job):
     for index in range(3):
         state, loss = step(state, *real.batch(index))
         assert_close(loss, real.step_fn(*real.batch(index)))
+
+
+def test_nothing_is_computed_for_a_step_with_a_composite(monkeypatch):
+    evaluated = []
+    monkeypatch.setattr(leftovers, "evaluate_all", lambda nodes, *_: evaluated.extend(nodes) or [])
+    empty, batch = on_meta(setup)
+    trainhlo.export(empty.step_fn, batch, composites={nn.Linear: "chip.linear"}, reference=False)
+    assert not evaluated
 
 
 def test_what_needs_values_is_refused():

@@ -134,6 +134,7 @@ class Session:
                 tracer.checks.add(None, f"the step stops here ({cause})", at)
                 return None
             finally:
+                tracer.end_call()
                 marked = [group for feature in self.features for group in feature.take_marked()]
                 self.step.attempts.stop_if_due()
                 self._threads.check()

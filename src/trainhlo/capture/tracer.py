@@ -65,7 +65,7 @@ class Tracer(Recorder):
         # Every fake tensor that the step is handed, by id.
         self.fakes = attempts.memory(Leftovers).begin_attempt(self.memory, self.assumptions.examples)
         # In torch 2.9, the garbage collector strips a fake tensor of its attributes if Python holds it only through a
-        # cycle, although autograd still needs it. So those of a call are kept until the next.
+        # cycle, although autograd still needs it. So they are kept to the end of the call.
         self._kept: list[torch.Tensor] = []
         self._usage = snapshot.walk.usage
         self._stale_views: MutableMapping[int, torch.Tensor] = weakref.WeakValueDictionary()
@@ -75,12 +75,14 @@ class Tracer(Recorder):
         self.checks.begin_call()
         self.paths.forks = [fork]
         self.memory.journals.clear()
-        self._kept.clear()
         for feature in self.features:
             feature.begin_call()
         self.ordinals = ordinals
         self.draw_position: Any = 0  # an int or a node: how many draws eager PyTorch has made when it comes here
         self._draw_positions: dict[int, Any] = {}  # by `ordinals`, which count the draws of both sides of a branch
+
+    def end_call(self) -> None:
+        self._kept.clear()  # autograd's nodes can lead back here, in a cycle that nothing would collect
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(op, types, args, kwargs)
