@@ -473,3 +473,10 @@ def test_the_limit_on_nesting_can_be_reached():
     for step, depth in ((lambda x: None, 32), (lambda x: [[x]], 31)):
         with pytest.raises(trainhlo.ExportError, match="nested at most 32 deep"):
             trainhlo.export(step, (nested(depth),))
+
+
+def test_a_composites_result_that_only_garbage_holds():
+    model = nn.Linear(3, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    step = saved_tensor_that_only_garbage_holds(model, optimizer)
+    trainhlo.verify(trainhlo.export(step, (torch.randn(4, 3), torch.randn(4, 2)), composites={nn.Linear: "my.linear"}))

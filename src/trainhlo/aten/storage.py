@@ -63,6 +63,9 @@ class Memory:
         self.storages: dict[int, Storage] = {}
         self.accesses: list[tuple[Storage, bool]] | None = None  # if a list: each read, and each write as True
         self.journals: list[Journal] = []
+        # In torch 2.9, the garbage collector strips a fake tensor of its attributes if Python holds it only through a
+        # cycle, although autograd still needs it. So they are kept to the end of a traced call.
+        self.kept: list[torch.Tensor] = []
 
     def knows(self, fake: torch.Tensor) -> bool:
         return torch_private.storage_id(fake) in self.storages
@@ -79,6 +82,7 @@ class Memory:
         storage = self.storages[torch_private.storage_id(fake)] = Storage(fake.untyped_storage(), root, {root: value})
         for journal in () if is_old else self.journals:
             journal.born.add(storage)
+        self.kept.append(fake)
         return fake
 
     def link(self, view: torch.Tensor, parent: Geometry, steps: list[ViewOp]) -> None:

@@ -64,9 +64,6 @@ class Tracer(Recorder):
         self.checks = Checks(self, self.paths, self.assumptions, self.features, validates)
         # Every fake tensor that the step is handed, by id.
         self.fakes = attempts.memory(Leftovers).begin_attempt(self.memory, self.assumptions.examples)
-        # In torch 2.9, the garbage collector strips a fake tensor of its attributes if Python holds it only through a
-        # cycle, although autograd still needs it. So they are kept to the end of the call.
-        self._kept: list[torch.Tensor] = []
         self._usage = snapshot.walk.usage
         self._stale_views: MutableMapping[int, torch.Tensor] = weakref.WeakValueDictionary()
 
@@ -82,14 +79,14 @@ class Tracer(Recorder):
         self._draw_positions: dict[int, Any] = {}  # by `ordinals`, which count the draws of both sides of a branch
 
     def end_call(self) -> None:
-        self._kept.clear()  # autograd's nodes can lead back here, in a cycle that nothing would collect
+        self.memory.kept.clear()  # autograd's nodes can lead back here, in a cycle that nothing would collect
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(op, types, args, kwargs)
         for returned in result if isinstance(result, (tuple, list)) else (result,):
             if isinstance(returned, torch_private.FakeTensor):
                 self.fakes[id(returned)] = returned
-                self._kept.append(returned)
+                self.memory.kept.append(returned)
         return result
 
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
