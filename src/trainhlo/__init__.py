@@ -1,6 +1,6 @@
 """Export a whole PyTorch training step as one StableHLO program, and train from it.
 
-`export` makes an `ExportedStep` of a step function, `verify` checks a runtime against eager PyTorch, and
+`jit` runs a step function inside your own loop. `export` makes an `ExportedStep` of a step function, `verify` checks a runtime against eager PyTorch, and
 `ExportedStep.compile` gives the function that trains. `export_steps` makes a job of several steps over one state.
 `load` opens a saved step or job, also without PyTorch.
 """
@@ -9,7 +9,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from trainhlo.errors import ArgumentError, ArtifactError, CompileError, Error, ExportError, VerificationError
-from trainhlo.errors import FrozenValueWarning as FrozenValueWarning
 from trainhlo.errors import StepError as StepError
 from trainhlo.version import __version__ as __version__
 
@@ -27,6 +26,7 @@ if TYPE_CHECKING:  # so that editors and type checkers see what `__getattr__` gi
     from trainhlo.features.composites.spec import Composite as Composite
     from trainhlo.features.composites.spec import composite as composite
     from trainhlo.features.composites.spec import standard_composites as standard_composites
+    from trainhlo.jitting.function import jit as jit
     from trainhlo.job import ExportedJob as ExportedJob
     from trainhlo.job import JobStep as JobStep
     from trainhlo.job import load as load
@@ -65,6 +65,7 @@ _HOMES = {
     "export": "exporting",
     "export_steps": "exporting",
     "find_faults": "tools.bisection",
+    "jit": "jitting.function",
     "keyed_draws": "tools.routes.keyed_draws",
     "load": "job",
     "load_state": "artifact.state",
@@ -78,7 +79,7 @@ _HOMES = {
 }
 
 __all__ = ["ArgumentError", "ArtifactError", "CompileError", "Error", "ExportError", "VerificationError"]
-__all__ += ["FrozenValueWarning", "StepError", *_HOMES]
+__all__ += ["StepError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

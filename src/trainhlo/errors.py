@@ -49,9 +49,5 @@ class StepError(Error):
     """
 
     def __init__(self, message: str, state: dict[str, Any] | None = None) -> None:
-        super().__init__(message)
+        Exception.__init__(self, message)  # under `jit`, the next base is the class that eager PyTorch raises
         self.state = state
-
-
-class FrozenValueWarning(UserWarning):
-    """A Python value that the step reads has changed since the export, and the program goes on with the old one."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from trainhlo import progress
@@ -16,6 +17,8 @@ from trainhlo.aten.program import Program
 from trainhlo.aten.source import Code
 from trainhlo.capture import meta_device
 from trainhlo.capture.driver import capture
+from trainhlo.capture.feature import Feature
+from trainhlo.capture.session import MakeFeatures, Session
 from trainhlo.errors import ArgumentError, ArtifactError, ExportError
 from trainhlo.exported import ExportedStep
 from trainhlo.features.all import all_features
@@ -29,7 +32,7 @@ from trainhlo.objects.tensors import read_only
 from trainhlo.objects.variants import Example, Variant, variants_of
 from trainhlo.reference import processes
 from trainhlo.reference.call import Call
-from trainhlo.reference.record import check_runs_in_eager, take_calls
+from trainhlo.reference.record import check_runs_in_eager, take_calls, take_first_calls
 from trainhlo.reference.runner import EagerRunner
 from trainhlo.reference.self_check import check_call
 
@@ -83,7 +86,7 @@ def export(
         ExportError: The program could not do what the step does, or an argument is wrong. The message names your line,
             the cause and the way out.
     """
-    options = _Options(
+    options = Options(
         carry, composites, lowerings or {}, export_node_metadata, seed, stablehlo_version, reference, check, validate
     )
     return _export(lambda: [Variant.of(step_fn, args, kwargs)], state, options, as_job=False)
@@ -129,14 +132,14 @@ def export_steps(
     """
     if isinstance(reference, Reference):
         raise ExportError("a Reference is for one program, and a job records its own: pass reference=True")
-    options = _Options(
+    options = Options(
         carry, composites, lowerings or {}, export_node_metadata, seed, stablehlo_version, reference, check, validate
     )
     return _export(lambda: variants_of(steps), state, options, as_job=True)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Options:
+class Options:
     """The arguments that `export` and `export_steps` share."""
 
     carry: int
@@ -148,6 +151,10 @@ class _Options:
     reference: bool | Reference
     check: bool
     validate: bool
+    features: MakeFeatures = lambda _: ()  # beside the usual ones
+    probes: bool = True  # or else one round of eager calls is all
+    records: bool = True  # whether those calls are kept as a reference
+    watches: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.seed, int) or not 0 <= self.seed < 2**32:
@@ -158,21 +165,33 @@ class _Options:
 
 
 def _export(
-    variants: Callable[[], list[Variant]], objects: Mapping[str, Any] | None, options: _Options, as_job: bool
+    variants: Callable[[], list[Variant]], objects: Mapping[str, Any] | None, options: Options, as_job: bool
 ) -> Any:
+    with _as_export_errors():
+        step = Step(variants(), objects, options.carry)  # before the thread that shows progress, or it would count
+    return export_variants(step, options, as_job)
+
+
+def export_variants(step: Step, options: Options, as_job: bool) -> Any:
+    """Return a job or, for a step with one variant, just its program."""
+
     def attempt() -> ExportedStep | ExportedJob:
         with sized_observers(step.objects):
             return _export_step(step, options, as_job)
 
+    with _as_export_errors(), progress.shown("export"):
+        return step.run(attempt)
+
+
+@contextlib.contextmanager
+def _as_export_errors() -> Iterator[None]:
     try:
-        step = Step(variants(), objects, options.carry)  # before the thread that shows progress, or it would count
-        with progress.shown("export"):
-            return step.run(attempt)
+        yield
     except (ArgumentError, ArtifactError) as error:
         raise ExportError(str(error)) from error
 
 
-def _export_step(step: Step, options: _Options, as_job: bool) -> ExportedStep | ExportedJob:
+def _export_step(step: Step, options: Options, as_job: bool) -> ExportedStep | ExportedJob:
     version = options.stablehlo_version
     if options.reference:
         meta_device.check_has_values(step)
@@ -181,6 +200,11 @@ def _export_step(step: Step, options: _Options, as_job: bool) -> ExportedStep | 
     constants = Constants(step.walk(), captured[0].varying)
     replicas = OneReplica()
     if any(map(communicates, captured)):
+        if step.follows_loop:
+            raise ExportError(
+                "a step under jit cannot communicate with other processes. Run it in one process with "
+                "device=trainhlo.DataParallel(), or use trainhlo.export in each."
+            )
         if as_job:
             raise ExportError(
                 "a job's steps cannot communicate with other processes. Export the job of one process, for the whole "
@@ -209,9 +233,12 @@ def _export_step(step: Step, options: _Options, as_job: bool) -> ExportedStep | 
     return ExportedJob(on_whole_state[step.variants[0]].state, state, steps, constants) if as_job else steps[0][1]
 
 
-def _capture(step: Step, options: _Options) -> list[Program]:
+def _capture(step: Step, options: Options) -> list[Program]:
     has_composites = not str(options.stablehlo_version).startswith("0.")  # the oldest versions lack the op
-    features = functools.partial(all_features, composites=options.composites, marks_attention=has_composites)
+
+    def features(session: Session) -> list[Feature]:
+        return [*all_features(session, options.composites, has_composites), *options.features(session)]
+
     try:
         return capture(step, features, options.seed, options.validate, functools.partial(check_ops, options.lowerings))
     except ExportError as error:
@@ -250,7 +277,7 @@ def _within(signature: Signature, names: Collection[str]) -> Signature:
 
 
 def _judge(
-    runner: EagerRunner, programs: dict[Variant, Program], signatures: dict[Variant, Signature], options: _Options
+    runner: EagerRunner, programs: dict[Variant, Program], signatures: dict[Variant, Signature], options: Options
 ) -> dict[Variant, Reference]:
     """Run the step in eager PyTorch, to check each program against it and to record references unless one is given."""
     supplied, cases = options.reference, {variant: list[Case]() for variant in programs}
@@ -259,14 +286,14 @@ def _judge(
         progress.note(f"comparing {call.variant.name} with eager PyTorch, call {call.position.calls + 1}")
         if options.check:
             check_call(programs[call.variant], call)
-        if is_worth_recording and not isinstance(supplied, Reference):
+        if is_worth_recording and options.records and not isinstance(supplied, Reference):
             cases[call.variant].append(call.case(signatures[call.variant]))
 
     if options.check or not isinstance(supplied, Reference):
         written = {name for program in programs.values() if program.conditions for name in program.written()}
         weights = {spec.name for signature in signatures.values() for spec in signature.state if spec.kind == PARAMETER}
         progress.note("running eager PyTorch")
-        take_calls(runner, use, awaited=written & weights)
+        take_calls(runner, use, awaited=written & weights) if options.probes else take_first_calls(runner, use)
     if isinstance(supplied, Reference):
         return {variant: for_signature(supplied, signature) for variant, signature in signatures.items()}
-    return {variant: Reference(tuple(recorded)) for variant, recorded in cases.items()}
+    return {variant: Reference(tuple(recorded)) for variant, recorded in cases.items() if options.records}

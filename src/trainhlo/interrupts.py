@@ -14,7 +14,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_TIDYING = {"__enter__", "__exit__", "enter_context", "put_back"}
+_TIDYING = {"__enter__", "__exit__", "enter_context", "put_back", "write_back"}
 _waiting: list[Callable[[], object]] = []  # the handler's call, for a Ctrl-C that has not been acted on
 
 

@@ -48,7 +48,7 @@ def map_leaves(
 
     With `of` and `freeze`, lists become tuples.
     """
-    rebuild = _rebuild if of is None else _rebuild_frozen if freeze else _rebuild_builtin
+    rebuild = rebuilt if of is None else _rebuild_frozen if freeze else _rebuild_builtin
     on_other = (lambda _, value: function(value)) if others_too else None
     return walk(tree, lambda _, leaf: function(leaf), rebuild, on_other, of)
 
@@ -150,7 +150,7 @@ def _shows_the_same(plain: Container, registered: Container) -> bool:
     return children.keys() <= fields.keys() and all(is_array(other) or _open_plain(other) for other in others)
 
 
-def _rebuild(container: Container, items: list[Any]) -> Any:
+def rebuilt(container: Container, items: list[Any]) -> Any:
     original, kind, cls = container.value, container.kind, type(container.value)
     if container.registration:
         return container.registration.unflatten(items, container.registration.context)

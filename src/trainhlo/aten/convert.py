@@ -14,6 +14,12 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
+def as_bytes(tensor: torch.Tensor) -> np.ndarray:
+    """Return a CPU tensor's bytes, uncopied if they are in order. Unlike `numpy()`, this leaves its storage resizable."""
+    flat = tensor.resolve_conj().resolve_neg().reshape(-1)
+    return np.from_dlpack(flat.contiguous().as_strided(flat.shape, (1,)).view(torch.uint8))
+
+
 def to_torch(array: Any) -> torch.Tensor:
     """Return a torch tensor as it is, and a copy of anything else that NumPy converts."""
     if isinstance(array, torch.Tensor):

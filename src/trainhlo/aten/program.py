@@ -27,6 +27,7 @@ class Program:
     checks: list[str]  # if there are any, the last result is the number of the one that has failed, or 0
     conditions: set[Node]  # those of the step's branches
     graph: Graph
+    errors: dict[str, tuple[type[BaseException], ...]]  # what eager PyTorch raises, by the message of each check
     collective_conditions: frozenset[Node] = frozenset()  # those of the branches that lead to a collective
 
     def written(self) -> set[str]:
@@ -34,13 +35,18 @@ class Program:
         nodes = zip(self.state, self.function.parameters, self.function.results, strict=False)
         return {name for name, before, after in nodes if after is not before}
 
+    def read(self) -> set[str]:
+        """Return the names of the state that some result is computed from."""
+        count, parameters, results = len(self.state), self.function.parameters, self.function.results
+        computed = [after for before, after in zip(parameters[:count], results, strict=False) if after is not before]
+        needed = set(ancestors([*computed, *results[count:]]))
+        return {name for name, node in zip(self.state, parameters, strict=False) if node in needed}
+
     def trimmed(self) -> "Program":
         """Return the program without the state that it neither reads nor writes."""
-        count, written = len(self.state), self.written()
+        count, used = len(self.state), self.written() | self.read()
         parameters, results = self.function.parameters, self.function.results
-        rows = list(zip(self.state, parameters, results, strict=False))
-        read = set(ancestors([*(after for name, _, after in rows if name in written), *results[count:]]))
-        rows = [row for row in rows if row[0] in written or row[1] in read]
+        rows = [row for row in zip(self.state, parameters, results, strict=False) if row[0] in used]
         function = Function(
             (*(row[1] for row in rows), *parameters[count:]), (*(row[2] for row in rows), *results[count:])
         )

@@ -154,6 +154,7 @@ class Code(enum.Enum):
     UNSUPPORTED = enum.auto()
     TOO_MANY_PATHS = enum.auto()
     UNKNOWN_CAUSE = enum.auto()
+    FAILS_IN_EAGER = enum.auto()
 
 
 class Finding(NamedTuple):

@@ -28,6 +28,8 @@ __all__ = [
 ]
 
 SAMPLE_VALIDATOR = "_validate_sample"  # the method of a `Distribution`
+HAS_STEPPED = "_opt_called"  # set on an optimizer by its scheduler, only to warn of calls in the wrong order
+GRADIENT_HOOKS = {"hooks": "_backward_hooks", "post_hooks": "_post_accumulate_grad_hooks"}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _BACKWARD_ARGUMENTS = (
     "roots",
@@ -133,6 +135,32 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def has_other_holders(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor's memory can be reached past its Python object: by a view, a graph or TorchScript."""
+    return _use_counts(tensor) != _use_counts_when_alone()
+
+
+def _use_counts(tensor: torch.Tensor) -> tuple[int, int]:
+    return tensor._use_count(), torch._C._storage_Use_Count(storage_id(tensor))
+
+
+@functools.cache
+def _use_counts_when_alone() -> tuple[int, int]:
+    return _use_counts(torch.empty(1, device="cpu"))
+
+
+def without_memory(like: torch.Tensor, device: torch.device, message: str) -> torch.Tensor:
+    """Return a tensor with `like`'s type and strides, on which any kernel raises an error with this message."""
+    tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+    tensor.untyped_storage().resize_(0)
+    torch._C._set_storage_data_ptr_access_error_msg(storage_id(tensor), message)
+    return tensor
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor under `torch.func.grad`'s wrappers."""
     while torch._C._functorch.is_gradtrackingtensor(tensor):
@@ -226,7 +254,7 @@ def running_autograd_node() -> int | None:
 
 
 def gradient_hooks(tensor: torch.Tensor) -> dict[str, Any]:
-    return {"hooks": tensor._backward_hooks, "post_hooks": tensor._post_accumulate_grad_hooks}
+    return {name: getattr(tensor, attribute) for name, attribute in GRADIENT_HOOKS.items()}
 
 
 def module_stores(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

@@ -28,6 +28,7 @@ class Check(NamedTuple):
 
     fails: Node
     message: str
+    errors: tuple[type[BaseException], ...]  # what eager raises
     is_for_every_call: bool = False  # also one that takes the checked result from a cache
 
 
@@ -82,7 +83,7 @@ class Checks:
             if not self._assumptions.truth(holds):
                 raise self.error(cause, errors)
         elif self.validates or is_written:
-            self.add(self._recorder.graph.negation(holds), f"the step stops here ({cause})", may_be_cached=True)
+            self.add(self._recorder.graph.negation(holds), f"the step stops here ({cause})", errors, may_be_cached=True)
 
     def error(self, cause: str, errors: Errors) -> Exception:
         """Return an error to raise on a path on which eager would raise one of these."""
@@ -103,7 +104,14 @@ class Checks:
                     lines,
                 )
 
-    def add(self, fails: Node | None, cause: str, at: tuple[Line, ...] = (), may_be_cached: bool = False) -> None:
+    def add(
+        self,
+        fails: Node | None,
+        cause: str,
+        errors: tuple[type[BaseException], ...] = (RuntimeError,),
+        at: tuple[Line, ...] = (),
+        may_be_cached: bool = False,
+    ) -> None:
         """Have the program raise `StepError` in the calls that come to this place while `fails` is true, or is None."""
         graph = self._recorder.graph
         never, fails = graph.full(False, g.BOOLEAN), fails or graph.full(True, g.BOOLEAN)
@@ -115,7 +123,7 @@ class Checks:
         if fails not in self.found:
             line = own_line(at or call_stack()[0])
             message = f"{line.short_file}:{line.number}: {cause}.\n  {line.portable()}" if line else f"{cause}."
-            self.found[fails] = Check(fails, message, may_be_cached and self._assumptions.is_fixed(fails))
+            self.found[fails] = Check(fails, message, errors, may_be_cached and self._assumptions.is_fixed(fails))
 
     @contextlib.contextmanager
     def assuming(self, condition: Callable[[], Node], answer: bool) -> Iterator[None]:

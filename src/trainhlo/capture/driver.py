@@ -146,7 +146,8 @@ def _needed_state(session: Session, stages: list[Stage]) -> list[StateInput]:
         if any(entry.is_variable for entry in piece.entries):
             return True
         if piece.entry.kind == FLAG:
-            return session.step.is_job  # whose gradients share their flags while they are traced
+            # A job's gradients share their flags while they are traced, and a loop must see None where eager has it.
+            return session.step.is_job or session.step.follows_loop
         if piece.entry.is_attribute:
             is_rebound = any(trace.state.get(piece) not in (None, piece.node) for trace in traces)
             is_written = is_rebound or piece.storage in session.aliasing.ever_written
@@ -241,6 +242,7 @@ def _programs(session: Session, joined: Joined, varying: set[str], seed: int) ->
         | {argument.name.rstrip("'") for argument in state},
         conditions=conditions,
         graph=graph,
+        errors={check.message: check.errors for results in joined.results.values() for check in results.checks},
     )
     programs = [
         program(

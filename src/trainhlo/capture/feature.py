@@ -46,6 +46,12 @@ class Feature:
     def around_call(self) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
+    def after_call(self, outputs: Any) -> None:
+        """Called when a call has returned, with the step's objects as it has left them."""
+
+    def after_rewind(self, walk: Walk) -> None:
+        """Called a little later, when the state that the call has left holds its inputs again."""
+
     def around_backward(self, backward: Backward) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()
 

@@ -34,6 +34,7 @@ class RealTensors:
     """The stand-ins of one export. Tensors that show the same memory in the same way share one."""
 
     def __init__(self, snapshot: Snapshot, memory: Memory, fake_mode: Any, assumptions: Assumptions) -> None:
+        self.zeros_may_change = False  # whether a gradient that is zero at export may be anything in a later call
         self._snapshot, self._memory, self._fake_mode, self._assumptions = snapshot, memory, fake_mode, assumptions
         real = [place for place in snapshot.walk.tensors() if not isinstance(place.value, torch_private.FakeTensor)]
         self._gradients = {identity(f.value.grad) for f in real if f.value.is_leaf and f.value.grad is not None}
@@ -66,7 +67,7 @@ class RealTensors:
             self.has_meta |= tensor.is_meta
             if key in self._gradients:
                 start = graph.full(0, Meta.of(tensor))
-                if tensor.is_meta or tensor.any():
+                if tensor.is_meta or self.zeros_may_change or tensor.any():
                     start = graph.add(g.CARRIED, (start, "gradient"), start.meta)
             elif path is None:
                 start = graph.constant(tensor)

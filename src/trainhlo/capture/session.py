@@ -131,7 +131,7 @@ class Session:
                 # What else this path did is of no account. The error's text may hold anything, so it is not saved.
                 del scope.findings[earlier_findings:]
                 at, cause = tuple(lines_of(error)) or tracer.paths.asked_at, error if is_ours else type(error).__name__
-                tracer.checks.add(None, f"the step stops here ({cause})", at)
+                tracer.checks.add(None, f"the step stops here ({cause})", (type(error),), at)
                 return None
             finally:
                 tracer.end_call()
@@ -144,6 +144,8 @@ class Session:
             finals, held = self.state.read(present)
             self.aliasing.note_rebinding(held)
             outputs = before.beside(outputs, self._written(variant, before))
+            for feature in self.features:
+                feature.after_call(outputs)
             output_nodes = [self.state.node_of(leaf) for leaf in tree.leaves(outputs)]
             for written, read in arguments.overwrites(storages, tracer.memory.accesses).items():
                 self.overwrites[variant].setdefault(written, set()).update(read)

@@ -172,6 +172,8 @@ class Stages:
         held, varies = held_values(self._tracer, walk), session.varying(self.changed)
         replaced = (path for path in _replaced(session.walk, walk) if path in held)
         session.make_state([path for path in replaced if not is_cache(held[path][1], varies)], [walk])
+        for feature in session.features:
+            feature.after_rewind(walk)
         self._keeps_gradients |= any(leaf.grad is gradient for leaf, (gradient, *_) in start.gradients.items())
         changes = [] if start is self.all[0] else guard.changes(walk, held)
         idle_calls = start.idle_calls + 1 if present == start.present and start is not self.all[0] else 0

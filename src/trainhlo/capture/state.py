@@ -129,7 +129,7 @@ class StateInputs:
         assumptions = self._tracer.assumptions
         moving = [piece for piece in self if piece.node in changed]
         wrong = [piece for piece in moving if piece.node in assumptions.pinned or piece.node in assumptions.nonzero]
-        if self._tracer.paths.seen.has_branches or self._step.variables:
+        if self._tracer.paths.seen.has_branches or self._step.variables or self._step.follows_loop:
             wrong += [piece for piece in moving if piece.name in self.constants]  # no flag could say when it starts
         # A scheduler computes each learning rate from the last, and float32 would drift.
         rates = [p for p in moving if self._step.variables and p.known is not None and p.entry.kind == HYPER_PARAMETER]

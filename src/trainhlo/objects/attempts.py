@@ -49,6 +49,9 @@ class Attempts:
                     _log.info("attempt %d, since %s", number, str(reason))
         raise AssertionError("the count has no end")
 
+    def learn_from(self, other: Attempts) -> None:
+        self._memories, self._fallbacks = dict(other._memories), dict(other._fallbacks)
+
     def memory(self, kind: Callable[[], T]) -> T:
         """Return the one `kind()` that all attempts share."""
         if kind not in self._memories:

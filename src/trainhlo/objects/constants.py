@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainhlo.errors import FrozenValueWarning
 from trainhlo.objects.place import UNSET, Place, Via, cell_value, strong
 from trainhlo.objects.usage import MODULE_INTERNALS
 from trainhlo.objects.walk import Walk
@@ -85,7 +84,6 @@ class Constants:
                 warnings.warn(
                     f"{path} was {frozen!r:.80} at export and is {now!r:.80} now, but the program has frozen it. "
                     "Pass it to the step as a tensor, or export again.",
-                    FrozenValueWarning,
                     stacklevel=3,  # the caller of the step
                 )
                 self._warned.add(path)

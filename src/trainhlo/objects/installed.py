@@ -33,6 +33,7 @@ class InstalledRoots:
 
     roots: dict[Any, Any] = field(default_factory=dict)
     entered: dict[int, Any] = field(default_factory=dict)  # the functions and classes on the way to the state
+    has_run: dict[Any, types.FunctionType] = field(default_factory=dict)  # a stand-in for each installed function
 
     def places(self) -> list[Place]:
         return [Place.root(root.__name__, root) for root in self.roots.values()]
@@ -75,6 +76,8 @@ class InstalledCode(Listener):
         cells = tuple(types.CellType(value if issubclass(type(value), types.ModuleType) else None) for value in free)
         names = (*code.co_names, *self._held_modules, *_names_in_strings(frame))
         function = types.FunctionType(code.replace(co_names=names), frame.f_globals, closure=cells)
+        if written_by(code.co_filename) == "package":
+            self._found.has_run.setdefault((code.co_filename, code.co_firstlineno), function)
         self._codes.add(id(code))
         self._functions.add(id(function))
         subject: Any = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None

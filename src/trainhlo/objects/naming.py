@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -184,10 +185,12 @@ def as_tensor(entry: Entry, wide: bool = False) -> torch.Tensor:
         return torch.tensor(value, dtype=entry.meta.dtype)
     if isinstance(value, int) and not (entry.kind == HYPER_PARAMETER and can_vary(entry)):
         return torch.tensor(value)
-    value = float(value)
-    error = abs(torch.tensor(value, dtype=torch.float32).item() - value)
-    spoiled = error > 2e-4 * min(abs(value), abs(1 - value))
-    return torch.tensor(value, dtype=torch.float64 if wide or spoiled else torch.float32)
+    return torch.tensor(float(value), dtype=torch.float64 if wide or needs_double(value) else torch.float32)
+
+
+def needs_double(value: Any) -> bool:
+    """Return whether float32 spoils a number, or its distance from 1."""
+    return bool(abs(ctypes.c_float(value).value - value) > 2e-4 * min(abs(value), abs(1 - value)))
 
 
 def named_state(objects: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -216,9 +219,7 @@ def named_state(objects: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return named
 
 
-def discover(
-    steps: Sequence[Callable[..., Any]], walk: Walk, installed: Collection[int]
-) -> tuple[dict[str, Any], set[str]]:
+def discover(steps: Sequence[Any], walk: Walk, installed: Collection[int]) -> tuple[dict[str, Any], set[str]]:
     """Find a step's state when `state=` is left out.
 
     Returns the modules, optimizers and loose tensors that the step can reach, by key, and the keys of those tensors.
@@ -280,6 +281,6 @@ def _contains(outer: Any, inner: Any) -> bool:
 def _is_named(place: Place, roots: set[int]) -> bool:
     """Return whether a tensor is the step's own variable or attribute, or an item of one, and not a model's."""
     parent = place.parent
-    while parent is not None and isinstance(parent.value, (dict, list, tuple)):
+    while parent is not None and isinstance(parent.value, (dict, list, tuple)) and id(parent.value) not in roots:
         parent = parent.parent
     return parent is not None and (id(parent.value) in roots or not isinstance(parent.value, (Module, Optimizer)))

@@ -5,12 +5,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import enum
+import functools
 import numbers
+import operator
 import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -35,7 +37,7 @@ class Via(enum.Enum):
     INSIDE = enum.auto()  # in a generator, a set, a cache or the like
 
 
-_FIXED = (Via.CLASS, Via.ARGUMENT, Via.INSIDE)
+FIXED = (Via.CLASS, Via.ARGUMENT, Via.INSIDE)
 _NAMED_ALONE = (Via.CELL, Via.GLOBAL, Via.DEFAULT, Via.CLASS, Via.ARGUMENT)
 
 
@@ -88,7 +90,7 @@ class Place:
     @property
     def can_assign(self) -> bool:
         """Whether `assign` can change it."""
-        return self.via not in _FIXED and self.via is not Via.ELEMENT
+        return self.via not in FIXED and self.via is not Via.ELEMENT
 
     @property
     def can_set(self) -> bool:
@@ -104,7 +106,7 @@ class Place:
 
     def without_values(self) -> Place:
         """Return a copy that keeps alive only what cannot be looked up again."""
-        value = self.value if self.via in _FIXED else None
+        value = self.value if self.via in FIXED else None
         return Place(self.parent and self.parent.without_values(), self.via, self.label, value, self.key)
 
     def location(self) -> Any:
@@ -145,7 +147,7 @@ class Place:
 
     def read(self, holder: Any) -> Any:
         """Return what this place holds in an object, or `UNSET`."""
-        if self.via in _FIXED:
+        if self.via in FIXED:
             return self.value
         if self.via is Via.CELL:
             return cell_value(holder.__closure__[self.key])
@@ -159,6 +161,26 @@ class Place:
             return (holder.__defaults__ if self.via is Via.DEFAULT else holder)[self.key]
         except (LookupError, TypeError):
             return UNSET
+
+    def reader(self) -> tuple[Callable[[Any, Any], Any], Any, Any] | None:
+        """Return a built-in function and two arguments with which it reads this place in its `holder`, if it can change.
+
+        The function may raise once the place is gone.
+        """
+        holder = self.holder
+        if self.via in FIXED:
+            return None
+        if self.via is Via.CELL:
+            return getattr, holder.__closure__[self.key], "cell_contents"
+        if store := self._store(holder):
+            return dict.get, *store
+        if self.via is Via.ATTRIBUTE:
+            return (
+                (operator.getitem, vars(holder), self.label)
+                if isinstance(holder, type)
+                else (getattr, holder, self.label)
+            )
+        return (Place.read, self, holder) if self.via is Via.DEFAULT else (operator.getitem, holder, self.key)
 
     def _write(self, holder: Any, value: Any) -> None:
         if self.via is Via.CELL:
@@ -189,7 +211,7 @@ class Place:
             return (holder.__kwdefaults__, self.label) if self.key is None else None
         if self.via is not Via.ATTRIBUTE or isinstance(holder, type) or self.label in _slots(type(holder)):
             return None
-        if isinstance(holder, torch.Tensor) and self.label == "grad":
+        if isinstance(holder, torch.Tensor) and self.label in ("grad", "requires_grad"):
             return None
         stores = torch_private.module_stores(holder) if isinstance(holder, torch.nn.Module) else ()
         return next((store for store in stores if self.label in store), instance_dict(holder)), self.label
@@ -225,6 +247,7 @@ def instance_dict(value: Any) -> dict[str, Any]:
     return attributes if isinstance(attributes, dict) else {}
 
 
+@functools.lru_cache(maxsize=4096)
 def _slots(cls: type) -> dict[str, Any]:
     members = (member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
     return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}

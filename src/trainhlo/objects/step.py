@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +18,7 @@ from trainhlo.artifact.nesting import flatten, nesting_of
 from trainhlo.artifact.signature import MAX_TENSORS
 from trainhlo.artifact.state_names import owner_of
 from trainhlo.errors import ExportError
-from trainhlo.objects import naming
+from trainhlo.objects import away, naming
 from trainhlo.objects.attempts import Attempts
 from trainhlo.objects.calls import Calls
 from trainhlo.objects.contents import Contents
@@ -32,6 +33,12 @@ from trainhlo.objects.walk import Walk, process_roots
 
 T = TypeVar("T")
 _WATCHED_EAGER_CALLS = 2  # enough for a step without bulky data or other threads
+_in_step = contextvars.ContextVar("in_step", default=False)
+
+
+def is_in_step() -> bool:
+    """Return whether an export is calling a step, to trace it or to compare with it."""
+    return _in_step.get()
 
 
 class Step:
@@ -44,7 +51,10 @@ class Step:
         objects: The modules, optimizers and so on that it may change, by their keys in `state=`.
         optional: Those of the keys that are state only if the step uses them.
         variables: The Python values that tracing has found to be state, by their state names.
+        passed: The objects that the calls are passed beside their batch, by the arguments' names. Only `jit` has any.
     """
+
+    follows_loop = False  # whether the objects learn of each call's results, and may be changed between calls
 
     def __init__(self, variants: Sequence[Variant], declared: Mapping[str, Any] | None, carry: int = 0) -> None:
         _check_arguments(variants, declared, carry)
@@ -61,28 +71,39 @@ class Step:
         self.calls_cond = False  # whether tracing has met `torch.cond`
         self.attempts, self.calls, self._files = Attempts(), Calls(), FileGuard()
         self.usage, self.installed = Usage(self.attempts), InstalledRoots()
+        self.passed: dict[str, Any] = {}
+        self.unknown_gradients: set[int] = set()  # the ids of the weights whose gradients `jit` has dropped
         self._watched_calls = 0
+
+    def learn_from(self, other: Step) -> None:
+        """Begin with what another export of the same step has found out about its code."""
+        self.attempts.learn_from(other.attempts)
+        self.usage.learn_from(other.usage)
+        self.installed = InstalledRoots(*map(dict, vars(other.installed).values()))
 
     def run(self, work: Callable[[], T]) -> T:
         """Find the step's objects, and return the result of the first `work()` that needs no further attempt."""
 
         def attempt() -> T:
             if self.usage.is_walk_outdated:
-                self._find_objects()
+                self.find_objects()
             with self._files.on_duty():
                 return work()
 
-        return self.attempts.run(attempt)
+        with contextlib.ExitStack() as self._until_the_end:
+            return self.attempts.run(attempt)
 
-    def _find_objects(self) -> None:
+    def find_objects(self) -> None:
         self.usage.forget_places()
         self.objects: dict[str, Any] = {}
         self.optional: set[str] = set()
         self.variables: dict[str, Variable] = {}
         self.carried_names: tuple[str, ...] = ()
-        objects = self._declared
+        objects, walk = self._declared, self.walk_from(self.roots())
+        for place in walk.tensors():
+            self._until_the_end.enter_context(away.at_home(place.value, self.unknown_gradients))
         if objects is None:
-            objects, self.optional = naming.discover(self.functions, self.walk(), self.installed.entered)
+            objects, self.optional = naming.discover([*self.functions, self.passed], walk, self.installed.entered)
         self.objects = naming.with_wrapped_optimizers(objects)
         if self.carried:
             self._carry(self.carried, self._carried_labels, only_what_is_used=self._declared is None)
@@ -137,6 +158,7 @@ class Step:
         self._watched_calls += 1
         with contextlib.ExitStack() as stack:
             stack.callback(self.attempts.stop_if_due)  # the step may have caught it
+            stack.callback(_in_step.reset, _in_step.set(True))
             stack.enter_context(self.calls.listening(self.usage))
             if is_early:
                 stack.callback(self._installed_code.check)
@@ -144,7 +166,7 @@ class Step:
             stack.enter_context(self._files.watching())
             if is_early or self.usage.has_other_threads or self.usage.skipped:
                 stack.enter_context(self.calls.reported())
-            return self._call_with_carried(variant, args, kwargs) if self.carried else variant.function(*args, **kwargs)
+            return self._call_with_carried(variant, args, kwargs) if self.carried else variant.call(args, kwargs)
 
     def entries(self) -> dict[str, Entry]:
         """Return the places in `objects` that can be state, and the variables that exist, by their state names."""
@@ -154,9 +176,16 @@ class Step:
     def walk(self) -> Walk:
         """Find all that the step can reach. `objects` come first, so that their keys begin the paths."""
         declared = [Place.root(key, value) for key, value in self.objects.items()]
-        functions = [Place.root("", getattr(function, "__self__", function)) for function in self.functions]
-        functions += [Place.root("step_fn", function) for function in self.functions]
-        return self.walk_from(declared, functions, process_roots())
+        return self.walk_from(declared, self._function_roots(), process_roots())
+
+    def roots(self) -> list[Place]:
+        """List what the caller has given, from which all of `objects` can be reached."""
+        return [*(Place.root(key, value) for key, value in (self._declared or {}).items()), *self._function_roots()]
+
+    def _function_roots(self) -> list[Place]:
+        subjects = [Place.root("", getattr(function, "__self__", function)) for function in self.functions]
+        functions = [Place.root("step_fn", function) for function in self.functions]
+        return [Place.root("", self.passed), *subjects, *functions] if self.passed else [*subjects, *functions]
 
     def walk_from(self, *groups: Sequence[Place], entering: Collection[int] = ()) -> Walk:
         contents = Contents(self.functions, {*self.installed.entered, *entering})

@@ -11,11 +11,14 @@ import torch
 from trainhlo.artifact.arrays import to_numpy
 from trainhlo.artifact.disk import mapped
 from trainhlo.aten import torch_private
+from trainhlo.aten.convert import as_bytes
 from trainhlo.aten.views import Geometry
+from trainhlo.objects import away
 
 
 def identity(tensor: torch.Tensor) -> Any:
     """Return a key that is equal for tensors that show the same memory in the same way, as `p` and `p.data` do."""
+    away.bring_home(tensor)
     with torch_private.without_function_modes():
         if (
             tensor.layout != torch.strided
@@ -45,6 +48,7 @@ def may_repeat(tensor: torch.Tensor) -> bool:
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """Return a tensor's values as a `torch.Tensor` without a history. A subclass's own methods do not run."""
+    away.bring_home(tensor)
     with torch_private.without_function_modes():
         return tensor.detach()
 
@@ -86,9 +90,6 @@ def copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
     def is_one_value(tensor: torch.Tensor) -> bool:
         return tensor.numel() > 1 and not any(tensor.stride())
-
-    def as_bytes(tensor: torch.Tensor) -> Any:
-        return tensor.resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8).numpy()
 
     large = {
         i: tensor

@@ -21,6 +21,7 @@ import torch
 from trainhlo.aten.source import Line, is_ours, written_by
 from trainhlo.objects.attempts import Attempts
 from trainhlo.objects.calls import Listener
+from trainhlo.objects.contents import author
 from trainhlo.objects.place import Place, Via
 
 THREAD_WAY_OUT = "Do that work on the step's own thread, or in your loop: tracing sees only the thread that calls it."
@@ -103,6 +104,10 @@ class Usage(Listener):
         self._read: set[tuple[str, str]] = set()
         self._touched: set[tuple[str, str]] = set()
         self._names: set[str] = set()
+        self.function_names: set[str] = set()  # of installed functions that compute the name of an attribute
+        self._shown: set[type] = set()  # the types of what those were passed
+        self._named: set[tuple[str, str]] = set()  # `_touched`, without those functions' claim to every attribute
+        self._called: set[str] = set()
         self.forget_places()
         self.is_walk_outdated = True  # whether the step can reach more than the walks so far have found
 
@@ -137,11 +142,48 @@ class Usage(Listener):
 
     def touches(self, place: Place) -> bool:
         """Return whether the step, or tracing itself, may have read or changed a place."""
+        return self._touches(place, self._touched)
+
+    def _touches(self, place: Place, mentions: set[tuple[str, str]]) -> bool:
         holder = place.holder
         is_structure = isinstance(holder, torch.nn.Module) and (
             place.label in MODULE_INTERNALS or isinstance(place.value, torch.Tensor)
         )
-        return is_structure or isinstance(holder, torch.optim.Optimizer) or self._is_among(place, self._touched)
+        return is_structure or isinstance(holder, torch.optim.Optimizer) or self._is_among(place, mentions)
+
+    def may_depend_on(self, place: Place) -> bool:
+        """Do what `touches` does, but take no installed code to read an object of the user's that it was not passed."""
+        holder = place.holder
+        if place.via is not Via.ATTRIBUTE:
+            return self.touches(place)
+        if isinstance(holder, type) and isinstance(place.value, types.FunctionType):
+            return place.label in self._called or place.value.__name__ in self._called
+        if isinstance(holder, (torch.nn.Module, type)):
+            is_apart = not isinstance(holder, type) and not self._is_shown(holder)
+        elif author(type(holder)) == "framework" and type(holder).__module__.startswith("torch"):
+            return True  # PyTorch's functions read each other's attributes
+        else:
+            is_apart = not any(self._is_shown(ancestor.holder) for ancestor in place.lineage())
+        return self._touches(place, self._named if is_apart else self._touched)
+
+    def _is_shown(self, holder: Any) -> bool:
+        is_walked_through = isinstance(holder, (dict, list, tuple, types.FunctionType, type(None)))
+        return not is_walked_through and (type(holder) in self._shown or _has_installed_base(type(holder)))
+
+    def learn_from(self, other: Usage) -> None:
+        """Take over the names that another export has seen, and none of its objects."""
+        for name in (
+            "strings",
+            "function_names",
+            "_has_run",
+            "_read",
+            "_touched",
+            "_names",
+            "_shown",
+            "_named",
+            "_called",
+        ):
+            getattr(self, name).update(getattr(other, name))
 
     def reads(self, place: Place) -> bool:
         """Return whether the step may have read the plain value in a place."""
@@ -170,9 +212,25 @@ class Usage(Listener):
         self._read |= mentions.read
         self._touched |= mentions.touched
         self._names |= mentions.names
+        self._called.add(code.co_name)
+        if written_by(code.co_filename) == "package" and (_ANY, _ANY) in mentions.touched:
+            self._named |= mentions.touched - {(_ANY, _ANY)}
+            self.function_names.add(code.co_name)
+            self.on_function(frame)
+        else:
+            self._named |= mentions.touched
         self.strings |= mentions.strings
         if not self._attempts.reason and (used := next(filter(self.touches, self.skipped.values()), None)):
             self.walk_again(f"the step may use {used.path}, which the walk had left out")
+
+    def on_function(self, frame: types.FrameType) -> None:
+        if written_by(frame.f_code.co_filename) == "package":
+            self._shown.update(map(type, frame.f_locals.values()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _has_installed_base(cls: type) -> bool:
+    return any(author(base) == "package" for base in cls.__mro__)
 
 
 def _start_of(code: types.CodeType) -> tuple[str, int]:

@@ -58,11 +58,14 @@ class Variant:
         for leaf in tree.leaves((args, kwargs or {})):
             if not isinstance(leaf, torch.Tensor):
                 raise ExportError(f"the example batch holds a {type(leaf).__name__}: pass torch tensors to export")
-        return cls(name, function, tuple(args), dict(kwargs or {}), _argument_names(function, len(args)))
+        return cls(name, function, tuple(args), dict(kwargs or {}), argument_names(function, len(args)))
 
     @property
     def example(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return self.args, self.kwargs
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.function(*args, **kwargs)
 
     def named_arguments(self) -> dict[str, torch.Tensor]:
         """Return the example's tensors by their paths, such as `batch.x`."""
@@ -126,7 +129,7 @@ def _check_callable_with(variant: Variant) -> None:
         raise ExportError(f"the step {variant.name!r} cannot be called with {example}: {error}") from None
 
 
-def _argument_names(function: Any, count: int) -> tuple[str, ...]:
+def argument_names(function: Any, count: int) -> tuple[str, ...]:
     names: list[str] = []
     with contextlib.suppress(TypeError, ValueError):
         signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)

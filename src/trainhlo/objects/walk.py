@@ -116,6 +116,10 @@ class Walk:
     def has_entered(self, value: Any) -> bool:
         return id(value) in self.children and (not isinstance(value, type) or self.contents.is_entered(value))
 
+    def place_of(self, value: Any) -> Place | None:
+        """Return the first place of an object."""
+        return self.places.get(self._paths.get(id(value), UNSET))
+
     def tensors(self) -> list[Place]:
         return [place for place in self.objects if isinstance(place.value, torch.Tensor)]
 

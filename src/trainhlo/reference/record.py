@@ -12,7 +12,7 @@ from trainhlo.artifact.reference import Case, Reference
 from trainhlo.artifact.signature import COPY, Signature, edits_of
 from trainhlo.aten import torch_private
 from trainhlo.aten.randomness.ordinals import SampleCounter
-from trainhlo.aten.source import RefusalScope, lines_of, refuse
+from trainhlo.aten.source import Code, RefusalScope, lines_of, refuse
 from trainhlo.errors import Error
 from trainhlo.objects.backends import compiled_cond, exact_cudnn
 from trainhlo.objects.step import Step
@@ -103,6 +103,13 @@ def take_calls(runner: EagerRunner, use: Callable[[Call, bool], None], awaited: 
             raise rounds.failures[variant]
 
 
+def take_first_calls(runner: EagerRunner, use: Callable[[Call, bool], None]) -> None:
+    """Do what `take_calls` does, with the first round alone."""
+    with in_eager(runner.step, runner.initial):
+        for call in Rounds(runner).take(seed=None).calls:
+            use(call, True)
+
+
 def check_runs_in_eager(step: Step) -> None:
     """Refuse the step if it raises on an example in eager PyTorch. Its objects end as they were."""
     with in_eager(step, {}), SampleCounter(step.usage.spares_generator()):
@@ -135,7 +142,8 @@ def in_eager(step: Step, copies: Tensors) -> Iterator[None]:
             raise
         except (Exception, SystemExit) as error:
             cause = f"the step fails in eager PyTorch on the example batch, with {type(error).__name__}: {error}"
-            refuse(cause.rstrip(". \n"), "Make it run there first, on a real batch.", lines_of(error), error)
+            way_out = "Make it run there first, on a real batch."
+            refuse(cause.rstrip(". \n"), way_out, lines_of(error), error, Code.FAILS_IN_EAGER)
 
 
 def _probe(rounds: Rounds, previous: Round) -> Round:

@@ -16,7 +16,7 @@ from trainhlo.handover import Handover, is_used_up, updated, usable
 from trainhlo.run.edits import planned
 from trainhlo.run.protocol import Executable, Uploading, check_results
 
-_LARGE = 2**20  # bytes
+LARGE = 2**20  # bytes
 
 
 class Returned:
@@ -111,7 +111,7 @@ class CompiledProgram:
         if isinstance(value, self._returned.device_types):
             return value
         array = to_numpy(value)
-        if array.nbytes >= _LARGE and spec.kind and isinstance(self.executable, Uploading):
+        if array.nbytes >= LARGE and spec.kind and isinstance(self.executable, Uploading):
             return self.executable.upload_argument(position, np.asarray(array, order="C"))
         # A copy, because a runtime may still be reading when the caller refills the array, or may write into it.
         return np.array(array, order="C")

@@ -214,12 +214,13 @@ def compare(
     label: str = "",
     precision: str | None = None,
     suggests_precision: bool = False,
+    executable: Executable | None = None,
 ) -> Report:
-    """Do what `verify` does for one program, but return the report also if tensors differ."""
+    """Do what `verify` does for one program, which may be compiled already. Return the report also if tensors differ."""
     if exported.reference is None:
         raise VerificationError("the step has no reference to compare with: export it without reference=False")
     progress.note(f"compiling {label}".strip())
-    signature, executable = exported.signature, exported.compile(runtime, device, kernels).executable
+    signature, executable = exported.signature, executable or exported.compile(runtime, device, kernels).executable
     finer = DROPPED_BITS.get(precision or "", 0)
     would_pass = [name for name, dropped in DROPPED_BITS.items() if suggests_precision and dropped > finer]
     cases, comparisons = [], []

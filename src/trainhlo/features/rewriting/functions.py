@@ -6,6 +6,7 @@ runs while such values are about. `syntax.py` has the rewrite, which calls the `
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dis
 import enum
@@ -21,7 +22,7 @@ from typing import Any
 import torch
 
 from trainhlo.aten import torch_private
-from trainhlo.aten.source import Line, is_ours, is_torchs, note, step_frames, written_by
+from trainhlo.aten.source import Line, calling_frame, is_ours, is_torchs, note, step_frames, written_by
 from trainhlo.capture.feature import Feature
 from trainhlo.capture.numbers import Number
 from trainhlo.capture.session import Session
@@ -164,7 +165,7 @@ class Rewriting(Feature, Listener):
                 [Line(code.co_filename, frame.f_lineno, code.co_name)],
             )
 
-    def guarded(self, test: Any, raises_if: bool, text: str, is_assertion: bool) -> Any:
+    def guarded(self, test: Any, raises_if: bool, text: str, raised_name: str) -> Any:
         """Make a check of a test of which one answer leads straight to a `raise`, so that this side need not run."""
         tracer = self._tracer
         is_tensor = (
@@ -175,10 +176,24 @@ class Rewriting(Feature, Listener):
         node = tracer.node(test) if is_tensor else test.node
         condition = tracer.position.located_graph().truth(node)
         is_open = not tracer.assumptions.is_fixed(node) and tracer.paths.answer_so_far(condition) is None
-        if not is_open or tracer.checks.may_be_caught((AssertionError if is_assertion else BaseException,)):
+        errors = _classes_named(raised_name)
+        if not is_open or tracer.checks.may_be_caught(errors or (BaseException,)):
             return test
-        tracer.checks.add(condition if raises_if else tracer.graph.negation(condition), f"the step stops here ({text})")
+        if not errors and self._step.follows_loop:  # the loop may catch it, so that side must run to show its class
+            return test
+        fails = condition if raises_if else tracer.graph.negation(condition)
+        tracer.checks.add(fails, f"the step stops here ({text})", errors)
         return not raises_if
+
+
+def _classes_named(dotted_name: str) -> tuple[type[BaseException], ...]:
+    """Return the class of exceptions that has this name where the step now is, or nothing."""
+    first, *attributes = dotted_name.split(".")
+    frame: Any = calling_frame()
+    value = collections.ChainMap(frame.f_locals, frame.f_globals, frame.f_builtins).get(first)
+    for attribute in attributes:
+        value = getattr(value, attribute, None)
+    return (value,) if isinstance(value, type) and issubclass(value, BaseException) else ()
 
 
 def rewritable_frames() -> Iterator[FrameType]:

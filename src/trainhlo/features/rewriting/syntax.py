@@ -83,6 +83,7 @@ class _Rewriter(ast.NodeTransformer):
         self._file, self._helpers = file, helpers
         self._sites = {(site.start, site.is_rest_of_block): site for site in sites}
         self._variables = {name for site in sites for name in site.variables}
+        self._raised: dict[int, str] = {}
         self.objects: dict[str, Any] = {}
 
     def _object(self, value: Any) -> ast.expr:
@@ -106,12 +107,13 @@ class _Rewriter(ast.NodeTransformer):
 
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         guards = [raising_side(node, statements[index + 1 :]) for index, node in enumerate(statements)]
+        self._raised |= {id(guard[1]): _raised_name(guard[1]) for guard in guards if guard}  # before it is rewritten
         block: list[ast.stmt] = []
         for node, guard in zip(reversed(statements), reversed(guards), strict=True):
             start, new = (node.lineno, node.col_offset), [self.visit(node)]
             if guard:
                 text = linecache.getline(self._file, guard[1].lineno).strip() or "it raises"
-                new[0].test = self._guarded(new[0].test, guard[0], text, isinstance(node, ast.Assert))
+                new[0].test = self._guarded(new[0].test, guard[0], text, guard[1])
             if isinstance(node, ast.AugAssign) and getattr(node.target, "id", None) in self._variables:
                 value = self._call("read", node, ast.Name(node.target.id, ast.Load()))  # type: ignore[union-attr]
                 new.insert(0, ast.copy_location(ast.Assign([node.target], value), node))
@@ -133,17 +135,15 @@ class _Rewriter(ast.NodeTransformer):
         loop.body += statements
         return [wrapper]
 
-    def _guarded(self, test: ast.expr, raises_if: bool, text: str, is_assertion: bool) -> ast.expr:
+    def _guarded(self, test: ast.expr, raises_if: bool, text: str, stop: ast.stmt) -> ast.expr:
         """Wrap each part of a test of which one answer leads straight to the `raise`."""
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            test.operand = self._guarded(test.operand, not raises_if, text, is_assertion)
+            test.operand = self._guarded(test.operand, not raises_if, text, stop)
         elif isinstance(test, ast.BoolOp):
             first = 0 if isinstance(test.op, ast.Or) is raises_if else -1
-            test.values[first:] = [self._guarded(part, raises_if, text, is_assertion) for part in test.values[first:]]
+            test.values[first:] = [self._guarded(part, raises_if, text, stop) for part in test.values[first:]]
         else:
-            return self._call(
-                "guarded", test, test, ast.Constant(raises_if), ast.Constant(text), ast.Constant(is_assertion)
-            )
+            return self._call("guarded", test, test, *map(ast.Constant, (raises_if, text, self._raised[id(stop)])))
         return test
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
@@ -179,6 +179,14 @@ class _Rewriter(ast.NodeTransformer):
 
 
 _COMPARISONS: dict[type, str] = {ast.Is: "is_same", ast.IsNot: "is_other", ast.In: "contains", ast.NotIn: "lacks"}
+
+
+def _raised_name(statement: ast.stmt) -> str:
+    """Return the source of the class that an `assert` or a `raise` raises, such as `errors.Diverged`."""
+    if not isinstance(statement, ast.Raise):
+        return "AssertionError"
+    raised = statement.exc.func if isinstance(statement.exc, ast.Call) else statement.exc
+    return ast.unparse(raised) if raised else ""
 
 
 def raising_side(node: ast.stmt, following: list[ast.stmt]) -> tuple[bool, ast.stmt] | None:

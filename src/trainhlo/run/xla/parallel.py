@@ -90,6 +90,24 @@ class DataParallel:
         inputs = [split(0 if self._is_batch(spec) else None) for spec in signature.inputs]
         return Placement((*state, *inputs), (*state, *[split(None)] * (len(signature.results) - len(state))))
 
+    def for_any_batch(self, signature: Signature) -> "DataParallel":
+        """Fit this to a program of `jit`, whose batch may be a short last one.
+
+        Args:
+            signature: The program's signature.
+
+        Returns:
+            The same devices, which each compute all of an input that does not divide among them.
+
+        Raises:
+            ArgumentError: The devices are those of several processes.
+        """
+        mesh = self._mesh()
+        if len(mesh.local_devices) < mesh.size:
+            raise ArgumentError("jit runs in one process: use its own devices, or export the step and compile that")
+        whole = (spec for spec in signature.inputs if not self._is_batch(spec) or spec.shape[0] % mesh.size)
+        return dataclasses.replace(self, replicate=[spec.name for spec in whole])
+
     def local_signature(self, signature: Signature) -> Signature:
         """Describe what one process passes to the step.
 

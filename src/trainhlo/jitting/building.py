@@ -1,0 +1,178 @@
+"""Exports, compiles and verifies one program for the present call."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from trainhlo.artifact.state_names import GRADIENT, VARIABLE, owner_of
+from trainhlo.aten.graph import Meta
+from trainhlo.aten.source import Code
+from trainhlo.capture.feature import Feature
+from trainhlo.capture.session import Session
+from trainhlo.capture.state import Changing
+from trainhlo.errors import ArgumentError, ExportError, VerificationError
+from trainhlo.exported import ExportedStep, Kernels
+from trainhlo.exporting import Options, export_variants
+from trainhlo.jitting.calls import PartialVariant
+from trainhlo.jitting.effects import Effects, FindEffects
+from trainhlo.jitting.gradients import FindGradients
+from trainhlo.jitting.program import LoopProgram, step_error
+from trainhlo.jitting.routes import Route, spot
+from trainhlo.jitting.survey import Reach
+from trainhlo.objects.entries import Variable, is_number, number_dtype
+from trainhlo.objects.observers import sized_observers
+from trainhlo.objects.place import Place, Via
+from trainhlo.objects.step import Step
+from trainhlo.objects.variants import Variant
+from trainhlo.run.protocol import Executable, Runtime, find_factory
+from trainhlo.run.xla.parallel import DataParallel
+from trainhlo.tools.rounding import checked_precision
+from trainhlo.tools.verification import compare, require_judgement
+
+
+@dataclass
+class Lessons:
+    """What one export has learnt of a step, so that the export for another shape need not search again."""
+
+    step: Step  # without its objects
+    variables: dict[Route, Variable]  # without their places
+
+
+class LoopStep(Step):
+    """A step whose objects the loop changes too. What the loop changes at the `varying` routes is state."""
+
+    def __init__(
+        self,
+        variants: list[Variant],
+        declared: Mapping[str, Any] | None,
+        passed: dict[str, Any],
+        varying: Collection[Route],
+        lessons: Lessons | None = None,
+    ) -> None:
+        super().__init__(variants, declared)
+        self.passed, self._varying, self._known = passed, varying, lessons.variables if lessons else {}
+        if lessons:
+            self.learn_from(lessons.step)
+
+    def find_objects(self) -> None:
+        super().find_objects()
+        if not self._varying and not self._known:
+            return
+        walk, entries = self.walk(), self.entries()
+        for route, variable in self._known.items():
+            place = route.follow(walk.contents)
+            if place.label == GRADIENT:
+                place = Place(Place.root("", place.holder), Via.ATTRIBUTE, GRADIENT, None)
+            self.variables[variable.name] = dataclasses.replace(variable, place=place)
+        paths = {spot(place): path for path, place in reversed(walk.places.items())}
+        for place in (route.follow(walk.contents) for route in self._varying):
+            names = [name for name, entry in entries.items() if _is_at(entry.place, place)]
+            self.attempts.memory(Changing).names.update(names)
+            path = paths.get(spot(place))
+            if path and not names and is_number(place.value) and place.can_set and not place.is_hidden:
+                meta, owner = Meta((), number_dtype(place.value)), owner_of(path, self.objects)
+                self.variables.setdefault(path, Variable(path, VARIABLE, owner, place, meta=meta, is_number=True))
+
+    def lessons(self, effects: Effects) -> Lessons:
+        """The shape of a tensor that the step rebinds may follow that of the batch, so those are found anew."""
+        known = (x for x in self.variables.values() if x.is_number or x.is_gradient or not x.is_rebound)
+        nowhere, learnt = Place.root("", None), Step([Variant.of(int, (), None)], None)
+        learnt.learn_from(self)
+        return Lessons(
+            learnt,
+            {
+                effects.homes[x.name][0]: dataclasses.replace(x, place=nowhere)
+                for x in known
+                if effects.homes.get(x.name)
+            },
+        )
+
+
+def _is_at(of_entry: Place, place: Place) -> bool:
+    if isinstance(place.value, torch.Tensor):
+        return of_entry.get() is place.value
+    return of_entry.via is not Via.ELEMENT and of_entry.location() == spot(place)
+
+
+@dataclass
+class Builder:
+    """The options of one jitted step, and the executables that it has."""
+
+    declared: Mapping[str, Any] | None
+    options: Options
+    runtime: Runtime
+    device: Any
+    kernels: Kernels
+    precision: str | None
+    verifies: bool
+    keeps_gradients: bool
+    _executables: dict[bytes, Executable] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        find_factory(self.runtime)
+        self.precision = checked_precision(self.precision)
+        if isinstance(self.device, DataParallel) and self.runtime != "xla":
+            raise ArgumentError("DataParallel runs on XLA's partitioner: use runtime='xla'")
+
+    def build(
+        self, variant: PartialVariant, passed: dict[str, Any], varying: Collection[Route], lessons: Lessons | None
+    ) -> tuple[LoopProgram, Lessons]:
+        """With `lessons`, another shape of the same step has been probed, so one eager call is enough."""
+        step = LoopStep([variant], self.declared, passed, varying, lessons)
+        step.follows_loop, reported, found = True, dict[str, Route](), list[Effects]()
+        step.variants[0].reported = reported  # type: ignore[attr-defined]
+
+        def features(session: Session) -> list[Feature]:
+            found[:] = [Effects(reported)]
+            return [FindEffects(session, found[0]), FindGradients(session, found[0], self.keeps_gradients)]
+
+        options = dataclasses.replace(self.options, features=features, probes=lessons is None, records=self.verifies)
+        try:
+            job = export_variants(step, options, as_job=True)
+        except ExportError as error:
+            if Code.FAILS_IN_EAGER in error.codes and error.__cause__:  # as on a label that is out of range
+                raise step_error(str(error), [type(error.__cause__)]) from error.__cause__
+            raise
+        (exported,), (effects,) = job[variant.name].programs, found
+        host, executable = _host(self.runtime, self.device), self._executable(exported, is_probed=lessons is None)
+        with sized_observers(step.objects) as sizes:
+            sizes.pop_all()
+        lazy = {
+            spec.name: exported.contents.state[spec.name]
+            for spec in exported.signature.state
+            if spec.name in effects.lazy
+        }
+        return LoopProgram(exported.signature, executable, host, effects, Reach(step), lazy), step.lessons(effects)
+
+    def _executable(self, exported: ExportedStep, is_probed: bool) -> Executable:
+        """Compile and verify a module, unless another situation has led to the same one."""
+        if exported.module not in self._executables:
+            device = (
+                self.device.for_any_batch(exported.signature) if isinstance(self.device, DataParallel) else self.device
+            )
+            kernels = exported.targets(None, self.kernels)[0].kernels
+            executable = exported.compile(self.runtime, device, kernels).executable
+            if self.verifies:
+                report = compare(exported, self.runtime, None, None, "", self.precision, True, executable)
+                if report.mismatches:
+                    raise VerificationError(
+                        f"{report}\nNothing has been trained. To train all the same, pass verify=False."
+                    )
+                if is_probed:
+                    require_judgement(exported, report)
+            self._executables[exported.module] = executable
+        return self._executables[exported.module]
+
+
+_HOSTS: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+
+
+def _host(runtime: Runtime, device: Any) -> object:
+    """Return the same object for the same runtime and device, whichever jitted function names them."""
+    key = tuple(repr(choice) if isinstance(choice, (str, DataParallel)) else id(choice) for choice in (runtime, device))
+    return _HOSTS.setdefault(key, (runtime, device))
