@@ -36,7 +36,7 @@ from trainhlo.passes.plain import make_portable
 from trainhlo.run.iree.compiler import save_vmfbs
 from trainhlo.run.program import CompiledProgram, Returned
 from trainhlo.run.protocol import Runtime, compile_module, find_factory
-from trainhlo.run.step import CompiledStep
+from trainhlo.run.step import CompiledStep, Watcher
 from trainhlo.run.xla.parallel import DataParallel
 
 Kernels = Mapping[str, Callable[..., Any]] | None
@@ -62,11 +62,11 @@ class Exported(abc.ABC):
 
     Attributes:
         state_specs: The names, shapes and dtypes of the whole state.
-        watch: Warns if a frozen Python value has changed. Only an export sets it, in the process that has those values.
+        watch: Raises if Python has changed what the programs have frozen. Only an export sets it, in its own process.
     """
 
     state_specs: tuple[TensorSpec, ...]
-    watch: Callable[[], None] | None = None
+    watch: Watcher | None = None
     _state: dict[str, np.ndarray]
 
     @abc.abstractmethod
@@ -215,7 +215,7 @@ class ExportedStep(Exported):
         self._hold(contents)
 
     @classmethod
-    def _of_checked(cls, contents: folder.Contents, watch: Callable[[], None] | None = None) -> "ExportedStep":
+    def _of_checked(cls, contents: folder.Contents, watch: Watcher | None = None) -> "ExportedStep":
         """Return the step whose parts have been checked. The module's bytes stay as they are."""
         exported = cls.__new__(cls)
         exported._hold(contents)

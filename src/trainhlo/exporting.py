@@ -25,7 +25,8 @@ from trainhlo.features.all import all_features
 from trainhlo.features.collectives.replicas import OneReplica, Replicas, communicates
 from trainhlo.job import ExportedJob
 from trainhlo.lower.module import check_ops, lower
-from trainhlo.objects.constants import Constants
+from trainhlo.objects.constants import constants_of
+from trainhlo.objects.lookouts import weakly
 from trainhlo.objects.observers import sized_observers
 from trainhlo.objects.step import Step
 from trainhlo.objects.tensors import read_only
@@ -35,6 +36,7 @@ from trainhlo.reference.call import Call
 from trainhlo.reference.record import check_runs_in_eager, take_calls, take_first_calls
 from trainhlo.reference.runner import EagerRunner
 from trainhlo.reference.self_check import check_call
+from trainhlo.watching import Watch
 
 
 def export(
@@ -197,7 +199,7 @@ def _export_step(step: Step, options: Options, as_job: bool) -> ExportedStep | E
         meta_device.check_has_values(step)
     began = time.monotonic()
     captured = _capture(step, options)
-    constants = Constants(step.walk(), captured[0].varying)
+    constants = constants_of(step.walk(), captured[0].varying)
     replicas = OneReplica()
     if any(map(communicates, captured)):
         if step.follows_loop:
@@ -216,7 +218,7 @@ def _export_step(step: Step, options: Options, as_job: bool) -> ExportedStep | E
     # Eager PyTorch judges each program on the whole state. In a job, each is then saved without what it leaves idle.
     whole = dict(zip(step.variants, captured, strict=True))
     programs = {variant: program.trimmed() if as_job else program for variant, program in whole.items()}
-    on_whole_state = {variant: _signature(variant, program, constants.by_path) for variant, program in whole.items()}
+    on_whole_state = {variant: _signature(variant, program, constants) for variant, program in whole.items()}
     signatures = {variant: _within(on_whole_state[variant], program.state) for variant, program in programs.items()}
     lowered = [replicas.program(program, signatures[variant]) for variant, program in programs.items()]
     modules = lower(lowered, options.lowerings, options.export_node_metadata)
@@ -224,13 +226,32 @@ def _export_step(step: Step, options: Options, as_job: bool) -> ExportedStep | E
     initial = meta_device.stored_state(captured[0], on_whole_state[step.variants[0]])
     runner = EagerRunner(step, initial, on_whole_state, replicas.processes)
     references = _judge(runner, whole, signatures, options) if options.reference else {}
+    # To trace a step that communicates would wait for the other processes.
+    trace = (lambda _: []) if isinstance(replicas, Replicas) else _tracer(options, as_job)
+    watch = Watch(step, captured, modules, trace) if options.watches else None
     state, steps = {name: read_only(tensor) for name, tensor in initial.items()}, []
     for variant, module in zip(step.variants, progress.counted("writing StableHLO", modules), strict=True):
         own_state = {name: state[name] for name in programs[variant].state if name in state}
         parts = replicas.joined(signatures[variant], own_state, references.get(variant))
         steps.append((variant.name, exported := ExportedStep(module, *parts, stablehlo_version=version)))
-        exported.watch = constants
-    return ExportedJob(on_whole_state[step.variants[0]].state, state, steps, constants) if as_job else steps[0][1]
+        exported.watch = watch
+    return ExportedJob(on_whole_state[step.variants[0]].state, state, steps, watch) if as_job else steps[0][1]
+
+
+def _tracer(options: Options, as_job: bool) -> Callable[[Step], list[bytes]]:
+    """Return a function that gives a step's modules again. It keeps none of the user's layers alive."""
+    composites = [(weakly(key), value) for key, value in (options.composites or {}).items()]
+    options = dataclasses.replace(options, composites=options.composites and {}, reference=False)
+
+    def modules_of(step: Step) -> list[bytes]:
+        again = dataclasses.replace(
+            options, composites={key(): value for key, value in composites} or options.composites
+        )
+        with sized_observers(step.objects):
+            programs = [program.trimmed() if as_job else program for program in _capture(step, again)]
+        return lower(programs, options.lowerings, options.export_node_metadata)
+
+    return lambda step: step.run(functools.partial(modules_of, step))
 
 
 def _capture(step: Step, options: Options) -> list[Program]:

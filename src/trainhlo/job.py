@@ -14,7 +14,7 @@ from trainhlo.errors import ArgumentError, UnknownStepError
 from trainhlo.exported import Exported, ExportedStep, Kernels, check_saved_module
 from trainhlo.run.program import Returned
 from trainhlo.run.protocol import Runtime
-from trainhlo.run.step import CompiledStep
+from trainhlo.run.step import CompiledStep, Watcher
 from trainhlo.run.xla.parallel import DataParallel
 
 _CALLS_SHOWN = 3
@@ -37,7 +37,7 @@ class ExportedJob(Exported, Mapping[str, "JobStep"]):
         specs: Iterable[TensorSpec],
         state: dict[str, np.ndarray],
         programs: Iterable[tuple[str, ExportedStep]],
-        watch: Callable[[], None] | None = None,
+        watch: Watcher | None = None,
     ) -> None:
         self.state_specs, self._state, self._programs, self.watch = tuple(specs), state, list(programs), watch
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from trainhlo import watching
 from trainhlo.artifact import left_out, state_names
 from trainhlo.aten import torch_private
 from trainhlo.aten.convert import to_torch
@@ -45,6 +46,7 @@ def restore(state: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
     with torch.no_grad():
         for write in writes:
             write()
+    watching.saw([name for name in state if state_names.owner_of(name, objects)])
 
 
 def _checked_writes(state: Mapping[str, Any], objects: Mapping[str, Any]) -> list[Write]:

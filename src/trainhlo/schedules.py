@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainhlo import watching
 from trainhlo.artifact.state_names import HYPER_PARAMETER, optimizer_keys
 from trainhlo.errors import ArgumentError
 from trainhlo.handover import usable
@@ -62,6 +63,7 @@ def step_scheduler(scheduler: Any, state: Mapping[str, Any], *metrics: Any, key:
                     "create the scheduler before the export, and do not start that value at 0"
                 )
             updated[name] = value
+    watching.saw(before)
     return updated
 
 

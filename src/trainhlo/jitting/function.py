@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import functools
 import logging
 import operator
@@ -88,7 +87,16 @@ def jit(
         ArgumentError: An argument is wrong. A call raises what `export`, `verify` and a compiled step do.
     """
     options = Options(
-        0, composites, lowerings or {}, export_node_metadata, 0, stablehlo_version, bool(reference), check, validate
+        0,
+        composites,
+        lowerings or {},
+        export_node_metadata,
+        0,
+        stablehlo_version,
+        bool(reference),
+        check,
+        validate,
+        watches=False,
     )
 
     def decorate(step_fn: Callable[..., Any]) -> Any:
@@ -243,7 +251,7 @@ class _Jitted:
         others = [route for route in self._varying if not (route.parent and route.parent.root is self._passed)]
         with away.LOCK:
             step = LoopStep(list(variants.values()), self._builder.declared, self._passed, others)
-            return export_variants(step, dataclasses.replace(self._builder.options, watches=False), as_job=True)
+            return export_variants(step, self._builder.options, as_job=True)
 
 
 def _passed_as(passed: dict[str, Any], name: str, _: None) -> Any:

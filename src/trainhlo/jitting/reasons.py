@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from trainhlo.jitting.survey import Role, Survey, Value, differences
 from trainhlo.objects import away
 from trainhlo.objects.place import Place
 
+_log = logging.getLogger("trainhlo")
 MANY = 8
 _PAD = (
     "Pad the batches to a few shapes, as a tokenizer or a collator does with pad_to_multiple_of=64, and pass only what "
@@ -53,6 +55,7 @@ def find(programs: list[LoopProgram], latest: LoopProgram | None, call: Call) ->
         shapes = ", ".join(map(describe, call.tensors[:6]))
         cause = "the form of its arguments keeps changing"
         return Reason(f"it is called in a new form, with ({shapes})", cause, _PAD, routes, None if paths else program)
+    _log.debug("these have changed: %s", {path: (facts.get(path), survey.facts.get(path)) for path in paths[:MANY]})
     path, more = paths[0], f" (and {len(paths) - 1} more)" if paths[1:] else ""
     old, new = facts.get(path), survey.facts.get(path)
     values = f" from {old.summary} to {new.summary}" if _is_number(old) and _is_number(new) else ""

@@ -115,7 +115,8 @@ class Reach:
             return
         for child in self.contents.of(place):
             is_cached_result = isinstance(value, CACHED_FUNCTION) and child.via is Via.INSIDE
-            if not is_cached_result and child.label != torch_private.HAS_STEPPED and self.usage.may_depend_on(child):
+            is_bookkeeping = type(child.value) is away.Trip or child.label == torch_private.HAS_STEPPED
+            if not is_cached_result and not is_bookkeeping and self.usage.may_depend_on(child):
                 yield child
         if isinstance(value, torch.Tensor) and value.is_leaf:
             yield Place(place, Via.ATTRIBUTE, "grad", value.grad)
@@ -144,6 +145,8 @@ class Survey:
             path, value, role = self._add(place), place.value, self.role_of(place)
             if is_gradient(place) and role in (None, Role.CONSTANT):
                 self.facts[path] = value is not None
+            elif isinstance(value, dict) and place.parent and place.parent.label == "param_groups":
+                self.facts[path] = frozenset(value)  # `load_state_dict` reorders the keys
             if is_plain(value) or is_gradient(place) or role in (Role.OUTPUT, Role.REBOUND):
                 continue
             if not isinstance(value, tuple) and first_paths.setdefault(id(value), path) != path:

@@ -58,11 +58,12 @@ class Step:
 
     def __init__(self, variants: Sequence[Variant], declared: Mapping[str, Any] | None, carry: int = 0) -> None:
         _check_arguments(variants, declared, carry)
+        self.given_variants = variants
         self.variants = [
             replace(variant, args=variant.args[carry:], arg_names=variant.arg_names[carry:], written=set())
             for variant in variants
         ]
-        self._declared, self.carried, self._carried_labels = (
+        self.declared, self.carried, self._carried_labels = (
             declared,
             variants[0].args[:carry],
             variants[0].arg_names[:carry],
@@ -99,14 +100,14 @@ class Step:
         self.optional: set[str] = set()
         self.variables: dict[str, Variable] = {}
         self.carried_names: tuple[str, ...] = ()
-        objects, walk = self._declared, self.walk_from(self.roots())
+        objects, walk = self.declared, self.walk_from(self.roots())
         for place in walk.tensors():
             self._until_the_end.enter_context(away.at_home(place.value, self.unknown_gradients))
         if objects is None:
             objects, self.optional = naming.discover([*self.functions, self.passed], walk, self.installed.entered)
         self.objects = naming.with_wrapped_optimizers(objects)
         if self.carried:
-            self._carry(self.carried, self._carried_labels, only_what_is_used=self._declared is None)
+            self._carry(self.carried, self._carried_labels, only_what_is_used=self.declared is None)
         self._check_size()
         self._installed_code, self._watched_calls = InstalledCode(self.walk(), self.installed), 0
 
@@ -180,7 +181,7 @@ class Step:
 
     def roots(self) -> list[Place]:
         """List what the caller has given, from which all of `objects` can be reached."""
-        return [*(Place.root(key, value) for key, value in (self._declared or {}).items()), *self._function_roots()]
+        return [*(Place.root(key, value) for key, value in (self.declared or {}).items()), *self._function_roots()]
 
     def _function_roots(self) -> list[Place]:
         subjects = [Place.root("", getattr(function, "__self__", function)) for function in self.functions]

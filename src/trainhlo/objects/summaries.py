@@ -140,7 +140,9 @@ def unusual_types(items: Any) -> set[type]:
 def _keys(mapping: dict[Any, Any]) -> list[Any]:
     """List a dict's keys in their order. Of a key that is an object, such as a tensor, only the type counts."""
     keys = list(itertools.islice(dict_class(mapping).keys(mapping), MAX_ITEMS))
-    return [repr(key) if shows_value(key) else type(key) for key in keys]
+    return [
+        repr(key) if shows_value(key) else torch.Tensor if isinstance(key, torch.Tensor) else type(key) for key in keys
+    ]
 
 
 def shows_value(key: Any) -> bool:

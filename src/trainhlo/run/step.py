@@ -12,6 +12,8 @@ from trainhlo.errors import ArgumentError
 from trainhlo.run.program import CompiledProgram
 from trainhlo.run.protocol import Executable
 
+Watcher = Callable[[Mapping[str, Any]], None]
+
 
 class CompiledStep:
     """A step that is ready to train: `state, outputs = step(state, *batch)`.
@@ -27,7 +29,7 @@ class CompiledStep:
         whole_state: Signature,
         signatures: Sequence[Signature],
         compile_program: Callable[[int], CompiledProgram],
-        watch: Callable[[], None] | None,
+        watch: Watcher | None,
         ahead: bool,
     ) -> None:
         self.name, self.signatures, self._whole_state, self._watch = name, tuple(signatures), whole_state, watch
@@ -68,14 +70,14 @@ class CompiledStep:
             The new state, which stays on the device, and what the step function returned.
 
         Raises:
-            ArgumentError: A name, the nesting, a shape or a dtype is wrong, or the state was saved beside other frozen
-                weights. Nothing has run then.
+            ArgumentError: A name, the nesting, a shape or a dtype is wrong, the state was saved beside other frozen
+                weights, or Python has changed something that the program cannot follow. Nothing has run then.
             CompileError: The program for this batch does not compile, or returns other results than it should.
             StepError: The Python step would have raised on this batch. The state is unchanged.
         """
-        if self._watch:
-            self._watch()
         values = self._whole_state.flatten_state(state)
+        if self._watch:
+            self._watch(state)
         number, inputs = self._pick(args, kwargs)
         if (signature := self.signatures[number]) is not self._whole_state:
             values = [state[spec.name] for spec in signature.state]

@@ -1,0 +1,265 @@
+"""Notices changes to what an exported step may have read, and keeps none of the user's objects alive for that."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import types
+import weakref
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from trainhlo.aten import torch_private
+from trainhlo.aten.convert import as_bytes
+from trainhlo.objects.constants import SCALARS, is_constant
+from trainhlo.objects.place import UNSET, Place, Via, cell_value, strong
+from trainhlo.objects.summaries import CONTAINERS, is_plain, summary
+from trainhlo.objects.tensors import plain, unusable
+from trainhlo.objects.usage import MODULE_INTERNALS
+from trainhlo.objects.walk import Walk
+
+Fetch = Callable[[Any], Any]
+_SAMPLED = 1024  # elements of a tensor, for writes through `.data` or NumPy, which PyTorch does not count
+
+
+class TensorMark(NamedTuple):
+    """Changes when a tensor does."""
+
+    identity: int
+    writes: int
+    sample: int
+
+
+@dataclass(eq=False)
+class Lookout:
+    """One watched place. `mark` sums up what it holds, and `seen` is that summary as it was."""
+
+    path: str
+    fetch: Fetch  # from its holder
+    mark: Callable[[Any], Any]
+    seen: Any
+
+
+@dataclass(eq=False)
+class _Holder:
+    """An object on the way to lookouts. It is found anew from its parent each time, since it may be replaced."""
+
+    fetch: Fetch | None  # from the parent
+    remembered: Callable[[], Any]  # for when the parent is gone
+    lookouts: list[Lookout] = field(default_factory=list)
+    holders: list[_Holder] = field(default_factory=list)
+
+
+class Lookouts:
+    """Watches the places of a walk that the step's code names. `ignored` has paths that the step itself changes."""
+
+    def __init__(self, walk: Walk, ignored: Collection[str]) -> None:
+        self._top = _Holder(None, _nothing)
+        entered: set[int] = set()
+        pending = [(self._top, None, root) for root in walk.roots]
+        for parent, owner, place in pending:  # breadth first: the list grows
+            fetch, value = _fetcher(owner, place), place.value
+            if fetch and place.via is not Via.CLASS and place.path not in ignored:
+                self._add(parent, owner, place, fetch)
+            is_entered = id(value) in walk.children and not (place.via is not Via.CLASS and id(value) in entered)
+            if is_entered and not isinstance(value, torch.Tensor):
+                # An instance may come to have its own value for a class's attribute, so each is asked itself.
+                entered |= set() if place.via is Via.CLASS else {id(value)}
+                parent.holders.append(holder := _Holder(fetch, _remember(owner, place)))
+                subject = owner if place.via is Via.CLASS else value
+                pending += [(holder, subject, child) for child in _watched_in(walk, value)]
+        _prune(self._top)
+
+    def _add(self, parent: _Holder, owner: Any, place: Place, fetch: Fetch) -> None:
+        try:
+            value = fetch(owner)
+        except Exception:  # the holder's own __getattribute__ objects to the name
+            return
+        if place.via in (Via.CELL, Via.GLOBAL):  # the function may be gone while the variable lives on
+            parent.holders.append(parent := _Holder(None, _variable_home(owner, place)))
+            fetch = _variable_fetcher(place)
+        if not isinstance(value, torch.Tensor):
+            parent.lookouts.append(Lookout(place.path, fetch, _mark, _mark(value)))
+            return
+        parent.lookouts.append(Lookout(f"{place.path}.requires_grad", fetch, _requires_grad, value.requires_grad))
+        if not any(isinstance(ancestor.holder, torch.nn.Module) for ancestor in place.lineage()):
+            parent.lookouts.append(Lookout(place.path, fetch, _mark_tensor, _mark_tensor(value)))
+
+    def changes(self) -> list[tuple[Lookout, Any]]:
+        """List the lookouts whose places are no longer as they were seen, each with its present value."""
+        changed: list[tuple[Lookout, Any]] = []
+        _look(self._top, None, changed)
+        return changed
+
+
+def _look(holder: _Holder, parent: Any, changed: list[tuple[Lookout, Any]]) -> None:
+    subject = None
+    try:
+        subject = strong(holder.fetch(parent)) if holder.fetch and parent is not None else holder.remembered()
+        for lookout in holder.lookouts if subject is not None else ():
+            value = lookout.fetch(subject)
+            if value is not lookout.seen and (mark := lookout.mark(value)) is not lookout.seen and mark != lookout.seen:
+                changed.append((lookout, value))
+    except Exception:
+        pass  # the loop has taken the object apart, so the step could not run in eager either
+    for inner in holder.holders:
+        _look(inner, subject, changed)
+
+
+def _mark(value: Any) -> Any:
+    if isinstance(value, SCALARS):
+        return value if value == value else "nan"
+    if isinstance(value, CONTAINERS):
+        return len(value)
+    if isinstance(value, torch.nn.Module):
+        return type(value)
+    value = getattr(value, "__func__", value) if isinstance(value, types.MethodType) else value
+    return summary(value) if is_plain(value) or callable(value) or hasattr(value, "ndim") else type(value)
+
+
+def _requires_grad(value: Any) -> Any:
+    return getattr(value, "requires_grad", None)
+
+
+def _mark_tensor(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor) or value.is_meta or unusable(value):
+        return type(value)
+    writes = 0 if value.is_inference() else torch_private.write_count(value)
+    is_sampled = value.is_cpu and value.is_contiguous()
+    sample = as_bytes(plain(value).view(-1)[:: value.numel() // _SAMPLED + 1]) if is_sampled else b""
+    return TensorMark(id(value), writes, zlib.crc32(sample))
+
+
+def _watched_in(walk: Walk, holder: Any) -> Iterator[Place]:
+    for place in walk.children[id(holder)]:
+        if isinstance(holder, torch.nn.Module) and place.via is Via.ATTRIBUTE and place.label in MODULE_INTERNALS:
+            is_watched = place.label == "training" or place.label.endswith(("ward_hooks", "ward_pre_hooks"))
+        elif isinstance(holder, torch.optim.Optimizer):
+            is_watched = place.label == "param_groups"
+        else:
+            is_watched = walk.usage.may_depend_on(place) and (not is_constant(place.value) or walk.usage.reads(place))
+        if is_watched:
+            yield place
+
+
+def _nothing() -> None:
+    return None
+
+
+def _fetcher(owner: Any, place: Place) -> Fetch | None:
+    """Return the function that follows a link from its holder, or None for a link that cannot change."""
+    via, label, key = place.via, place.label, place.key
+    if via is Via.ATTRIBUTE:
+        stores = torch_private.module_stores(owner) if isinstance(owner, torch.nn.Module) else ()
+        for number in (number for number, store in enumerate(stores) if label in store):
+            return lambda module: torch_private.module_stores(module)[number][label]
+        return lambda holder: getattr(holder, label)
+    if place.is_item and isinstance(key, SCALARS):
+        # `get` would not add the key to a defaultdict.
+        return (lambda holder: holder.get(key, UNSET)) if isinstance(owner, dict) else lambda holder: holder[key]
+    if via is Via.CLASS:
+        return lambda instance: instance
+    if via in (Via.CELL, Via.GLOBAL):
+        fetch, home = _variable_fetcher(place), _variable_home(owner, place)
+        return lambda function: fetch(function.__closure__[key] if via is Via.CELL else home())
+    return None
+
+
+def _variable_fetcher(place: Place) -> Fetch:
+    name = place.label.rpartition(".")[2]
+    return cell_value if place.via is Via.CELL else lambda namespace: namespace[name]
+
+
+def _variable_home(function: Any, place: Place) -> Callable[[], Any]:
+    """Return a getter for the cell or the globals that hold a variable. Only a cell of plain data is kept alive."""
+    function = getattr(function, "__func__", function)
+    weak, key = weakref.ref(function), place.key
+    if place.via is Via.CELL:
+        cell = function.__closure__[key] if _is_data(place.value) else None
+        return lambda: cell if cell is not None else (alive := weak()) and alive.__closure__[key]
+    return (lambda: vars(sys.modules[key])) if key else _globals_of(function)
+
+
+def _globals_of(function: types.FunctionType) -> Callable[[], Any]:
+    weak, name = weakref.ref(function), function.__globals__.get("__name__", "")
+    if getattr(sys.modules.get(name), "__dict__", None) is function.__globals__:
+        return lambda: getattr(sys.modules.get(name), "__dict__", None)
+    return lambda: (alive := weak()) and alive.__globals__
+
+
+def _is_data(value: Any, depth: int = 4) -> bool:
+    if type(value) is types.SimpleNamespace:
+        value = vars(value)
+    if type(value) in (dict, list, tuple) and depth:
+        return all(_is_data(item, depth - 1) for item in (value.values() if type(value) is dict else value))
+    return isinstance(value, SCALARS)
+
+
+def _remember(owner: Any, place: Place) -> Callable[[], Any]:
+    value = owner if place.via is Via.CLASS else place.value
+    if place.via is Via.GLOBAL or (place.via is Via.CELL and _is_data(value)):
+        fetch, home = _variable_fetcher(place), _variable_home(owner, place)
+        return lambda: fetch(home())
+    with contextlib.suppress(TypeError):
+        return weakref.ref(value)
+    return (lambda: value) if _is_data(value) else _nothing
+
+
+def _prune(holder: _Holder) -> bool:
+    holder.holders = list(filter(_prune, holder.holders))
+    return bool(holder.lookouts or holder.holders)
+
+
+def weakly(value: Any, depth: int = 6) -> Callable[[], Any]:
+    """Return a getter for a value that does not keep it alive. It raises `ReferenceError` once the value is gone.
+
+    A lambda or a method that only the export has held is put together again from its parts.
+    """
+    if _is_data(value):
+        return lambda: value
+    if type(value) in (dict, list, tuple) and depth:
+        keys, kind = list(value) if type(value) is dict else None, type(value)
+        parts = [weakly(item, depth - 1) for item in (value.values() if keys else value)]
+        return lambda: dict(zip(keys, (part() for part in parts), strict=True)) if keys else kind(x() for x in parts)
+    again = _from_parts(value, depth - 1) if depth else _gone
+    try:
+        reference = weakref.ref(value)
+    except TypeError:
+        return again
+    return lambda: again() if (alive := reference()) is None else alive
+
+
+def _from_parts(value: Any, depth: int) -> Callable[[], Any]:
+    if isinstance(value, types.MethodType):
+        parts = weakly((value.__func__, value.__self__), depth)
+        return lambda: types.MethodType(*parts())
+    if type(value) is functools.partial:
+        parts = weakly((value.func, value.args, value.keywords), depth)
+        return lambda: functools.partial((bound := parts())[0], *bound[1], **bound[2])
+    if not isinstance(value, types.FunctionType):
+        return _gone
+    code, namespace, defaults = (
+        value.__code__,
+        _globals_of(value),
+        weakly((value.__defaults__, value.__kwdefaults__), depth),
+    )
+    cells = [
+        cell if _is_data(cell_value(cell)) else weakly(cell_value(cell), depth) for cell in value.__closure__ or ()
+    ]
+
+    def function() -> types.FunctionType:
+        closure = tuple(types.CellType(cell()) if callable(cell) else cell for cell in cells)
+        again = types.FunctionType(code, namespace() or _gone(), None, defaults()[0], closure)
+        again.__kwdefaults__ = defaults()[1]
+        return again
+
+    return function
+
+
+def _gone() -> Any:
+    raise ReferenceError
