@@ -102,6 +102,8 @@ def _check_gradients(session: Session, stages: list[Stage], results: list[Node])
         session.make_gradient_state(
             leaf for leaf in session.tracer.real_tensors.leaves.values() if leaf.grad is not None
         )
+        if session.step.follows_loop:  # which makes them anew for each call
+            session.make_gradient_state(session.tracer.real_tensors.with_used_gradients())
         note(
             "the step uses gradients that an earlier call left in the .grad of a tensor outside the state",
             "Name that tensor in state=, or set its .grad to None in the step.",

@@ -37,7 +37,9 @@ class RealTensors:
         self.zeros_may_change = False  # whether a gradient that is zero at export may be anything in a later call
         self._snapshot, self._memory, self._fake_mode, self._assumptions = snapshot, memory, fake_mode, assumptions
         real = [place for place in snapshot.walk.tensors() if not isinstance(place.value, torch_private.FakeTensor)]
-        self._gradients = {identity(f.value.grad) for f in real if f.value.is_leaf and f.value.grad is not None}
+        self._gradients = {
+            identity(f.value.grad): f.value for f in real if f.value.is_leaf and f.value.grad is not None
+        }
         self._paths = {identity(place.value): place.path for place in reversed(real) if not place.is_hidden}
         self._rebound: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.has_meta = False
@@ -81,6 +83,10 @@ class RealTensors:
             self._memory.allocate(fake, start, is_old=True)
             self.stand_ins[key] = StandIn(tensor, fake, self._memory.storage(fake), start, path, key in self._gradients)
         return self.stand_ins[key]
+
+    def with_used_gradients(self) -> list[torch.Tensor]:
+        """List the tensors whose gradients from before the export the step has used."""
+        return [leaf for key, leaf in self._gradients.items() if key in self.stand_ins]
 
     def knows(self, tensor: torch.Tensor) -> bool:
         """Return whether the step's own objects lead to a tensor."""

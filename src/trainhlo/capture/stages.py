@@ -170,7 +170,7 @@ class Stages:
         session.state.rewind(present)
         walk = step.walk()
         held, varies = held_values(self._tracer, walk), session.varying(self.changed)
-        replaced = (path for path in _replaced(session.walk, walk) if path in held)
+        replaced = (path for path in _replaced(session.walk, walk) if path in held and not step.follows_loop)
         session.make_state([path for path in replaced if not is_cache(held[path][1], varies)], [walk])
         for feature in session.features:
             feature.after_rewind(walk)

@@ -19,12 +19,12 @@ from trainhlo.errors import ArgumentError, ExportError, VerificationError
 from trainhlo.exported import ExportedStep, Kernels
 from trainhlo.exporting import Options, export_variants
 from trainhlo.jitting.calls import PartialVariant
-from trainhlo.jitting.effects import Effects, FindEffects
+from trainhlo.jitting.effects import Activations, Effects, FindEffects
 from trainhlo.jitting.gradients import FindGradients
 from trainhlo.jitting.program import LoopProgram, step_error
 from trainhlo.jitting.routes import Route, spot
 from trainhlo.jitting.survey import Reach
-from trainhlo.objects.entries import Variable, is_number, number_dtype
+from trainhlo.objects.entries import Entry, Variable, is_number, number_dtype
 from trainhlo.objects.observers import sized_observers
 from trainhlo.objects.place import Place, Via
 from trainhlo.objects.step import Step
@@ -77,6 +77,12 @@ class LoopStep(Step):
             if path and not names and is_number(place.value) and place.can_set and not place.is_hidden:
                 meta, owner = Meta((), number_dtype(place.value)), owner_of(path, self.objects)
                 self.variables.setdefault(path, Variable(path, VARIABLE, owner, place, meta=meta, is_number=True))
+
+    def entries(self) -> dict[str, Entry]:
+        activations = self.attempts.memory(Activations)
+        return {
+            name: entry for name, entry in super().entries().items() if entry.is_variable or name not in activations
+        }
 
     def lessons(self, effects: Effects) -> Lessons:
         """The shape of a tensor that the step rebinds may follow that of the batch, so those are found anew."""

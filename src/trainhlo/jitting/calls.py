@@ -5,7 +5,7 @@ So a number that is passed is guarded, or made an input, just as one in a variab
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import torch
 
 from trainhlo.artifact import tree
 from trainhlo.artifact.arrays import describe, is_array
+from trainhlo.aten import torch_private
 from trainhlo.aten.source import refuse
 from trainhlo.errors import ArgumentError
 from trainhlo.jitting.routes import Route
@@ -58,16 +59,26 @@ def _is_data(value: Any) -> bool:
 
 def _is_batch(value: Any, name: Any) -> bool:
     """Return whether a value is a container of data, with nothing beside them but constants."""
-    leaves: list[Any] = []
-    tree.walk(value, lambda _, leaf: leaves.append(leaf), on_other=lambda _, leaf: leaves.append(leaf))
-    tensors = [leaf for leaf in leaves if not tree.is_constant(leaf) and not isinstance(leaf, np.generic)]
-    arrays = [leaf for leaf in tensors if is_array(leaf)]
-    if len(arrays) == len(tensors) and (foreign := [x for x in arrays if not isinstance(x, torch.Tensor)]):
+    tensors = []
+    for leaf in _leaves(value):
+        if not is_array(leaf):
+            return False
+        tensors.append(leaf)
+    if foreign := [array for array in tensors if not isinstance(array, torch.Tensor)]:
         raise ArgumentError(
             f"the step's argument {name!r} holds a {type(foreign[0]).__name__} ({describe(foreign[0])}), whose values "
             "would be frozen in the program: pass torch.as_tensor(...) of it"
         )
     return bool(tensors) and all(map(_is_data, tensors))
+
+
+def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    """Yield what a tree has beside constants."""
+    if depth < tree.MAX_DEPTH and (container := tree.open_container(value)):
+        for item in container.items.values():
+            yield from _leaves(item, depth + 1)
+    elif not tree.is_constant(value) and not isinstance(value, np.generic):
+        yield value
 
 
 def _add(call: Call, value: Any, path: tree.Path) -> None:
@@ -112,7 +123,8 @@ class PartialVariant(Variant):
         batch = args, kwargs
         whole = replaced(batch, {path: supply(_at(batch, path)) for path, supply in self.supplied.items()})
         copies = Arguments([[_at(whole, path[:2]) for path in self.supplied if path[2:]]])
-        tracked = [tensor for tensor in tree.leaves(batch) if tensor.requires_grad]
+        with torch_private.without_function_modes():
+            tracked = [tensor for tensor in tree.leaves(batch) if tensor.requires_grad]
         outputs = self.function(*whole[0], **whole[1])
         if copies.beside(None, ()):
             refuse(

@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from trainhlo.artifact import tree
-from trainhlo.artifact.state_names import HYPER_PARAMETER
+from trainhlo.artifact.state_names import HYPER_PARAMETER, SLOT
 from trainhlo.aten import torch_private
 from trainhlo.aten.program import Program
 from trainhlo.aten.source import refuse
 from trainhlo.capture.feature import Feature
+from trainhlo.capture.inputs import StateInput
 from trainhlo.capture.numbers import Number
 from trainhlo.capture.session import Session
 from trainhlo.jitting.routes import Route, spot
@@ -41,6 +42,10 @@ class Write(enum.IntEnum):
     NEW_TENSOR = 2
 
 
+class Activations(set[str]):
+    """The tensors that a module holds as plain attributes and each call replaces. Their shapes may follow the batch."""
+
+
 @dataclass
 class Assignment:
     """What each call leaves in a place: `present` if the state in that exists afterwards, and otherwise `absent`."""
@@ -57,6 +62,7 @@ class Effects:
     homes: dict[str, list[Route]] = field(default_factory=dict)  # by state name; a tied weight has several
     writes: dict[str, Write] = field(default_factory=dict)
     assignments: dict[Route, Assignment] = field(default_factory=dict)
+    assigned_objects: set[Route] = field(default_factory=set)  # those that are constants of an assignment
     pinned: list[Route] = field(default_factory=list)
     dropped: dict[Route, bool] = field(default_factory=dict)  # gradients, with whether they must have been dropped
     read: set[str] = field(default_factory=set)  # the state that some result is computed from
@@ -83,7 +89,8 @@ class FindEffects(Feature):
         self._began_as: dict[Route, Any] = {}
         self._containers: dict[int, Any] = {}  # those that earlier traces have made
         self._traces = 0
-        self._find_state(self._first)  # some may be gone after a call
+        # Slots may be gone after a call. A number cannot be found yet, since other places may hold the same object.
+        self._find_state(self._first, [piece for piece in session.state if piece.entry.kind == SLOT and piece.storage])
 
     def _walk(self) -> Walk:
         return self._step.walk_from(self._step.roots())
@@ -96,7 +103,14 @@ class FindEffects(Feature):
     def after_call(self, outputs: Any) -> None:
         writes, stand_ins = self._effects.writes, self._session.tracer.real_tensors.stand_ins.values()
         with_new_data = {id(stand_in.real) for stand_in in stand_ins if stand_in.rebound_at}
-        after = {name: entry.get() for name, entry in self._step.entries().items()}
+        entries, attempts = self._step.entries(), self._step.attempts
+        after = {name: entry.get() for name, entry in entries.items()}
+        rebound = [
+            name
+            for name, old in self._before.items()
+            if name in after and entries[name].is_attribute and after[name] is not old
+        ]
+        attempts.learn(attempts.memory(Activations), *rebound, reason=f"a call replaces {', '.join(rebound[:3])}")
         for name in self._before | after:
             old, new = self._before.get(name), after.get(name)
             if old is None and isinstance(new, torch.Tensor):
@@ -121,7 +135,7 @@ class FindEffects(Feature):
 
     def after_rewind(self, full_walk: Walk) -> None:
         self._full_walk, self._now, self._traces = full_walk, self._walk(), self._traces + 1
-        self._state_at = self._find_state(self._now)
+        self._state_at = self._find_state(self._now, self._session.state)
         self._made: dict[int, Any] = {}
         self._unreported: dict[str, Route] = {}
         left = {Route.to(place, self._now.place_of): (place, old) for place, old in self._changes()}
@@ -135,13 +149,13 @@ class FindEffects(Feature):
             self._reported |= self._unreported
             self._step.attempts.trace_again(f"a call leaves {', '.join(list(self._unreported)[:3])} for the loop")
 
-    def _find_state(self, walk: Walk) -> dict[Any, str]:
+    def _find_state(self, walk: Walk, pieces: Iterable[StateInput]) -> dict[Any, str]:
         """Note the routes to the state that exists, and return its names by `spot`."""
         by_value: dict[int, list[Place]] = {}
         for place in walk.places.values():
             by_value.setdefault(id(place.value), []).append(place)
         state_at, current = {}, self._step.entries()
-        for piece in self._session.state:
+        for piece in pieces:
             for entry in (current[entry.name] for entry in piece.entries if entry.name in current):
                 if getattr(entry, "is_gradient", False):
                     continue
@@ -170,7 +184,7 @@ class FindEffects(Feature):
         first, usage = self._first, self._step.usage
         ours = first.used_by_the_step()
         for holder in first.objects:
-            if holder.is_hidden or (ours is not None and holder not in ours):
+            if holder.is_hidden or (ours is not None and holder not in ours) or not self._now.has_entered(holder.value):
                 continue
             value, changes = holder.value, list(first.changes_in(holder))
             if holder in self._requires_grad and value.requires_grad != self._requires_grad[holder]:
@@ -180,6 +194,8 @@ class FindEffects(Feature):
                 not change.place.can_set and not change.place.is_hidden for change in changes
             ):
                 refuse(f"the step changes {holder.path}, and jit cannot do that after each call", _WAY_OUT)
+            if changes and holder.get() is not value:
+                refuse(f"the step both changes and moves {holder.path}", "Do one of the two in your loop.")
             # A list shrinks at its end, so what is removed comes last, and backwards.
             for change in (
                 *(each for each in changes if each.new),
@@ -202,7 +218,10 @@ class FindEffects(Feature):
                 )
                 self._unreported[name] = route
             return Output(name)
-        if is_plain(value) or (self._first.has_entered(value) and not isinstance(value, tuple)):
+        if is_plain(value):
+            return Constant(place.stored)
+        if (old := self._first.place_of(value)) and not isinstance(value, tuple):
+            self._effects.assigned_objects.add(Route.to(old, self._first.place_of))
             return Constant(place.stored)
         stays, empty = id(value) in self._containers, empty_like(value)
         self._made[id(value)] = value
@@ -231,7 +250,8 @@ class FindEffects(Feature):
         with_state = [skeleton for skeleton in skeletons if state_names(skeleton)]
         without = [skeleton for skeleton in skeletons if not state_names(skeleton)]
         if len(skeletons) < self._traces and not with_state:
-            without.append(Constant(began_as))
+            is_empty = isinstance(began_as, (dict, list)) and not began_as  # so a new one is as good
+            without.append(Container(type(began_as), [], empty_like(began_as)) if is_empty else Constant(began_as))
         if all(_are_alike(alike) for alike in (with_state, without)):
             fallback = Constant(began_as) if is_plain(began_as) and not is_number(began_as) else None
             return Assignment(_merged(with_state), _merged(without) or fallback)

@@ -41,7 +41,7 @@ class LoopProgram:
     trusted: list[Facts] = field(default_factory=list)
 
     def survey(self) -> Survey:
-        return Survey(self.reach, self.roles)
+        return Survey(self.reach, self.roles, self.effects.assigned_objects)
 
     @functools.cached_property
     def roles(self) -> dict[Route, Role]:

@@ -21,10 +21,11 @@ from trainhlo.jitting.guard import Guard
 from trainhlo.jitting.program import LoopProgram
 from trainhlo.jitting.routes import shortened
 from trainhlo.jitting.skeletons import Output, State, build, is_there, state_names
-from trainhlo.jitting.survey import Role, Survey
+from trainhlo.jitting.survey import Survey
 from trainhlo.objects import away
 from trainhlo.objects.entries import is_number
 from trainhlo.objects.place import UNSET, Place
+from trainhlo.objects.summaries import is_plain
 from trainhlo.run.edits import planned
 from trainhlo.run.protocol import check_results
 
@@ -89,10 +90,12 @@ class Situation:
         ]
         # The loop may keep a dict that the step replaces, so the state in it is changed in a copy.
         homes = (survey.followed[route] for spec in specs for route in effects.homes.get(spec.name, ()))
-        holders = {
-            x.path: x for home in homes for x in reversed([*home.lineage()][1:]) if survey.role_of(x) is Role.RENEWED
-        }
-        self._renewed = [shortened(x, survey.may_change) for x in holders.values() if not isinstance(x.value, tuple)]
+        holders = {x.path: x for home in homes for x in reversed([*home.lineage()][1:]) if survey.may_change(x)}
+        self._renewed = [
+            shortened(x, survey.may_change)
+            for x in holders.values()
+            if not isinstance(x.value, (tuple, torch.Tensor)) and not is_plain(x.value)
+        ]
         self._changes_objects = bool(self._assignments or self._to_drop) or any(x.is_written for x in self._numbers)
 
     def _add(self, position: int, spec: TensorSpec, survey: Survey) -> None:
@@ -291,7 +294,9 @@ class Situation:
         if False in (flags := [self._exists(name, results) for name in names]):
             return False
         new = [self._absent.get(name) for name in names]
-        if any(flags) or not self.program.effects.has_branches or not all(x and x.spec.kind == SLOT for x in new):
+        if any(flags) or not all(piece and piece.spec.kind == SLOT for piece in new):
             return True
         by_size = sorted(filter(None, new), key=lambda piece: piece.spec.nbytes)
+        if by_size[0].spec.shape and not self.program.effects.has_branches:  # a momentum of zeros is one too
+            return True
         return any((to_numpy(results[x.position]) != self.program.initial[x.spec.name]).any() for x in by_size)

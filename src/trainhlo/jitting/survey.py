@@ -8,7 +8,7 @@ import enum
 import os
 import types
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -132,10 +132,10 @@ class Survey:
         entered: The first place of each object whose contents were looked at.
     """
 
-    def __init__(self, reach: Reach, roles: Mapping[Route, Role]) -> None:
+    def __init__(self, reach: Reach, roles: Mapping[Route, Role], same_objects: Iterable[Route]) -> None:
         self.followed = {route: route.follow(reach.contents) for route in roles}
         self._roles = {spot(self.followed[route]): role for route, role in roles.items()}
-        self.facts: Facts = {}
+        self.facts: Facts = {f"the identity of {x.path}": id(x.follow(reach.contents).value) for x in same_objects}
         self.places: dict[str, Place] = {}
         self.entered: list[Place] = []
         first_paths: dict[int, str] = {}
