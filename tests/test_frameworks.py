@@ -1,4 +1,4 @@
-"""Each example of docs/frameworks.md ends with the weights that the framework's own training gives."""
+"""Each example of docs/frameworks.md logs and trains as it does with the stock framework."""
 
 import os
 import re
@@ -15,43 +15,58 @@ from torch.utils import _pytree as pytree
 import trainhlo
 
 PAGE = Path(__file__).parents[1] / "docs" / "frameworks.md"
-# Each is run after its example up to the line that exports.
-OWN_TRAINING = [
-    """
-lightning.pytorch.accelerators.XLAAccelerator.is_available = lambda: False  # or it would look for a TPU
-options = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
-lightning.Trainer(accelerator="cpu", max_epochs=1, **options).fit(model, torch.utils.data.DataLoader(batches, None))
+# For each example: the change that makes it the stock one, what to run afterwards, and what both must agree on.
+FRAMEWORKS = [
+    (
+        ("from trainhlo.integrations.transformers import", "from transformers import"),
+        """
+logs = [{key: x for key, x in log.items() if not re.search("runtime|second", key)} for log in trainer.state.log_history]
+first = copy.deepcopy(model.state_dict())
+trainer.train(resume_from_checkpoint="out/checkpoint-3")
+seen = logs, first, model.state_dict(), trainer.optimizer.state_dict()["state"]
 """,
-    "for batch in batches: step_fn(*batch)",
-    """
-settings.max_steps, settings.per_device_train_batch_size, settings.save_strategy = 6, 2, "no"
-rows = [{"input_ids": ids, "labels": ids} for ids in batches]
-trainer.get_train_dataloader = lambda: torch.utils.data.DataLoader(rows, None)
-trainer.train()
+    ),
+    (
+        ("from trainhlo.integrations.lightning import", "from lightning import"),
+        """
+rows = csv.DictReader(open(trainer.logger.log_dir + "/metrics.csv"))
+seen = [{key: float(x) for key, x in row.items() if x} for row in rows], model.state_dict()
 """,
+    ),
+    (("@trainhlo.jit", ""), "seen = losses, scheduler.get_last_lr(), model.state_dict()"),
 ]
 COMPARE = """
-import runpy, sys, torch
+import copy, csv, re, runpy, sys, lightning, torch
+from trainhlo.run.xla.executable import XlaExecutable
+
+lightning.pytorch.accelerators.XLAAccelerator.is_available = lambda: False  # or it would look for a TPU
 for name in sys.argv[1:]:
-    weights = []
-    for file in (f"{name}.py", f"{name}_own.py"):
+    def run(file):
         torch.manual_seed(0)
-        weights.append(runpy.run_path(file)["model"].state_dict())
-    torch.testing.assert_close(*weights, rtol=1e-3, atol=2e-4)
-    print("alike", name)
+        return runpy.run_path(file, {"copy": copy, "csv": csv, "re": re})["seen"]
+
+    expected, calls, call = run(f"{name}_stock.py"), [], XlaExecutable.__call__
+    XlaExecutable.__call__ = lambda *args: calls.append(args[0]) or call(*args)
+    torch.testing.assert_close(run(f"{name}.py"), expected, rtol=1e-3, atol=2e-4)
+    XlaExecutable.__call__ = call
+    print("alike", name, len(expected[0]), sum(calls.count(each) > 3 for each in set(calls)))
 """
 
 
 def test_the_examples_train_as_their_frameworks_do(tmp_path):
     examples = re.findall(r"(?ms)^```python\n(.*?)^```", PAGE.read_text())
-    for number, (example, own) in enumerate(zip(examples, OWN_TRAINING, strict=True)):
-        (tmp_path / f"{number}.py").write_text(example)
-        (tmp_path / f"{number}_own.py").write_text(example.partition("exported = ")[0] + own)
+    for number, (example, (to_stock, afterwards)) in enumerate(zip(examples, FRAMEWORKS, strict=True)):
+        assert to_stock[0] in example
+        (tmp_path / f"{number}.py").write_text(example + afterwards)
+        (tmp_path / f"{number}_stock.py").write_text(example.replace(*to_stock) + afterwards)
     # In a process of their own, since these libraries keep global state.
     environment = os.environ | {"USE_TORCH_XLA": "0", "HF_HUB_OFFLINE": "1", "TPU_SKIP_MDS_QUERY": "1"}
     command = [sys.executable, "-c", COMPARE, "0", "1", "2"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert re.findall(r"alike (\d)", done.stdout) == ["0", "1", "2"], done.stderr[-3000:]
+    results = re.findall(r"alike \d (\d+) (\d+)", done.stdout)
+    assert len(results) == 3, done.stderr[-3000:]
+    # A program that has run more often than it was verified has trained: the backward pass, clipping and the update.
+    assert all(int(logged) > 5 for logged, _ in results) and [int(ran) > 2 for _, ran in results[:2]] == [True] * 2
 
 
 @pytest.mark.parametrize("names_the_plain_model", [False, True])

@@ -156,6 +156,7 @@ class Options:
     features: MakeFeatures = lambda _: ()  # beside the usual ones
     probes: bool = True  # or else one round of eager calls is all
     records: bool = True  # whether those calls are kept as a reference
+    is_known: Callable[[list[bytes]], bool] = lambda modules: False  # then neither is needed
     watches: bool = True
 
     def __post_init__(self) -> None:
@@ -225,6 +226,8 @@ def _export_step(step: Step, options: Options, as_job: bool) -> ExportedStep | E
 
     initial = meta_device.stored_state(captured[0], on_whole_state[step.variants[0]])
     runner = EagerRunner(step, initial, on_whole_state, replicas.processes)
+    if options.is_known(modules):
+        options = dataclasses.replace(options, probes=False, records=False)
     references = _judge(runner, whole, signatures, options) if options.reference else {}
     # To trace a step that communicates would wait for the other processes.
     trace = (lambda _: []) if isinstance(replicas, Replicas) else _tracer(options, as_job)

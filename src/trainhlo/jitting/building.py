@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import hashlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from trainhlo import progress
 from trainhlo.artifact.state_names import GRADIENT, VARIABLE, owner_of
 from trainhlo.aten.graph import Meta
 from trainhlo.aten.source import Code
@@ -27,6 +30,7 @@ from trainhlo.jitting.survey import Reach
 from trainhlo.objects.entries import Entry, Variable, is_number, number_dtype
 from trainhlo.objects.observers import sized_observers
 from trainhlo.objects.place import Place, Via
+from trainhlo.objects.snapshot import Snapshot
 from trainhlo.objects.step import Step
 from trainhlo.objects.variants import Variant
 from trainhlo.run.protocol import Executable, Runtime, find_factory
@@ -77,6 +81,14 @@ class LoopStep(Step):
             if path and not names and is_number(place.value) and place.can_set and not place.is_hidden:
                 meta, owner = Meta((), number_dtype(place.value)), owner_of(path, self.objects)
                 self.variables.setdefault(path, Variable(path, VARIABLE, owner, place, meta=meta, is_number=True))
+
+    def snapshot(self, *args: Any, **kwargs: Any) -> Snapshot:
+        """A variable that the step's code never names would pass for another thread's, and keep its traced number."""
+        snapshot = super().snapshot(*args, **kwargs)
+        for variable in self.variables.values():
+            if variable.is_number and variable.get() is not None:
+                snapshot.also(functools.partial(variable.place.set, variable.get()))
+        return snapshot
 
     def entries(self) -> dict[str, Entry]:
         activations = self.attempts.memory(Activations)
@@ -137,7 +149,14 @@ class Builder:
             found[:] = [Effects(reported)]
             return [FindEffects(session, found[0]), FindGradients(session, found[0], self.keeps_gradients)]
 
-        options = dataclasses.replace(self.options, features=features, probes=lessons is None, records=self.verifies)
+        def is_known(modules: list[bytes]) -> bool:
+            digests[:] = [hashlib.sha256(modules[0]).digest()]
+            return digests[0] in self._executables
+
+        digests: list[bytes] = []
+        options = dataclasses.replace(
+            self.options, features=features, probes=lessons is None, records=self.verifies, is_known=is_known
+        )
         try:
             job = export_variants(step, options, as_job=True)
         except ExportError as error:
@@ -145,7 +164,9 @@ class Builder:
                 raise step_error(str(error), [type(error.__cause__)]) from error.__cause__
             raise
         (exported,), (effects,) = job[variant.name].programs, found
-        host, executable = _host(self.runtime, self.device), self._executable(exported, is_probed=lessons is None)
+        if digests[0] not in self._executables:  # another situation may have led to the same module
+            self._executables[digests[0]] = self._compiled(exported, is_probed=lessons is None)
+        host, executable = _host(self.runtime, self.device), self._executables[digests[0]]
         with sized_observers(step.objects) as sizes:
             sizes.pop_all()
         lazy = {
@@ -155,24 +176,17 @@ class Builder:
         }
         return LoopProgram(exported.signature, executable, host, effects, Reach(step), lazy), step.lessons(effects)
 
-    def _executable(self, exported: ExportedStep, is_probed: bool) -> Executable:
-        """Compile and verify a module, unless another situation has led to the same one."""
-        if exported.module not in self._executables:
-            device = (
-                self.device.for_any_batch(exported.signature) if isinstance(self.device, DataParallel) else self.device
-            )
-            kernels = exported.targets(None, self.kernels)[0].kernels
-            executable = exported.compile(self.runtime, device, kernels).executable
+    def _compiled(self, exported: ExportedStep, is_probed: bool) -> Executable:
+        device = self.device.for_any_batch(exported.signature) if isinstance(self.device, DataParallel) else self.device
+        with progress.shown("compile"):
+            executable = exported.compile(self.runtime, device, self.kernels).executable
             if self.verifies:
                 report = compare(exported, self.runtime, None, None, "", self.precision, True, executable)
                 if report.mismatches:
-                    raise VerificationError(
-                        f"{report}\nNothing has been trained. To train all the same, pass verify=False."
-                    )
+                    raise VerificationError(f"{report}\nThis program has not trained. verify=False would let it.")
                 if is_probed:
                     require_judgement(exported, report)
-            self._executables[exported.module] = executable
-        return self._executables[exported.module]
+        return executable
 
 
 _HOSTS: dict[tuple[Any, ...], tuple[Any, ...]] = {}

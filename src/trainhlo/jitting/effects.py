@@ -66,6 +66,7 @@ class Effects:
     pinned: list[Route] = field(default_factory=list)
     dropped: dict[Route, bool] = field(default_factory=dict)  # gradients, with whether they must have been dropped
     read: set[str] = field(default_factory=set)  # the state that some result is computed from
+    unread: set[str] = field(default_factory=set)  # the numbers that are sure to make no difference
     written: set[str] = field(default_factory=set)
     lazy: set[str] = field(default_factory=set)  # the state that does not exist yet
     gradients: set[str] = field(default_factory=set)  # those that are state
@@ -293,6 +294,8 @@ class FindEffects(Feature):
             program.written(),
             bool(program.conditions),
         )
+        assumed = {*tracer.assumptions.pinned, *tracer.assumptions.nonzero}
+        effects.unread = {x.name for x in self._session.state if not x.storage and x.node not in assumed} - effects.read
         effects.outputs, effects.errors = program.outputs, program.errors
         effects.lazy = {piece.name for piece in self._session.state if piece.initial is None}
         return program

@@ -138,6 +138,7 @@ class _Jitted:
         self._latest: LoopProgram | None = None
         self._lessons: dict[LoopProgram, Lessons] = {}
         self._varying: list[Route] = []  # what the loop changes, so that it is an input
+        self._suspects: set[Route] = set()
         self._fixed: set[Route] = set()  # what it changes too, but Python needs the value of
         self._causes = collections.Counter[str]()
 
@@ -196,7 +197,7 @@ class _Jitted:
 
     def _export(self, form: _Form, call: Call, batch: Batch) -> Situation:
         with torch_private.without_function_modes():
-            reason = reasons.find(form.programs, self._latest, call)
+            reason = reasons.find(form.programs, self._latest, call, self._suspects)
         _log.info("a new program for %s, since %s", self._name, reason.text)
         new = [route for route in reason.numbers if route not in self._varying and route not in self._fixed]
         lessons = self._lessons.get(reason.same_objects) if reason.same_objects else None

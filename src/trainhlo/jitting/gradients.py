@@ -6,12 +6,15 @@ Those that a call leaves for later are state. Those that it has applied are not,
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from trainhlo.artifact.state_names import EXISTS
 from trainhlo.aten import graph as g
+from trainhlo.aten.program import Program
 from trainhlo.aten.source import refuse
 from trainhlo.capture.feature import Feature
 from trainhlo.capture.session import Session
@@ -76,6 +79,19 @@ class FindGradients(Feature):
             self._effects.assignments[route] = Assignment(absent=Constant(None))
         for route in self._effects.dropped:
             self._effects.assignments.pop(route, None)
+
+    def finish(self, program: Program, constants: Any) -> Program:
+        """Make the program ignore the value of a gradient that is None, so that no zeros need be sent for it."""
+        graph, (parameters, results) = program.graph, (program.function.parameters, program.function.results)
+        inputs = dict(zip(program.state, parameters, strict=False))
+        masked = {
+            inputs[name]: graph.select(inputs[f"{name}.{EXISTS}"], inputs[name], graph.full(0, inputs[name].meta))
+            for name in self._effects.gradients & program.read()
+        }
+        new = graph.substitute([*results, *program.conditions], masked)
+        row = [old if old in masked else node for old, node in zip(results, new, strict=False)]
+        function = g.Function(parameters, tuple(row))
+        return dataclasses.replace(program, function=function, conditions=set(new[len(results) :]))
 
     def _is_written(self, tensor: torch.Tensor) -> bool:
         stand_in = self._session.tracer.real_tensors.stand_ins.get(identity(tensor))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from trainhlo.artifact import tree
-from trainhlo.artifact.signature import Signature
+from trainhlo.artifact.signature import Signature, TensorSpec
 from trainhlo.artifact.state_names import GRADIENT
 from trainhlo.aten.convert import to_torch
 from trainhlo.errors import Error, StepError
@@ -19,6 +20,7 @@ from trainhlo.jitting.effects import Effects, Write
 from trainhlo.jitting.routes import Route
 from trainhlo.jitting.skeletons import Constant, Container, nodes
 from trainhlo.jitting.survey import Facts, Reach, Role, Survey
+from trainhlo.objects.away import Trip
 from trainhlo.run.protocol import Executable
 
 
@@ -30,6 +32,7 @@ class LoopProgram:
         host: One object for all programs that can take each other's arrays.
         initial: What stands in for the state that did not exist at export.
         trusted: The facts that it is known to fit: those at export, and those that its own calls have led to.
+        gradients: Those that the last call has left on the runtime.
     """
 
     signature: Signature
@@ -39,6 +42,13 @@ class LoopProgram:
     reach: Reach
     initial: dict[str, np.ndarray] = field(default_factory=dict)
     trusted: list[Facts] = field(default_factory=list)
+    gradients: dict[str, tuple[weakref.ref[torch.Tensor], Trip]] = field(default_factory=dict)
+
+    def spare_gradient(self, spec: TensorSpec) -> Any:
+        """Return an array for a gradient that is None: that of the last one, if the loop has let go of it."""
+        tensor, trip = self.gradients.pop(spec.name, (None, None))
+        is_spare = tensor is not None and trip is not None and tensor() is None and trip.array is not None
+        return trip.array if trip and is_spare else np.zeros(spec.shape, spec.dtype)
 
     def survey(self) -> Survey:
         return Survey(self.reach, self.roles, self.effects.assigned_objects)
@@ -78,6 +88,7 @@ def roles_in(signature: Signature, effects: Effects) -> dict[Route, Role]:
             roles[route] = Role.RENEWED
     roles |= dict.fromkeys(effects.reported.values(), Role.OUTPUT)
     roles |= {route: Role.DROPPED_GRADIENT if must else Role.CONSTANT for route, must in effects.dropped.items()}
+    roles |= {route: Role.REAL for name in effects.unread for route in effects.homes.get(name, ())}
     for spec in signature.state:
         for route in effects.homes.get(spec.name, ()):
             if route.label == GRADIENT and spec.name in effects.gradients:

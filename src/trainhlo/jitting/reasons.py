@@ -33,24 +33,27 @@ class Reason(NamedTuple):
     text: str
     cause: str  # the same for all programs that one habit of the loop leads to
     cure: str = ""
-    numbers: Sequence[Route] = ()  # if nothing else has changed, so that they could be inputs
+    numbers: Sequence[Route] = ()  # those that have changed, and could be inputs
     same_objects: LoopProgram | None = None  # one that differs in its batch alone
 
 
-def find(programs: list[LoopProgram], latest: LoopProgram | None, call: Call) -> Reason:
-    """Compare the objects with what the `programs` for this form of call, or else the `latest` one, was made for."""
+def find(programs: list[LoopProgram], latest: LoopProgram | None, call: Call, suspects: set[Route]) -> Reason:
+    """Compare the objects with what the `programs` for this form of call, or else the `latest` one, was made for.
+
+    A number that has changed along with other things may belong to another model, so it is added to `suspects` first.
+    """
     if latest is None:
         return Reason("it is the first call", "it is the first call")
     surveys = {program: program.survey() for program in programs[-MANY:] or [latest]}
     changes = ((differences(facts, surveys[x].facts), facts, x) for x in reversed(surveys) for facts in x.trusted)
     paths, facts, program = min(changes, key=lambda change: len(change[0]))
     survey = surveys[program]
-    places = [survey.places.get(path) for path in paths]
-    are_numbers = all(
-        place and _may_vary(place, facts.get(path), survey.facts[path], survey)
-        for path, place in zip(paths, places, strict=True)
-    )
-    routes = [survey.route_to(place) for place in places if place and are_numbers]
+    places = {path: survey.places[path] for path in paths if path in survey.places}
+    changed = [
+        survey.route_to(x) for path, x in places.items() if _may_vary(x, facts.get(path), survey.facts[path], survey)
+    ]
+    routes = [route for route in changed if len(changed) == len(paths) or route in suspects]
+    suspects.update(changed)
     if not programs:
         shapes = ", ".join(map(describe, call.tensors[:6]))
         cause = "the form of its arguments keeps changing"

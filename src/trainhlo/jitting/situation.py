@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -183,7 +184,7 @@ class Situation:
             if (flag := self._positions.get(f"{piece.spec.name}.{EXISTS}")) is not None:
                 arrays[flag] = np.array(gradient is not None)
             if gradient is None or type(gradient) is away.Dropped:
-                arrays[piece.position] = np.zeros(piece.spec.shape, piece.spec.dtype)
+                arrays[piece.position] = self.program.spare_gradient(piece.spec)
             else:
                 present.append(piece)
         return present
@@ -253,7 +254,9 @@ class Situation:
         if exists is False:
             place.set(None)
         elif piece.is_written and (type(gradient) is away.Dropped or (gradient is None and exists)):
-            place.set(self._new_tensor(piece, results, place.holder, place.holder.device))
+            place.set(gradient := self._new_tensor(piece, results, place.holder, place.holder.device))
+        if gradient is not None and (trip := away.trip_of(gradient)):
+            self.program.gradients[piece.spec.name] = weakref.ref(gradient), trip
 
     def _new_tensor(self, piece: _Piece, results: Sequence[Any], like: torch.Tensor, device: Any) -> torch.Tensor:
         tensor = away.send_away(away.blank(like, device), away.Trip(results[piece.position], self.program.host))

@@ -56,6 +56,8 @@ def renew(places: Sequence[Place]) -> None:
     del old
     if (held := reference()) is not None:
         away.bring_home(held)
+    if trip:
+        trip.array = None
 
 
 def check_apart(state: Sequence[tuple[str, list[torch.Tensor], bool]], arguments: Sequence[torch.Tensor]) -> None:

@@ -191,6 +191,7 @@ def bring_home(tensor: Tensor) -> None:
             bring_home(gradient)
         tensor.data, tensor.__class__ = memory, own_class(tensor)
         del vars(tensor)[_TRIP]
+        trip.array = None
 
 
 def drop_gradient(weight: Tensor) -> None:

@@ -68,6 +68,8 @@ def is_open(cls: type) -> bool:
         return False
     module = str(cls.__module__)
     package = module.partition(".")[0]
+    if package == "trainhlo" and cls.__bases__ != (object,):  # such as our subclass of a library's trainer
+        return any(author(base) != "framework" and is_open(base) for base in cls.__mro__[1:])
     if author(cls) == "framework":
         return package == "torch" and not module.startswith(_CLOSED_IN_TORCH)
     return author(cls) == "user" or package not in _CLOSED_PACKAGES

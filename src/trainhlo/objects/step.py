@@ -20,7 +20,7 @@ from trainhlo.artifact.state_names import owner_of
 from trainhlo.errors import ExportError
 from trainhlo.objects import away, naming
 from trainhlo.objects.attempts import Attempts
-from trainhlo.objects.calls import Calls
+from trainhlo.objects.calls import Calls, profile_function
 from trainhlo.objects.contents import Contents
 from trainhlo.objects.entries import Entry, Variable
 from trainhlo.objects.files import FileGuard
@@ -171,7 +171,8 @@ class Step:
 
     def entries(self) -> dict[str, Entry]:
         """Return the places in `objects` that can be state, and the variables that exist, by their state names."""
-        declared = {name: entry for name, entry in naming.entries(self.objects).items() if name not in self.variables}
+        with profile_function(None):  # a module's own `__hash__` runs here, and is no part of the step
+            declared = {name: x for name, x in naming.entries(self.objects).items() if name not in self.variables}
         return declared | {name: variable for name, variable in self.variables.items() if variable.get() is not None}
 
     def walk(self) -> Walk:

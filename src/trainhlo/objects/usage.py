@@ -21,8 +21,8 @@ import torch
 from trainhlo.aten.source import Line, is_ours, written_by
 from trainhlo.objects.attempts import Attempts
 from trainhlo.objects.calls import Listener
-from trainhlo.objects.contents import author
-from trainhlo.objects.place import Place, Via
+from trainhlo.objects.place import Place, Via, instance_dict
+from trainhlo.objects.summaries import is_plain
 
 THREAD_WAY_OUT = "Do that work on the step's own thread, or in your loop: tracing sees only the thread that calls it."
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) | {"_compiled_call_impl"}
@@ -35,6 +35,7 @@ class _Mentions(NamedTuple):
 
     read: frozenset[tuple[str, str]]  # as a value, and not as a method
     touched: frozenset[tuple[str, str]]
+    stored: frozenset[tuple[str, str]]
     strings: frozenset[str]
     names: frozenset[str]
 
@@ -54,7 +55,7 @@ def _mentions(code: types.CodeType, is_framework: bool, qualified_name: str) -> 
             bool(is_method) and names[-1:] == ("self",) and load.opname != "LOAD_ATTR" and not following.is_jump_target
         )
 
-    read, touched = set(), set()
+    read, touched, stored = set(), set(), set()
     for index, (previous, current) in enumerate(itertools.pairwise(instructions), 1):
         if current.opname.endswith(("_ATTR", "_METHOD")) and isinstance(current.argval, str):
             on_self = is_self(previous, current)
@@ -63,6 +64,8 @@ def _mentions(code: types.CodeType, is_framework: bool, qualified_name: str) -> 
                 touched.add(mention)
                 if current.opname == "LOAD_ATTR" and "NULL" not in current.argrepr:
                     read.add(mention)
+                elif current.opname in ("STORE_ATTR", "DELETE_ATTR"):
+                    stored.add(mention)
         if (
             not is_framework
             and current.opname in ("LOAD_GLOBAL", "LOAD_ATTR")
@@ -79,7 +82,7 @@ def _mentions(code: types.CodeType, is_framework: bool, qualified_name: str) -> 
     if not is_framework and not set(_BY_NAME).isdisjoint(code.co_names):
         read |= {(_ANY, string) for string in strings - {_ANY}}
     return _Mentions(
-        frozenset(read), frozenset(touched | read), strings, frozenset(() if is_framework else code.co_names)
+        frozenset(read), frozenset(touched | read), frozenset(stored), strings, frozenset(() if is_framework else code.co_names)
     )
 
 
@@ -90,6 +93,8 @@ def other_threads() -> dict[int, types.FrameType]:
 
 class Usage(Listener):
     """What one export has learnt of the code that its step runs."""
+
+    builtin_names = ("getattr", "vars")
 
     def __init__(self, attempts: Attempts) -> None:
         tops = other_threads().values()
@@ -104,9 +109,13 @@ class Usage(Listener):
         self._read: set[tuple[str, str]] = set()
         self._touched: set[tuple[str, str]] = set()
         self._names: set[str] = set()
-        self.function_names: set[str] = set()  # of installed functions that compute the name of an attribute
-        self._shown: set[type] = set()  # the types of what those were passed
+        self._computing_names: set[tuple[str, int]] = set()  # the installed functions that may read any attribute
+        self.function_names: set[str] = set()  # of those
+        self._shown: set[type] = set()  # the types of what they have had at hand
         self._named: set[tuple[str, str]] = set()  # `_touched`, without those functions' claim to every attribute
+        self._named_values: set[tuple[str, str]] = set()  # and without what is only called
+        self._all_names: set[str] = set()  # PyTorch's too
+        self._users_names: set[str] = set()
         self._called: set[str] = set()
         self.forget_places()
         self.is_walk_outdated = True  # whether the step can reach more than the walks so far have found
@@ -152,38 +161,26 @@ class Usage(Listener):
         return is_structure or isinstance(holder, torch.optim.Optimizer) or self._is_among(place, mentions)
 
     def may_depend_on(self, place: Place) -> bool:
-        """Do what `touches` does, but take no installed code to read an object of the user's that it was not passed."""
+        """Do what `touches` does, but take no installed code to read an object that it has not had at hand."""
         holder = place.holder
         if place.via is not Via.ATTRIBUTE:
             return self.touches(place)
         if isinstance(holder, type) and isinstance(place.value, types.FunctionType):
             return place.label in self._called or place.value.__name__ in self._called
-        if isinstance(holder, (torch.nn.Module, type)):
-            is_apart = not isinstance(holder, type) and not self._is_shown(holder)
-        elif author(type(holder)) == "framework" and type(holder).__module__.startswith("torch"):
+        if isinstance(holder, torch.optim.Optimizer):  # whose `state` is a common name
+            is_updated = "param_groups" in self._all_names
+            return place.label in (self._all_names if is_updated else self._users_names)
+        if not isinstance(holder, (torch.nn.Module, type)) and type(holder).__module__.startswith("torch."):
             return True  # PyTorch's functions read each other's attributes
-        else:
-            is_apart = not any(self._is_shown(ancestor.holder) for ancestor in place.lineage())
-        return self._touches(place, self._named if is_apart else self._touched)
-
-    def _is_shown(self, holder: Any) -> bool:
-        is_walked_through = isinstance(holder, (dict, list, tuple, types.FunctionType, type(None)))
-        return not is_walked_through and (type(holder) in self._shown or _has_installed_base(type(holder)))
+        if type(holder) in self._shown or (isinstance(holder, type) and self._shown):
+            return self.touches(place)
+        return self._touches(place, self._named_values if is_plain(place.value) else self._named)
 
     def learn_from(self, other: Usage) -> None:
         """Take over the names that another export has seen, and none of its objects."""
-        for name in (
-            "strings",
-            "function_names",
-            "_has_run",
-            "_read",
-            "_touched",
-            "_names",
-            "_shown",
-            "_named",
-            "_called",
-        ):
-            getattr(self, name).update(getattr(other, name))
+        for name, known in vars(other).items():
+            if isinstance(known, set) and name != "names_of_other_threads":
+                getattr(self, name).update(known)
 
     def reads(self, place: Place) -> bool:
         """Return whether the step may have read the plain value in a place."""
@@ -213,24 +210,29 @@ class Usage(Listener):
         self._touched |= mentions.touched
         self._names |= mentions.names
         self._called.add(code.co_name)
-        if written_by(code.co_filename) == "package" and (_ANY, _ANY) in mentions.touched:
-            self._named |= mentions.touched - {(_ANY, _ANY)}
+        self._all_names.update(code.co_names)
+        self._users_names.update(code.co_names if written_by(code.co_filename) == "user" else ())
+        claim = {(_ANY, _ANY)} & mentions.touched if written_by(code.co_filename) == "package" else set()
+        self._named |= mentions.touched - claim
+        self._named_values |= (mentions.read | mentions.stored) - claim
+        if claim:
+            self._computing_names.add(_start_of(code))
             self.function_names.add(code.co_name)
             self.on_function(frame)
-        else:
-            self._named |= mentions.touched
         self.strings |= mentions.strings
         if not self._attempts.reason and (used := next(filter(self.touches, self.skipped.values()), None)):
             self.walk_again(f"the step may use {used.path}, which the walk had left out")
 
     def on_function(self, frame: types.FrameType) -> None:
-        if written_by(frame.f_code.co_filename) == "package":
-            self._shown.update(map(type, frame.f_locals.values()))
+        """Note the types of what an installed function has at hand, if it computes the names of attributes."""
+        if _start_of(frame.f_code) in self._computing_names:
+            names = frame.f_code.co_names
+            values = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
+            values += [instance_dict(value).get(name) for value in values for name in names]
+            self._shown.update(map(type, values))
 
-
-@functools.lru_cache(maxsize=4096)
-def _has_installed_base(cls: type) -> bool:
-    return any(author(base) == "package" for base in cls.__mro__)
+    def on_builtin(self, caller: types.FrameType, function: Any) -> None:
+        self.on_function(caller)
 
 
 def _start_of(code: types.CodeType) -> tuple[str, int]:

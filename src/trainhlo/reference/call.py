@@ -16,7 +16,7 @@ from trainhlo.artifact import tree
 from trainhlo.artifact.arrays import to_numpy
 from trainhlo.artifact.reference import Case
 from trainhlo.artifact.signature import Signature
-from trainhlo.artifact.state_names import BUFFER
+from trainhlo.artifact.state_names import BUFFER, GRADIENT
 from trainhlo.errors import ExportError
 from trainhlo.objects.tensors import copies, is_inexact, is_same, norm, plain, read_only, widened
 from trainhlo.objects.variants import Variant
@@ -42,6 +42,7 @@ _HALF_PRECISION = _Allowance(2**-8, 2**-5, 3e-2)
 _NUDGE_PAIRS = 2
 _NOISE_FACTOR = 4
 _OF_VALUE = 2**-22
+_OF_GRADIENT = 2**-8
 
 
 class Call:
@@ -107,6 +108,9 @@ class Call:
         if not is_inexact(value):
             return min(max(2 * noise, jump) + 2, value.numel()) if noise or jump else 0
         update, size = self.update(name), norm(value)
+        if self.runner.step.follows_loop and name.endswith(f".{GRADIENT}"):
+            # A step that only clips meets its own result in its second call, and scales that by 1 plus its rounding.
+            update = max(update, size * _OF_GRADIENT)
         if self._saw_ties and value.numel() <= nudges.FEW and noise > self._allowance.of_update * update:
             noise = max(noise, update)  # four runs say too little about a few numbers that hang on a tie
         return self._allowance.of_update * update + _NOISE_FACTOR * max(noise, jump / 2) + _OF_VALUE * size + 1e-12
