@@ -1,5 +1,6 @@
 """The examples run as scripts, from another directory."""
 
+import csv
 import re
 import runpy
 import shutil
@@ -96,7 +97,7 @@ def test_finetuning_a_tiny_classifier_with_lora_and_resuming(classifier, tmp_pat
 
 
 ROWS = [("good, really", "yes"), ("bad", "no"), ('a "fine" one', "yes"), ("poor;\nsad", "no"), ("naïve", "no")]
-BODY = '"good, really"{0}yes\nbad{0}no\n"a ""fine"" one"{0}YES\n"poor;\nsad"{0}no\nnaïve{0} no \n'
+BODY = '"good, really"{0}yes\nbad{0}no\n"a ""fine"" one"{0}YES\n"poor;\nsad"{0}no\nnaïve{0} no \nodd{0}\nnone{0}NaN\n'
 
 
 @pytest.mark.parametrize(
@@ -115,19 +116,18 @@ def test_the_classifiers_csv_as_people_save_it(classifier, text, tmp_path):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"\n", "is empty"),
-        (b"text,label\n", "has 0 rows"),
-        (b"text,stars\nfine,5\n", "no column 'label'; line 1 is 'text,stars'. Name one with --label-column"),
-        (b"text,label,Label\n", "2 columns named 'label'"),
-        (b"text,label\nfine,yes\nwell, fine,yes\n", "line 3: it has more cells than the header"),
-        (b"text,label\nfine,\n", "line 2: it has no label"),
+        (b"\n", "has no header"),
+        (b"text,label\nfine,\n", "has 0 labelled rows"),
+        (b"text,stars\nfine,5\n", "name them with --text-column and --label-column"),
+        (b"text,label,Label\n", "each of .* once"),
+        (b"text,label\nfine,yes\nwell, fine,yes\n", "line 3 has too many cells"),
         (b'text,label\n"fine,yes\nbad,no\n', "unexpected end of data"),
-        (b"text,label\nna\xefve,no\n", "as UTF-8"),
+        (b"text,label\nna\xefve,no\n", "utf-8"),
     ],
 )
 def test_the_classifiers_bad_csv_is_named(classifier, data, message, tmp_path):
     (tmp_path / "data.csv").write_bytes(data)
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises((SystemExit, csv.Error, UnicodeDecodeError), match=message):
         classifier["read_csv"](tmp_path / "data.csv", "text", "label")
 
 

@@ -82,7 +82,11 @@ def _mentions(code: types.CodeType, is_framework: bool, qualified_name: str) -> 
     if not is_framework and not set(_BY_NAME).isdisjoint(code.co_names):
         read |= {(_ANY, string) for string in strings - {_ANY}}
     return _Mentions(
-        frozenset(read), frozenset(touched | read), frozenset(stored), strings, frozenset(() if is_framework else code.co_names)
+        frozenset(read),
+        frozenset(touched | read),
+        frozenset(stored),
+        strings,
+        frozenset(() if is_framework else code.co_names),
     )
 
 
