@@ -49,6 +49,11 @@ def test_llamas_step_has_about_as_many_ops_as_in_jax():
     assert float(ratio) < 1.1 and float(with_metadata.split()[0]) < 4
 
 
+def test_jit_cost_finds_one_copy_of_the_state(tmp_path):
+    ((_, _, _, memory, _, _),) = rows("jit_cost.py", "mlp", "--seconds=0", folder=tmp_path)
+    assert 1 <= float(memory) < 1.2
+
+
 def test_validation_cost_gives_a_ratio(tmp_path):
     ((_, checks, ratio, _),) = rows("validation_cost.py", "mlp", "--pairs=2", folder=tmp_path)
     assert checks == "1" and float(ratio.split()[0]) > 0

@@ -1,8 +1,8 @@
 """Export a whole PyTorch training step as one StableHLO program, and train from it.
 
-`jit` runs a step function inside your own loop. `export` makes an `ExportedStep` of a step function, `verify` checks a runtime against eager PyTorch, and
-`ExportedStep.compile` gives the function that trains. `export_steps` makes a job of several steps over one state.
-`load` opens a saved step or job, also without PyTorch.
+`jit` runs a step function inside your own loop. `export` makes an `ExportedStep` of one, `verify` checks a runtime
+against eager PyTorch, and `ExportedStep.compile` gives the function that trains. `export_steps` makes a job of several
+steps over one state. `load` opens a saved step or job, also without PyTorch.
 """
 
 from importlib import import_module

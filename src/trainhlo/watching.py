@@ -72,7 +72,7 @@ class Watch:
     def saw(self, names: Collection[str]) -> None:
         for lookout, value in self._lookouts.changes():
             if lookout.path.rstrip("'") in names:
-                lookout.seen = lookout.mark(value)
+                lookout.see(value)
         self._writes = self._count_writes()
 
     def _count_writes(self) -> list[int]:
@@ -88,7 +88,7 @@ class Watch:
                 f"{name} {change} in Python, but the program takes it from the state, which has another value. "
                 f"Set state[{name!r}] too, or use trainhlo.step_scheduler for a scheduler. {_JIT}"
             )
-        lookout.seen = lookout.mark(value)
+        lookout.see(value)
 
     def _check_frozen(self, changes: list[tuple[Lookout, Any]]) -> None:
         """The step's code names these places. Trace again, to see whether the program depends on them."""
@@ -98,7 +98,7 @@ class Watch:
                 lookout.mark = _is_count  # or else a counter would cost a trace in each call
         elif not self._is_same_program([]):
             lookout, value = next((x for x in changes if x[0].path.endswith("training")), changes[0])
-            is_shown = tree.is_constant(value) and not isinstance(value, str) and not isinstance(lookout.seen, str)
+            is_shown = tree.is_constant(value)
             change = (
                 f"was {lookout.seen!r:.80} at export and is {value!r:.80} now"
                 if is_shown
@@ -112,7 +112,7 @@ class Watch:
                 f"it to the step as a tensor. {_JIT}"
             )
         for lookout, value in changes:
-            lookout.seen = lookout.mark(value)
+            lookout.see(value)
 
     def _is_same_program(self, unreadable: list[str]) -> bool:
         try:
@@ -134,6 +134,7 @@ class Watch:
         finally:
             for place in filter(None, places):
                 place.set(place.stored)
+            self._writes = self._count_writes()  # tracing counts as a write
 
 
 def saw(names: Collection[str]) -> None:

@@ -27,6 +27,35 @@ def test_fakes_keep_geometry_and_views_share_storage():
         other.nonzero()
 
 
+def test_other_holders_of_a_tensors_memory_are_seen():
+    weight = torch.nn.Parameter(torch.ones(3))
+    assert not torch_private.has_other_holders(weight)
+    for hold in (torch.Tensor.detach, lambda x: x.detach().numpy(), torch.square):
+        held = hold(weight)
+        assert torch_private.has_other_holders(weight)
+        del held
+        assert not torch_private.has_other_holders(weight)
+    writes = torch_private.write_count(weight)
+    weight.detach().zero_()
+    assert torch_private.write_count(weight) == writes + 1
+
+
+def test_a_tensor_without_memory_raises_our_message():
+    tensor = torch_private.without_memory(torch.ones(2, 3).t(), torch.device("cpu"), "it is elsewhere")
+    assert (tensor.stride(), tensor.untyped_storage().nbytes()) == ((1, 3), 0)
+    with pytest.raises(RuntimeError, match="it is elsewhere"):
+        tensor + 1
+
+
+def test_global_hooks_and_a_schedulers_mark_are_found():
+    with torch.nn.modules.module.register_module_forward_hook(print) as handle:
+        assert torch_private.global_hooks() == [handle.id]
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.step()
+    assert getattr(optimizer, torch_private.HAS_STEPPED)
+
+
 def test_modes_can_be_paused_and_python_functions_entered():
     seen = []
 

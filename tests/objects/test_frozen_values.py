@@ -1,19 +1,24 @@
-"""The Python values that a program has frozen are listed, and a change to one is warned of."""
+"""The Python values that a program has frozen are listed, and a change to one is an error."""
 
+import contextlib
 import copy
 import gc
 import json
 import math
 import os
-import warnings
+import types
 import weakref
+from unittest import mock
 
+import harness
+import numpy as np
 import pytest
 import torch
 from harness import descend, mlp, supervised
 from torch import nn
 
 import trainhlo
+from trainhlo import exporting
 from trainhlo.cli import main
 
 WEIGHT = 0.5
@@ -47,14 +52,6 @@ def trainer():
     return Trainer()
 
 
-def warned(step, state):
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        step(state, *BATCH)
-    assert all(each.category is trainhlo.FrozenValueWarning and each.filename == __file__ for each in said)
-    return [str(each.message).split()[0] for each in said]
-
-
 def test_what_the_step_reads_is_listed_saved_and_shown(trainer, tmp_path, capsys):
     trainhlo.export(trainer.step_fn, BATCH).save(tmp_path / "step")
     constants = trainhlo.load(tmp_path / "step").constants
@@ -68,28 +65,82 @@ def test_what_the_step_reads_is_listed_saved_and_shown(trainer, tmp_path, capsys
     assert json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["constants"]["settings.limit"] == "inf"
 
 
-def test_each_change_is_warned_of_once(trainer, monkeypatch):
+@contextlib.contextmanager
+def changed(holder, name, value):
+    patch = mock.patch.dict(holder, {name: value}) if type(holder) is dict else mock.patch.object(holder, name, value)
+    with patch:
+        yield
+
+
+def test_each_change_that_the_program_cannot_follow_is_an_error(trainer):
+    trainer.model.append(nn.Dropout(0.5))
     exported = trainhlo.export(trainer.step_fn, BATCH, reference=False)
-    step = exported.narrowed().compile()
-    trainer.step, trainer.epoch, trainer.settings["best"] = 1, 1, 0.5
-    trainer.optimizer.param_groups[0]["lr"] = 0.5
-    trainer.model.eval()
-    assert warned(step, exported.initial_state) == []
-    monkeypatch.setitem(globals(), "WEIGHT", 1.0)
-    trainer.smoothing, trainer.teacher, trainer.model[3].negative_slope = 0.5, nn.Identity(), 0.1
-    trainer.settings = trainer.settings | {"mode": "other"}
-    expected = {"WEIGHT", "Trainer.smoothing", "teacher", "model.3.negative_slope", "settings.mode"}
-    assert set(warned(step, exported.initial_state)) == expected
-    assert warned(step, exported.initial_state) == []
-    assert warned(copy.deepcopy(exported).compile(), exported.initial_state) == []
+    step, model = exported.narrowed().compile(), trainer.model
+    changes = {
+        "WEIGHT was 0.5 at export and is 1.0": (globals(), "WEIGHT", 1.0),
+        "Trainer.smoothing": (trainer, "smoothing", 0.5),
+        "teacher": (trainer, "teacher", nn.Tanh()),
+        "settings.mode": (trainer, "settings", trainer.settings | {"mode": "other"}),
+        "model.3.negative_slope": (model[3], "negative_slope", 0.1),
+        "model.4.training": (model[4], "training", False),
+        "model.1 has changed": (model._modules, "1", nn.Softplus()),
+        "model.0.weight.requires_grad": (model[0]._parameters, "weight", nn.Parameter(model[0].weight, False)),
+        "descend has changed": (globals(), "descend", lambda *given: harness.descend(*given[:-1], 2.0)),
+        r"lr was 0.1 and is 0.5 now .* step_scheduler": (trainer.optimizer.param_groups[0], "lr", 0.5),
+        "momentum was 0 at export": (trainer.optimizer.param_groups[0], "momentum", 0.9),
+    }
+    for message, change in changes.items():
+        with changed(*change), pytest.raises(trainhlo.ArgumentError, match=message):
+            step(exported.initial_state, *BATCH)
+    with changed(globals(), "WEIGHT", 1.0):
+        copy.deepcopy(exported).compile()(exported.initial_state, *BATCH)
+    assert np.isfinite(step(exported.initial_state, *BATCH)[1])
+
+
+def test_what_is_named_and_not_read_is_no_error_and_is_traced_for_once(monkeypatch):
+    setup, log = supervised(mlp()), types.SimpleNamespace(count=0, is_on=False, late=5)
+
+    def step_fn(x, y):
+        return setup.step_fn(x + log.count if log.is_on or log.late > 7 else x, y)
+
+    exported = trainhlo.export(step_fn, BATCH, reference=False)
+    step, lower = exported.compile(), mock.Mock(wraps=exporting.lower)
+    monkeypatch.setattr(exporting, "lower", lower)
+    for log.count in range(1, 5):
+        step(exported.initial_state, *BATCH)
+    assert lower.call_count == 1 and log.count == 4
+    setup.objects["model"].eval()  # which has no layer that cares
+    log.late = 7
+    step(exported.initial_state, *BATCH)
+    log.late = 8
+    with pytest.raises(trainhlo.ArgumentError, match="log.late was 7 .* is 8"):
+        step(exported.initial_state, *BATCH)
+
+
+def test_a_tensor_or_a_rate_must_be_as_in_the_state_or_as_it_was_last_seen():
+    setup, scale = supervised(mlp()), torch.ones(3)
+    objects, scheduler = setup.objects, torch.optim.lr_scheduler.StepLR(setup.objects["optimizer"], 1, 0.5)
+    exported = trainhlo.export(lambda x, y: setup.step_fn(x * scale, y), BATCH, state=objects, reference=False)
+    step, rate = exported.compile(), {"optimizer.param_groups.0.lr": 0.25}
+    setup.step_fn(*BATCH)  # an eager copy may train beside it
+    step(trainhlo.step_scheduler(scheduler, exported.initial_state) | rate, *BATCH)
+    trainhlo.restore(exported.initial_state | rate, objects)
+    step(exported.initial_state, *BATCH)
+    scale.data[1] = 2
+    with pytest.raises(trainhlo.ArgumentError, match=r"scale has changed .* state\['scale'\]"):
+        step(exported.initial_state, *BATCH)
+    step(exported.initial_state | {"scale": scale}, *BATCH)
 
 
 def test_a_variable_is_watched_after_its_function_is_gone():
-    setup, weight = supervised(mlp()), 1.0
-    exported = trainhlo.export(lambda x, y: setup.step_fn(x * weight, y), BATCH, reference=False)
+    setup, weight, unread = supervised(mlp()), 1.0, 1
+    exported = trainhlo.export(lambda x, y: setup.step_fn(x * (weight or unread), y), BATCH, reference=False)
     gc.collect()
+    unread = 2
+    exported.compile()(exported.initial_state, *BATCH)
     weight = 2.0
-    assert warned(exported.compile(), exported.initial_state) == ["weight"]
+    with pytest.raises(trainhlo.ArgumentError, match="weight was 1.0 at export and is 2.0"):
+        exported.compile()(exported.initial_state, *BATCH)
 
 
 def test_the_export_keeps_none_of_the_users_objects_alive():
@@ -99,7 +150,7 @@ def test_the_export_keeps_none_of_the_users_objects_alive():
     del trainer
     gc.collect()
     assert [each() for each in gone] == [None] * 4
-    assert warned(exported.compile(), exported.initial_state) == []
+    assert np.isfinite(exported.compile()(exported.initial_state, *BATCH)[1])
 
 
 def test_no_text_and_no_path_of_the_users_is_saved(tmp_path):

@@ -15,7 +15,7 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def as_bytes(tensor: torch.Tensor) -> np.ndarray:
-    """Return a CPU tensor's bytes, uncopied if they are in order. Unlike `numpy()`, this leaves its storage resizable."""
+    """Return a CPU tensor's bytes, uncopied if they are in order. Unlike `numpy()`, this keeps it resizable."""
     flat = tensor.resolve_conj().resolve_neg().reshape(-1)
     return np.from_dlpack(flat.contiguous().as_strided(flat.shape, (1,)).view(torch.uint8))
 
@@ -25,6 +25,8 @@ def to_torch(array: Any) -> torch.Tensor:
     if isinstance(array, torch.Tensor):
         return array
     array = np.array(array, order="C")
+    if array.dtype.kind in "fib" and array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
     dtype = getattr(torch, array.dtype.name)
     if not array.size:
         return torch.empty(array.shape, dtype=dtype)

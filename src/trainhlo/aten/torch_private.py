@@ -141,7 +141,7 @@ def has_other_holders(tensor: torch.Tensor) -> bool:
 
 
 def _use_counts(tensor: torch.Tensor) -> tuple[int, int]:
-    return tensor._use_count(), torch._C._storage_Use_Count(storage_id(tensor))
+    return tensor._use_count(), torch._C._storage_Use_Count(storage_id(tensor))  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -255,6 +255,19 @@ def running_autograd_node() -> int | None:
 
 def gradient_hooks(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: getattr(tensor, attribute) for name, attribute in GRADIENT_HOOKS.items()}
+
+
+def global_hooks() -> list[int]:
+    """Return the ids of the hooks that are registered for all modules, or for all optimizers."""
+    of_modules, of_optimizers = sys.modules["torch.nn.modules.module"], sys.modules["torch.optim.optimizer"]
+    return [
+        *of_modules._global_forward_pre_hooks,
+        *of_modules._global_forward_hooks,
+        *of_modules._global_backward_pre_hooks,
+        *of_modules._global_backward_hooks,
+        *of_optimizers._global_optimizer_pre_hooks,
+        *of_optimizers._global_optimizer_post_hooks,
+    ]
 
 
 def module_stores(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

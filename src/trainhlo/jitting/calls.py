@@ -39,6 +39,7 @@ class Call(NamedTuple):
 def parse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     key: list[Any] = [torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()]
     key += [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")]
+    key += torch_private.global_hooks()
     call = Call(key, [], {})
     for part, items in enumerate((enumerate(args), kwargs.items())):
         for name, value in items:

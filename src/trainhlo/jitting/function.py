@@ -227,7 +227,7 @@ class _Jitted:
         return situation
 
     def _variant(self, form: _Form, example: Batch, supplied: dict[tree.Path, Any]) -> PartialVariant:
-        """Return the variant for an example. An argument that is not `supplied` in another way is the present call's."""
+        """Return the variant for an example. An argument that is not `supplied` otherwise is the present call's."""
         passed = {path: functools.partial(_passed_as, self._passed, name) for path, name in form.names.items()}
         supplies = {path: supply for path, supply in (passed | supplied).items() if supply}
         names = argument_names(self._function, len(example[0]))

@@ -11,13 +11,15 @@ import operator
 import os
 import queue
 import types
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from trainhlo.aten import torch_private
-from trainhlo.jitting.routes import shortened
+from trainhlo.jitting.routes import getter, shortened
 from trainhlo.jitting.survey import Role, Survey, fact_of, is_gradient
 from trainhlo.objects.contents import is_open
 from trainhlo.objects.place import UNSET, Place, instance_dict
@@ -25,12 +27,32 @@ from trainhlo.objects.summaries import BUFFERS, CONTAINERS, MAX_ITEMS, is_plain
 from trainhlo.objects.tensors import is_sparse_constant
 from trainhlo.objects.walk import is_same
 
-_CHANGE_INSIDE = (np.ndarray, set, array.array, mmap.mmap, queue.SimpleQueue, contextvars.ContextVar, *BUFFERS)
+_CHANGE_INSIDE = (np.ndarray, array.array, mmap.mmap, queue.SimpleQueue, contextvars.ContextVar, *BUFFERS)
 _TYPE, _GRADIENT = operator.attrgetter("shape", "dtype", "device"), operator.attrgetter("grad")
 
 
+@dataclass
+class _Fact:
+    """A place that may get another object, or whose object may change inside."""
+
+    get: Callable[[], Any]
+    role: Role | None
+    fact: Any
+    known: Any = None  # in a tuple: a value that has this fact and cannot change
+
+    def holds(self) -> bool:
+        value = self.get()
+        if self.known and value is self.known[0]:
+            return True
+        if fact_of(value, self.role) != self.fact:
+            return False
+        is_fixed = is_plain(value) or (type(value) is tuple and all(map(is_plain, value)))
+        self.known = (value,) if is_fixed else None
+        return True
+
+
 class Guard:
-    """The objects of one survey, laid out so that most are compared without running any Python. Turn modes off for it."""
+    """The objects of one survey, laid out so that most are compared without running Python. Turn modes off for it."""
 
     def __init__(self, survey: Survey) -> None:
         self._reads: list[tuple[Any, Any, Any]] = []  # each a function and its two arguments
@@ -38,13 +60,15 @@ class Guard:
         self._lists: list[Any] = []
         self._weights: list[torch.Tensor] = []
         self._tensors: list[torch.Tensor] = []
-        self._by_fact: list[tuple[Place, Role | None, Any]] = []
+        self._sets: list[set[Any]] = []
+        self._by_fact: list[_Fact] = []
         for place in survey.places.values():
             self._watch_place(place, survey)
         for place in survey.entered:
             if not survey.may_change(place):
                 self._watch_contents(place.value)
         self._values, self._keys = self._read(), list(itertools.chain.from_iterable(self._dicts))
+        self._members = list(map(set, self._sets))
         self._lengths, self._types = self._measure(), self._tensor_types()
 
     def _watch_place(self, place: Place, survey: Survey) -> None:
@@ -58,7 +82,9 @@ class Guard:
         is_frozen = role is Role.PINNED or is_sparse_constant(value)
         is_large = isinstance(value, CONTAINERS) and len(value) > MAX_ITEMS
         if may_change or is_frozen or is_large or isinstance(value, _CHANGE_INSIDE) or value is os.environ:
-            self._by_fact.append((shortened(place, survey.may_change), role, fact_of(value, role)))
+            self._by_fact.append(_Fact(getter(shortened(place, survey.may_change)), role, fact_of(value, role)))
+        elif isinstance(value, set):
+            self._sets.append(value)
 
     def _watch_contents(self, value: Any) -> None:
         if isinstance(value, torch.Tensor):
@@ -76,9 +102,10 @@ class Guard:
             self._reads.append((getattr, value, "__code__"))
         elif isinstance(value, torch.nn.Module):
             self._dicts += [store for store in torch_private.module_stores(value) if isinstance(store, dict)]
+        kind: Any = type(value)
         if isinstance(value, type):
             self._lists.append(vars(value))
-        elif is_open(kind := type(value)) and kind is not types.FunctionType:
+        elif is_open(kind) and kind is not types.FunctionType:
             self._lists.append(instance_dict(value))
             self._reads.append((getattr, value, "__class__"))
 
@@ -105,7 +132,8 @@ class Guard:
             return (
                 self._has_same_keys()
                 and self._tensor_types() == self._types
-                and all(fact_of(place.get(), role) == fact for place, role, fact in self._by_fact)
+                and self._sets == self._members
+                and all(map(_Fact.holds, self._by_fact))
             )
         except (AttributeError, LookupError, TypeError, ValueError):  # a place is gone
             return False

@@ -1,4 +1,4 @@
-"""Defines one program of a jitted step: its executable, and what it knows of the user's objects. It holds none of them."""
+"""Defines one program of a jitted step: its executable, and what it knows of the user's objects."""
 
 from __future__ import annotations
 
@@ -106,7 +106,7 @@ def as_result(array: Any, like: tuple[torch.device, bool] | None) -> Any:
     """Make a Python number of an output or, given its device and whether it requires a gradient, a tensor."""
     if like is None:
         return np.asarray(array).item()
-    tensor = to_torch(array).to(like[0])
+    tensor = to_torch(array) if like[0].type == "cpu" else to_torch(array).to(like[0])
     return _Differentiated.apply(_ANCHOR, [tensor]) if like[1] else tensor
 
 
@@ -127,15 +127,15 @@ class _Differentiated(torch.autograd.Function):
         )
 
 
-def step_error(message: str, classes: Sequence[type[BaseException]]) -> StepError:
+def step_error(message: str, classes: Sequence[Any]) -> StepError:
     """Return an error that the loop can also catch as it would in eager PyTorch."""
-    error = _step_error_class(tuple(classes))(message)
+    error = _step_error_class(*classes)(message)
     if isinstance(error, SystemExit):
         error.code = message
     return error
 
 
 @functools.cache
-def _step_error_class(classes: tuple[type[BaseException], ...]) -> type[StepError]:
+def _step_error_class(*classes: Any) -> type[StepError]:
     bases = (cls for cls in classes if not issubclass(StepError, cls))
     return type("StepError", (StepError, *bases), {"__module__": StepError.__module__})

@@ -16,7 +16,7 @@ from trainhlo.jitting.program import LoopProgram
 from trainhlo.jitting.routes import Route
 from trainhlo.jitting.survey import Role, Survey, Value, differences
 from trainhlo.objects import away
-from trainhlo.objects.place import Place
+from trainhlo.objects.place import UNSET, Place
 
 _log = logging.getLogger("trainhlo")
 MANY = 8
@@ -60,7 +60,7 @@ def find(programs: list[LoopProgram], latest: LoopProgram | None, call: Call, su
         return Reason(f"it is called in a new form, with ({shapes})", cause, _PAD, routes, None if paths else program)
     _log.debug("these have changed: %s", {path: (facts.get(path), survey.facts.get(path)) for path in paths[:MANY]})
     path, more = paths[0], f" (and {len(paths) - 1} more)" if paths[1:] else ""
-    old, new = facts.get(path), survey.facts.get(path)
+    old, new = facts.get(path, UNSET), survey.facts.get(path, UNSET)
     values = f" from {old.summary} to {new.summary}" if _is_number(old) and _is_number(new) else ""
     return Reason(f"{path} has changed{values}{more}", f"{path} keeps changing", _AS_TENSOR, routes)
 

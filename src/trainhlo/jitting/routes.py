@@ -1,7 +1,8 @@
-"""Defines `Route`: the way to a place, without the objects on it. So a program holds no model, and fits the next one."""
+"""Defines `Route`: the way to a place, without the objects on it. So a program keeps no model alive."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -71,6 +72,17 @@ def spot(place: Place) -> Any:
         return place.location_as_found()
     except (AttributeError, LookupError, TypeError):
         return spot(place.parent), place.label
+
+
+def getter(place: Place) -> Callable[[], Any]:
+    """Return a quick `place.get` for a shortened place."""
+    if place.parent is None:
+        return place.get
+    if place.via is Via.ELEMENT:
+        outer, index = getter(place.parent), place.key
+        return lambda: items[index] if type(items := outer()) is tuple and index < len(items) else place.get()
+    is_in_dict = place.via is Via.ITEM and place.parent.parent is None and isinstance(place.holder, dict)
+    return functools.partial(dict.get, place.holder, place.key, UNSET) if is_in_dict else place.get
 
 
 def shortened(place: Place, may_change: Callable[[Place], bool]) -> Place:

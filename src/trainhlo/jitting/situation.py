@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from trainhlo.jitting.calls import Batch
 from trainhlo.jitting.effects import Assignment, Write
 from trainhlo.jitting.guard import Guard
 from trainhlo.jitting.program import LoopProgram
-from trainhlo.jitting.routes import shortened
+from trainhlo.jitting.routes import getter, shortened
 from trainhlo.jitting.skeletons import Output, State, build, is_there, state_names
 from trainhlo.jitting.survey import Survey
 from trainhlo.objects import away
@@ -38,6 +38,7 @@ class _Piece:
     position: int
     spec: TensorSpec
     places: list[Place]
+    get: Callable[[], Any]  # the value in the first
     is_written: bool
     write: Write
     tensor: Any = None  # if it stays the same from call to call
@@ -106,7 +107,9 @@ class Situation:
                 f"the step uses {name}, and jit finds no variable or attribute that holds it: name it in state="
             )
         places = [shortened(place, survey.may_change) for place in found]
-        piece = _Piece(position, spec, places, name in effects.written, effects.writes.get(name, Write.IN_PLACE))
+        piece = _Piece(
+            position, spec, places, getter(places[0]), name in effects.written, effects.writes.get(name, Write.IN_PLACE)
+        )
         self._pieces[name] = piece
         if name in effects.gradients:
             self._gradients.append(piece)
@@ -155,7 +158,7 @@ class Situation:
         for piece in (*self._tensors, *self._present_gradients(arrays)):
             if piece.write is Write.NEW_TENSOR:
                 transfers.renew(piece.places)
-            tensor = piece.places[0].get() if piece.tensor is None else piece.tensor
+            tensor = piece.get() if piece.tensor is None else piece.tensor
             if (trip := away.trip_of(tensor)) and trip.host is host:
                 arrays[piece.position] = trip.array
                 bound.trips.append((piece.position, trip))
@@ -164,7 +167,7 @@ class Situation:
         if at_home:
             self._upload(at_home, arguments, bound)
         for piece in self._numbers:
-            if (number := piece.places[0].get()) is not piece.number or piece.array is None:
+            if (number := piece.get()) is not piece.number or piece.array is None:
                 piece.number, piece.array = number, np.array(number, piece.spec.dtype)
             arrays[piece.position], piece.array = piece.array, None  # the runtime may use it up
         for position in self._keys:

@@ -65,7 +65,7 @@ Skeleton = State | Output | Constant | Container
 
 def empty_like(value: Any) -> Callable[[], Any] | None:
     """Return a function that makes an empty object of the same class, if its places are all there is to one."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls is collections.defaultdict:
         return functools.partial(cls, value.default_factory)
     if cls is collections.deque:

@@ -114,7 +114,7 @@ class Dropped(Tensor):
             gradient.__class__ = Tensor
         return function(*args)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<a gradient of shape {tuple(self.shape)} that trainhlo.jit has not kept>"
 
 
@@ -210,8 +210,8 @@ def at_home(tensor: Tensor, unknown: set[int]) -> Iterator[None]:
     """
     bring_home(tensor)
     with torch_private.without_function_modes():
-        gradient = tensor.grad if tensor.is_leaf else None
-    if type(gradient) is not Dropped:
+        gradient: Any = tensor.grad if tensor.is_leaf else None
+    if not isinstance(gradient, Dropped):
         yield
         return
     gradient.__class__ = Tensor

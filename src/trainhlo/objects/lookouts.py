@@ -10,7 +10,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -27,14 +27,6 @@ Fetch = Callable[[Any], Any]
 _SAMPLED = 1024  # elements of a tensor, for writes through `.data` or NumPy, which PyTorch does not count
 
 
-class TensorMark(NamedTuple):
-    """Changes when a tensor does."""
-
-    identity: int
-    writes: int
-    sample: int
-
-
 @dataclass(eq=False)
 class Lookout:
     """One watched place. `mark` sums up what it holds, and `seen` is that summary as it was."""
@@ -43,6 +35,10 @@ class Lookout:
     fetch: Fetch  # from its holder
     mark: Callable[[Any], Any]
     seen: Any
+    checksum: Any = None  # of a tensor
+
+    def see(self, value: Any) -> None:
+        self.seen, self.checksum = self.mark(value), _checksum(value) if self.mark is _mark_tensor else None
 
 
 @dataclass(eq=False)
@@ -60,6 +56,8 @@ class Lookouts:
 
     def __init__(self, walk: Walk, ignored: Collection[str]) -> None:
         self._top = _Holder(None, _nothing)
+        held = (place for place in walk.places.values() if isinstance(place.holder, torch.nn.Module))
+        self._of_modules = {id(place.value) for place in held}
         entered: set[int] = set()
         pending = [(self._top, None, root) for root in walk.roots]
         for parent, owner, place in pending:  # breadth first: the list grows
@@ -87,8 +85,10 @@ class Lookouts:
             parent.lookouts.append(Lookout(place.path, fetch, _mark, _mark(value)))
             return
         parent.lookouts.append(Lookout(f"{place.path}.requires_grad", fetch, _requires_grad, value.requires_grad))
-        if not any(isinstance(ancestor.holder, torch.nn.Module) for ancestor in place.lineage()):
-            parent.lookouts.append(Lookout(place.path, fetch, _mark_tensor, _mark_tensor(value)))
+        is_in_module = any(isinstance(ancestor.holder, torch.nn.Module) for ancestor in place.lineage())
+        if not is_in_module and id(value) not in self._of_modules and place.parent and place.parent.label != "params":
+            parent.lookouts.append(lookout := Lookout(place.path, fetch, _mark_tensor, None))
+            lookout.see(value)
 
     def changes(self) -> list[tuple[Lookout, Any]]:
         """List the lookouts whose places are no longer as they were seen, each with its present value."""
@@ -104,7 +104,10 @@ def _look(holder: _Holder, parent: Any, changed: list[tuple[Lookout, Any]]) -> N
         for lookout in holder.lookouts if subject is not None else ():
             value = lookout.fetch(subject)
             if value is not lookout.seen and (mark := lookout.mark(value)) is not lookout.seen and mark != lookout.seen:
-                changed.append((lookout, value))
+                if lookout.checksum is not None and lookout.checksum == _checksum(value):
+                    lookout.seen = mark  # tracing counts as a write, and an equal tensor will do
+                else:
+                    changed.append((lookout, value))
     except Exception:
         pass  # the loop has taken the object apart, so the step could not run in eager either
     for inner in holder.holders:
@@ -131,8 +134,14 @@ def _mark_tensor(value: Any) -> Any:
         return type(value)
     writes = 0 if value.is_inference() else torch_private.write_count(value)
     is_sampled = value.is_cpu and value.is_contiguous()
-    sample = as_bytes(plain(value).view(-1)[:: value.numel() // _SAMPLED + 1]) if is_sampled else b""
-    return TensorMark(id(value), writes, zlib.crc32(sample))
+    sample = as_bytes(plain(value).view(-1)[:: value.numel() // _SAMPLED + 1]).data if is_sampled else b""
+    return id(value), writes, zlib.crc32(sample)
+
+
+def _checksum(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor) or value.is_meta or unusable(value):
+        return None
+    return value.shape, value.dtype, zlib.crc32(as_bytes(plain(value).cpu()).data)
 
 
 def _watched_in(walk: Walk, holder: Any) -> Iterator[Place]:

@@ -163,7 +163,7 @@ class Place:
             return UNSET
 
     def reader(self) -> tuple[Callable[[Any, Any], Any], Any, Any] | None:
-        """Return a built-in function and two arguments with which it reads this place in its `holder`, if it can change.
+        """Return a quick function and two arguments with which it reads this place, if that can change.
 
         The function may raise once the place is gone.
         """
@@ -209,7 +209,7 @@ class Place:
             return vars(sys.modules[self.key]) if self.key else holder.__globals__, self.label.rpartition(".")[2]
         if self.via is Via.DEFAULT:
             return (holder.__kwdefaults__, self.label) if self.key is None else None
-        if self.via is not Via.ATTRIBUTE or isinstance(holder, type) or self.label in _slots(type(holder)):
+        if self.via is not Via.ATTRIBUTE or isinstance(holder, type) or self.label in _slots(holder):
             return None
         if isinstance(holder, torch.Tensor) and self.label in ("grad", "requires_grad"):
             return None
@@ -247,15 +247,20 @@ def instance_dict(value: Any) -> dict[str, Any]:
     return attributes if isinstance(attributes, dict) else {}
 
 
+def _slots(value: Any) -> dict[str, Any]:
+    cls: Any = type(value)
+    return _slots_of_class(cls)
+
+
 @functools.lru_cache(maxsize=4096)
-def _slots(cls: type) -> dict[str, Any]:
+def _slots_of_class(cls: type) -> dict[str, Any]:
     members = (member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
     return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
 
 
 def slot_values(value: Any) -> dict[str, Any]:
     values = {}
-    for name, member in _slots(type(value)).items():
+    for name, member in _slots(value).items():
         with contextlib.suppress(AttributeError):
             values[name] = member.__get__(value)
     return values

@@ -216,7 +216,7 @@ def compare(
     suggests_precision: bool = False,
     executable: Executable | None = None,
 ) -> Report:
-    """Do what `verify` does for one program, which may be compiled already. Return the report also if tensors differ."""
+    """Do what `verify` does for one program, perhaps compiled already. Return the report also if tensors differ."""
     if exported.reference is None:
         raise VerificationError("the step has no reference to compare with: export it without reference=False")
     progress.note(f"compiling {label}".strip())

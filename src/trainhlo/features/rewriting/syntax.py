@@ -143,7 +143,8 @@ class _Rewriter(ast.NodeTransformer):
             first = 0 if isinstance(test.op, ast.Or) is raises_if else -1
             test.values[first:] = [self._guarded(part, raises_if, text, stop) for part in test.values[first:]]
         else:
-            return self._call("guarded", test, test, *map(ast.Constant, (raises_if, text, self._raised[id(stop)])))
+            how = ast.Constant(raises_if), ast.Constant(text), ast.Constant(self._raised[id(stop)])
+            return self._call("guarded", test, test, *how)
         return test
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
