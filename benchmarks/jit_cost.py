@@ -2,7 +2,7 @@
 
 Run: python benchmarks/jit_cost.py [WORK...]
 
-Both run the same program in turns. The overhead is the median, over those pairs, of the time outside the runtime's call.
+Both run the same program in turns. The overhead is the median difference in their time outside the runtime's call.
 """
 
 import argparse

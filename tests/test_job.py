@@ -118,7 +118,7 @@ def test_a_scheduler_and_a_changed_value_reach_a_job():
     state, _ = job["train"].compile()(trainhlo.step_scheduler(scheduler, job.initial_state), *rows(8))
     assert_close(state["model.0.weight"], ours.model[0].weight, rtol=0, atol=0)
     ours.weight = 2.0
-    with pytest.raises(trainhlo.ArgumentError, match="weight was 1.0"):
+    with pytest.raises(trainhlo.ArgumentError, match=r"weight was 1.0"):
         job["evaluate"].compile()(state, *rows(6))
 
 

@@ -76,7 +76,7 @@ def test_arguments():
     assert x.grad.tolist() == [2, 2, 2]
     with pytest.raises(trainhlo.ExportError, match="differentiates through an argument"):
         step(x * 2)
-    with pytest.raises(trainhlo.ArgumentError, match="torch.as_tensor"):
+    with pytest.raises(trainhlo.ArgumentError, match=r"torch.as_tensor"):
         step({"x": np.ones(3)})
 
 
@@ -97,7 +97,7 @@ def test_failed_calls():
     model, _, step_fn = parts(nn.Sequential(nn.BatchNorm1d(3), network()))
     step, (x, y) = jit(step_fn), batch(0)
     step(x, y)
-    with pytest.raises(IndexError, match="wrapped.py") as caught:
+    with pytest.raises(IndexError, match=r"wrapped.py") as caught:
         step(x, y + 2)
     assert isinstance(caught.value, trainhlo.StepError) and model[0].num_batches_tracked == 1
 

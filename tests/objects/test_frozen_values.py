@@ -86,7 +86,7 @@ def test_each_change_that_the_program_cannot_follow_is_an_error(trainer):
         "model.1 has changed": (model._modules, "1", nn.Softplus()),
         "model.0.weight.requires_grad": (model[0]._parameters, "weight", nn.Parameter(model[0].weight, False)),
         "descend has changed": (globals(), "descend", lambda *given: harness.descend(*given[:-1], 2.0)),
-        r"lr was 0.1 and is 0.5 now .* step_scheduler": (trainer.optimizer.param_groups[0], "lr", 0.5),
+        r"lr was 0.1 and is 0.5 now .*step_scheduler": (trainer.optimizer.param_groups[0], "lr", 0.5),
         "momentum was 0 at export": (trainer.optimizer.param_groups[0], "momentum", 0.9),
     }
     for message, change in changes.items():
@@ -113,7 +113,7 @@ def test_what_is_named_and_not_read_is_no_error_and_is_traced_for_once(monkeypat
     log.late = 7
     step(exported.initial_state, *BATCH)
     log.late = 8
-    with pytest.raises(trainhlo.ArgumentError, match="log.late was 7 .* is 8"):
+    with pytest.raises(trainhlo.ArgumentError, match=r"log.late was 7 .* is 8"):
         step(exported.initial_state, *BATCH)
 
 
@@ -139,7 +139,7 @@ def test_a_variable_is_watched_after_its_function_is_gone():
     unread = 2
     exported.compile()(exported.initial_state, *BATCH)
     weight = 2.0
-    with pytest.raises(trainhlo.ArgumentError, match="weight was 1.0 at export and is 2.0"):
+    with pytest.raises(trainhlo.ArgumentError, match=r"weight was 1.0 at export and is 2.0"):
         exported.compile()(exported.initial_state, *BATCH)
 
 

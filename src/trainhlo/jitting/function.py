@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import gc
 import logging
 import operator
 import warnings
@@ -37,6 +38,7 @@ from trainhlo.objects.variants import argument_names
 from trainhlo.run.protocol import Runtime
 
 _log = logging.getLogger("trainhlo")
+_CAUSES: dict[Any, collections.Counter[str]] = collections.defaultdict(collections.Counter)
 
 
 def jit(
@@ -140,7 +142,8 @@ class _Jitted:
         self._varying: list[Route] = []  # what the loop changes, so that it is an input
         self._suspects: set[Route] = set()
         self._fixed: set[Route] = set()  # what it changes too, but Python needs the value of
-        self._causes = collections.Counter[str]()
+        # Functions with one definition count together, since a loop may define and wrap its step again and again.
+        self._causes = _CAUSES[getattr(function, "__code__", None) or id(self)]
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with away.LOCK:
@@ -213,6 +216,7 @@ class _Jitted:
                 _log.info("trying again with less assumed, since %s", str(error).partition("\n")[0])
         self._fixed |= {*self._varying, *new} - set(varying)
         self._varying = varying
+        gc.collect()  # what is left of the export holds views of the weights, which could then not leave
         with torch_private.without_function_modes():
             survey = program.survey()
             reasons.check_gradients(survey)

@@ -43,7 +43,7 @@ def find(programs: list[LoopProgram], latest: LoopProgram | None, call: Call, su
     A number that has changed along with other things may belong to another model, so it is added to `suspects` first.
     """
     if latest is None:
-        return Reason("it is the first call", "it is the first call")
+        return Reason("it is the first call", "it is wrapped anew", "Wrap it once, before the loop.")
     surveys = {program: program.survey() for program in programs[-MANY:] or [latest]}
     changes = ((differences(facts, surveys[x].facts), facts, x) for x in reversed(surveys) for facts in x.trusted)
     paths, facts, program = min(changes, key=lambda change: len(change[0]))

@@ -89,7 +89,8 @@ def state_names(skeleton: Skeleton) -> list[str]:
 def is_there(skeleton: Skeleton, value: Any) -> bool:
     """Return whether a value is what `build` would leave, given that its state exists and is written back."""
     if isinstance(skeleton, Container):
-        if type(value) is not skeleton.cls or not (
+        kind: Any = type(value)
+        if kind is not skeleton.cls or not (
             skeleton.stays or (skeleton.empty is None and len(value) == len(skeleton.parts))
         ):
             return False

@@ -12,6 +12,7 @@ import copy
 import functools
 import math
 import re
+import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from trainhlo.artifact import tree
 from trainhlo.aten import torch_private
@@ -85,6 +87,12 @@ class Away:
             bring_home(tensor)
         return function(*args, **(kwargs or {}))
 
+    def detach(self: Any) -> Any:
+        bring_home(self)
+        # `Parameter(weight)` has taken the weight for one of another class, and wants that class back.
+        is_wrapped = type(self) is Parameter and sys._getframe(1).f_code is Parameter.__new__.__code__
+        return Parameter(self) if is_wrapped else self.detach()
+
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         bring_home(self)
         return self.__reduce_ex__(protocol)
@@ -114,7 +122,7 @@ class Dropped(Tensor):
             gradient.__class__ = Tensor
         return function(*args)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<a gradient of shape {tuple(self.shape)} that trainhlo.jit has not kept>"
 
 
@@ -214,7 +222,7 @@ def at_home(tensor: Tensor, unknown: set[int]) -> Iterator[None]:
     if not isinstance(gradient, Dropped):
         yield
         return
-    gradient.__class__ = Tensor
+    gradient.__class__ = Tensor  # type: ignore[assignment]
     unknown.add(id(tensor))
     try:
         yield
