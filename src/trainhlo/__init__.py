@@ -5,6 +5,7 @@ against eager PyTorch, and `ExportedStep.compile` gives the function that trains
 steps over one state. `load` opens a saved step or job, also without PyTorch.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -85,12 +86,18 @@ __all__ += ["StepError", *_HOMES]
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'trainhlo' has no attribute {name!r}")
+    # Importing JAX draws from NumPy's global generator, which the user's script may have seeded by now.
+    generator = import_module("numpy.random")
+    seeded = None if "jax" in sys.modules else generator.get_state()
     try:
         return getattr(import_module(f"trainhlo.{_HOMES[name]}"), name)
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
         raise Error(f"trainhlo.{name} needs PyTorch, which is not installed: pip install torch") from error
+    finally:
+        if seeded is not None:
+            generator.set_state(seeded)
 
 
 def __dir__() -> list[str]:

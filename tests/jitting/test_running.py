@@ -38,9 +38,13 @@ def test_iree_trains():
     assert_sees_the_same(two_shapes, programs=2, runtime="iree")
 
 
-def test_data_parallel_takes_a_batch_that_does_not_divide():
+def test_the_first_use_draws_nothing_and_data_parallel_takes_a_batch_that_does_not_divide():
     code = """
-import trainhlo, test_running as t
+import numpy, trainhlo
+numpy.random.seed(0), trainhlo.jit
+assert numpy.random.rand() == numpy.random.RandomState(0).rand()
+
+import test_running as t
 t.assert_sees_the_same(t.two_shapes, 2, device=trainhlo.DataParallel(shard_state=True), reference=True)
 """
     flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -118,6 +122,7 @@ def test_a_tensor_comes_home_for_whatever_reads_it():
             value = read(model)
             yield type(value), value.detach().clone()
             del value
+            gc.collect()
 
     assert_sees_the_same(loop, programs=1)
 

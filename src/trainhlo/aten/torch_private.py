@@ -73,6 +73,11 @@ def without_torch_compile() -> contextlib.AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep `torch.compile` out of a function, without importing it."""
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+
+
 def decomposition(op: Any) -> Callable[..., Any] | None:
     """Return the Python function in which PyTorch writes an op in terms of simpler ones, if it has one."""
     return decomposition_table.get(op)

@@ -81,11 +81,7 @@ class Away:
         if function in _NEED_NO_VALUES:
             with torch_private.without_function_modes():
                 return function(*args, **(kwargs or {}))
-        if not (tensors := tree.leaves((args, kwargs), of=Away)):
-            raise Error(_UNSEEN)
-        for tensor in tensors:
-            bring_home(tensor)
-        return function(*args, **(kwargs or {}))
+        return torch_private.uncompiled(_call_at_home)(function, args, kwargs or {})
 
     def detach(self: Any) -> Any:
         bring_home(self)
@@ -100,6 +96,15 @@ class Away:
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         bring_home(self)
         return copy.deepcopy(self, memo)
+
+
+def _call_at_home(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not (tensors := tree.leaves((args, kwargs), of=Away)):
+        with torch_private.without_function_modes():  # `torch.compile` asks again, when they are at home
+            return function(*args, **kwargs)
+    for tensor in tensors:
+        bring_home(tensor)
+    return function(*args, **kwargs)
 
 
 @functools.cache
