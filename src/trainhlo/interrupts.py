@@ -14,7 +14,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_TIDYING = {"__enter__", "__exit__", "enter_context", "put_back", "write_back"}
+_TIDYING = {"__enter__", "__exit__", "enter_context", "put_back", "to_the_end"}
 _waiting: list[Callable[[], object]] = []  # the handler's call, for a Ctrl-C that has not been acted on
 
 
@@ -37,6 +37,11 @@ def safely_interruptible(work: Callable[[], T], is_safe_in: Callable[[str], bool
         signal.signal(signal.SIGINT, usual)
         if _waiting:
             _waiting.pop()()
+
+
+def to_the_end(work: Callable[[], T]) -> T:
+    """Return `work()`, within `safely_interruptible`. Even a second Ctrl-C waits for it."""
+    return work()
 
 
 def check() -> None:

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import io
 import types
 
@@ -343,6 +344,48 @@ def tied_weights_weight_norm_and_a_nested_jit(wrap):
     for i in range(3):
         yield step(*batch(i)), model[2].weight
     yield model.state_dict()
+
+
+@loop(programs=1)
+def a_cache_a_swap_and_a_record_are_state(wrap):
+    kept = types.SimpleNamespace(table=None, old=torch.ones(3), new=torch.zeros(3), best=9.0, best_at=None)
+
+    @wrap
+    def step(x, index):
+        if kept.table is None:
+            kept.table = (torch.arange(3.0),)
+        kept.old, kept.new = kept.new, kept.old + x * kept.table[0]
+        if x.sum().item() < kept.best:
+            kept.best, kept.best_at = x.sum().item(), index.item()
+
+    for i in range(5):
+        held = kept.new
+        step(batch(i)[0][0], torch.tensor(i))
+        yield vars(kept), held
+        kept.table[0].mul_(2)
+
+
+@loop(programs=3, reference=True)
+def the_loop_sets_pytorchs_modes(wrap):
+    model = network()
+    step = wrap(lambda x: model(x))
+    for mode in (torch.inference_mode, torch.no_grad, torch.enable_grad, torch.inference_mode):
+        with mode():
+            logits = step(batch(0)[0])
+        yield logits, logits.requires_grad
+
+
+@loop(programs=3)
+def a_partials_keyword_and_a_weights_size_change(wrap):
+    model, _, inner = parts(nn.Linear(3, 2))
+    scale = functools.partial(torch.mul, other=1)
+    step = wrap(lambda x, y: inner(scale(x), y).item())
+    yield step(*batch(0)), step(*batch(1))
+    scale.keywords["other"] = 2
+    yield step(*batch(2))
+    for weight in model.parameters():
+        weight.data = torch.cat([weight.data, weight.data[:1]])
+    yield step(*batch(3)), model.state_dict()
 
 
 @pytest.mark.parametrize("name", LOOPS)

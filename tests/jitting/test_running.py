@@ -24,6 +24,7 @@ import trainhlo
 from trainhlo.jitting import situation
 from trainhlo.objects.away import Away
 from trainhlo.objects.step import Step
+from trainhlo.run.xla.executable import XlaExecutable
 
 jit = trainhlo.jit(reference=False)
 
@@ -187,7 +188,7 @@ def test_what_the_step_does_not_name_costs_no_program():
     assert len(said) == 1, said
 
 
-@pytest.mark.parametrize("moment", ["in the runtime", "twice in the write-back"])
+@pytest.mark.parametrize("moment", ["in the runtime", "twice in the write-back", "twice after XLA's call"])
 def test_ctrl_c_leaves_a_whole_step(moment, monkeypatch):
     def loop(wrap):
         model, optimizer, step_fn = parts(optimizer=torch.optim.Adam)
@@ -202,9 +203,13 @@ def test_ctrl_c_leaves_a_whole_step(moment, monkeypatch):
         signal.raise_signal(signal.SIGINT)
 
     stopped, assign = [], situation.Situation._assign
-    if moment != "in the runtime":
+    runtime, call = Remote(press if moment == "in the runtime" else lambda: None), XlaExecutable.__call__
+    if moment == "twice in the write-back":
         monkeypatch.setattr(situation.Situation, "_assign", lambda *args: press() or press() or assign(*args))
-    assert_sees_the_same(loop, programs=1, runtime=Remote(press if moment == "in the runtime" else lambda: None))
+    elif moment == "twice after XLA's call":
+        runtime = "xla"
+        monkeypatch.setattr(XlaExecutable, "__call__", lambda *args: (call(*args), press(), press())[0])
+    assert_sees_the_same(loop, programs=1, runtime=runtime)
     assert stopped == [True]
 
 
@@ -256,6 +261,17 @@ def test_the_calls_so_far_are_a_job_that_goes_on_from_the_present_state():
     job = train.export()
     _, loss = job["train"].compile()(job.initial_state, 7, *batch(5), mode="scaled")
     assert len(job["train"].programs) == 2 and float(loss) == pytest.approx(train(7, *batch(5), mode="scaled").item())
+
+
+def test_export_and_restore_take_objects_that_are_on_the_runtime():
+    model, optimizer, step_fn = parts(optimizer=torch.optim.Adam)
+    step = jit(step_fn)
+    step(*batch(0))
+    exported = trainhlo.export(step, batch(0))
+    expected = step(*batch(1))
+    trainhlo.restore(exported.initial_state, {"model": model, "optimizer": optimizer})
+    assert step(*batch(1)) == expected
+    assert float(exported.compile()(exported.initial_state, *batch(1))[1]) == pytest.approx(expected.item())
 
 
 @pytest.mark.parametrize("options", [{"runtime": "nothing"}, {"runtime": "iree", "device": trainhlo.DataParallel()}])

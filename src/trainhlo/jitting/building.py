@@ -21,9 +21,11 @@ from trainhlo.capture.state import Changing
 from trainhlo.errors import ArgumentError, ExportError, VerificationError
 from trainhlo.exported import ExportedStep, Kernels
 from trainhlo.exporting import Options, export_variants
+from trainhlo.jitting.assignments import FindAssignments
 from trainhlo.jitting.calls import PartialVariant
-from trainhlo.jitting.effects import Activations, Effects, FindEffects
+from trainhlo.jitting.effects import Activations, Effects
 from trainhlo.jitting.gradients import FindGradients
+from trainhlo.jitting.homes import FindHomes
 from trainhlo.jitting.program import LoopProgram, step_error
 from trainhlo.jitting.routes import Route, spot
 from trainhlo.jitting.survey import Reach
@@ -147,7 +149,12 @@ class Builder:
 
         def features(session: Session) -> list[Feature]:
             found[:] = [Effects(reported)]
-            return [FindEffects(session, found[0]), FindGradients(session, found[0], self.keeps_gradients)]
+            homes = FindHomes(session, found[0])
+            return [
+                homes,
+                FindAssignments(session, found[0], homes),
+                FindGradients(session, found[0], self.keeps_gradients),
+            ]
 
         def is_known(modules: list[bytes]) -> bool:
             digests[:] = [hashlib.sha256(modules[0]).digest()]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import collections
 import contextvars
+import functools
 import itertools
 import mmap
 import operator
@@ -100,6 +101,9 @@ class Guard:
             self._lists.append(value)
         elif isinstance(value, types.FunctionType):
             self._reads.append((getattr, value, "__code__"))
+        elif isinstance(value, functools.partial):
+            self._dicts.append(value.keywords)
+            self._reads += [(dict.get, value.keywords, name) for name in value.keywords]
         elif isinstance(value, torch.nn.Module):
             self._dicts += [store for store in torch_private.module_stores(value) if isinstance(store, dict)]
         kind: Any = type(value)

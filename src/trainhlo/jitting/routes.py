@@ -51,6 +51,8 @@ class Route:
         if self.via in FIXED:
             same = (place for place in contents.of(parent) if (place.via, place.label) == (self.via, self.label))
             return next(same, Place(parent, self.via, self.label, UNSET))
+        if self.label == "grad" and not getattr(parent.value, "is_leaf", True):  # to ask would warn
+            return Place(parent, self.via, self.label, UNSET)
         try:
             value = Place(parent, self.via, self.label, None, key).read(parent.value) if _is_there(parent) else UNSET
         except (AttributeError, LookupError, TypeError):  # the holder is of another kind now

@@ -183,10 +183,11 @@ def _is_copy_of_file(address: int) -> bool:
 def send_away(tensor: Tensor, trip: Trip) -> Tensor:
     """Release a tensor's memory, and that of its dropped gradient. Return the tensor."""
     with unwatched():
+        # In this order, here and on the way home, Ctrl-C can come anywhere.
+        tensor.__class__ = _away_class(type(tensor))
+        vars(tensor)[_TRIP] = trip
         for each in (tensor, tensor.grad) if type(tensor.grad) is Dropped else (tensor,):
             each.data = blank(each, each.device)
-    vars(tensor)[_TRIP] = trip
-    tensor.__class__ = _away_class(type(tensor))
     return tensor
 
 
@@ -195,16 +196,16 @@ def bring_home(tensor: Tensor) -> None:
     if not isinstance(tensor, Away):
         return
     with LOCK, unwatched():
-        if (trip := trip_of(tensor)) is None:
-            return
-        memory = _new_memory(tensor).copy_(to_torch(trip.array))
+        if trip := trip_of(tensor):
+            tensor.data = _new_memory(tensor).copy_(to_torch(trip.array))
         if type(gradient := tensor.grad) is Dropped:
             _fill(gradient, math.nan)
         elif gradient is not None:
             bring_home(gradient)
-        tensor.data, tensor.__class__ = memory, own_class(tensor)
-        del vars(tensor)[_TRIP]
-        trip.array = None
+        if trip:
+            del vars(tensor)[_TRIP]
+            trip.array = None
+        tensor.__class__ = own_class(tensor)
 
 
 def drop_gradient(weight: Tensor) -> None:
@@ -224,6 +225,8 @@ def at_home(tensor: Tensor, unknown: set[int]) -> Iterator[None]:
     bring_home(tensor)
     with torch_private.without_function_modes():
         gradient: Any = tensor.grad if tensor.is_leaf else None
+    if isinstance(gradient, Dropped) and gradient.shape != tensor.shape:  # the loop has resized the weight
+        tensor.grad = gradient = None
     if not isinstance(gradient, Dropped):
         yield
         return
