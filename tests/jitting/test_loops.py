@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import io
+import operator
 import types
 
 import numpy as np
@@ -373,6 +374,23 @@ def the_loop_sets_pytorchs_modes(wrap):
         with mode():
             logits = step(batch(0)[0])
         yield logits, logits.requires_grad
+
+
+@loop(programs=6)
+def attributes_are_read_without_a_dot(wrap):
+    class Settings:
+        __match_args__ = ("scale",)
+
+    settings, get = Settings(), operator.attrgetter("scale")
+
+    def matched(x):
+        match settings:
+            case Settings(factor):
+                return x * factor
+
+    for step in map(wrap, (matched, lambda x: x * get(settings), lambda x: x * len("{0.scale}".format(settings)))):  # noqa: UP030, UP032
+        for settings.scale in (2.0, 3.25):
+            yield step(torch.ones(()))
 
 
 @loop(programs=3)

@@ -9,11 +9,12 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
+import re
 import sys
 import threading
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -81,6 +82,10 @@ def _mentions(code: types.CodeType, is_framework: bool, qualified_name: str) -> 
     strings = frozenset(item for item in itertools.chain.from_iterable(constants) if isinstance(item, str))
     if not is_framework and not set(_BY_NAME).isdisjoint(code.co_names):
         read |= {(_ANY, string) for string in strings - {_ANY}}
+    if not is_framework and any(current.opname == "MATCH_CLASS" for current in instructions):
+        read.add((_ANY, _ANY))
+    if not is_framework and "format" in code.co_names:  # as in "{0.scale}"
+        read |= {(_ANY, name) for string in strings if "{" in string for name in re.findall(r"\.(\w+)", string)}
     return _Mentions(
         frozenset(read),
         frozenset(touched | read),
@@ -179,6 +184,12 @@ class Usage(Listener):
         if type(holder) in self._shown or (isinstance(holder, type) and self._shown):
             return self.touches(place)
         return self._touches(place, self._named_values if is_plain(place.value) else self._named)
+
+    def add_attributes(self, names: Iterable[str]) -> None:
+        """Take note of attributes that the step may read although its code does not name them."""
+        mentions = {(_ANY, name) for name in names}
+        for known in (self._read, self._touched, self._named, self._named_values):
+            known |= mentions
 
     def learn_from(self, other: Usage) -> None:
         """Take over the names that another export has seen, and none of its objects."""
