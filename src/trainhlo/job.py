@@ -131,7 +131,7 @@ class JobStep(Exported):
             ArgumentError: The runtime's name is unknown, a kernel matches no composite, or a batch does not divide
                 among the devices.
         """
-        returned = _RETURNED.setdefault((self.job, _identity(runtime), _identity(device)), Returned())
+        returned = _RETURNED.setdefault((self.job, *host_key(runtime, device)), Returned())
         return self._compile(runtime, device, kernels, ahead, returned)
 
 
@@ -139,8 +139,11 @@ class JobStep(Exported):
 _RETURNED: weakref.WeakValueDictionary[Any, Returned] = weakref.WeakValueDictionary()
 
 
-def _identity(choice: Any) -> Any:
-    return repr(choice) if isinstance(choice, (str, DataParallel)) else id(choice)
+def host_key(runtime: Any, device: Any) -> tuple[Any, ...]:
+    """Return a key that is equal wherever the same runtime and device are named."""
+    return tuple(
+        repr(choice) if isinstance(choice, (str, DataParallel)) else id(choice) for choice in (runtime, device)
+    )
 
 
 def _counted(count: int, noun: str) -> str:

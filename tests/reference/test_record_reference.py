@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
+from wrapped import parts
 
 import trainhlo
 
@@ -22,16 +22,7 @@ def resnet18():
 
 def training(make_model, seed, size):
     torch.manual_seed(seed)
-    model = make_model()
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-2, momentum=0.9)
-
-    def step_fn(images, labels):
-        optimizer.zero_grad()
-        loss = F.cross_entropy(model(images), labels)
-        loss.backward()
-        optimizer.step()
-        return loss
-
+    model, optimizer, step_fn = parts(make_model(), lr=1e-2, momentum=0.9)
     return step_fn, (torch.randn(8, 3, size, size), torch.randint(10, (8,))), {"model": model, "optimizer": optimizer}
 
 

@@ -107,7 +107,7 @@ class FindAssignments(Feature):
             return State(name)
         if is_number(value) or isinstance(value, torch_private.FakeTensor):
             self._leaves.append(place)
-        if type(value) is Number or isinstance(value, torch_private.FakeTensor):
+        if _is_traced(value):
             route = Route.to(place, self._homes.now.place_of)
             name = next((name for name, known in self._reported.items() if known == route), None)
             if name is None:
@@ -133,9 +133,7 @@ class FindAssignments(Feature):
         inside = Walk(self._homes.now.contents, self._step.usage).extend(
             [Place.root("", value)], without=self._homes.first
         )
-        if any(
-            type(x.value) is Number or isinstance(x.value, torch_private.FakeTensor) for x in inside.places.values()
-        ):
+        if any(_is_traced(x.value) for x in inside.places.values()):
             refuse(
                 f"the step leaves its results in {place.path}, a {type(value).__name__} that jit cannot build again",
                 "Keep them in tuples, lists, dicts or plain objects.",
@@ -168,6 +166,10 @@ class FindAssignments(Feature):
             self._reported.clear()  # what becomes state is not returned
             self._session.make_state(paths, [walk])
             self._reported |= earlier
+
+
+def _is_traced(value: Any) -> bool:
+    return type(value) is Number or isinstance(value, torch_private.FakeTensor)
 
 
 def _are_alike(skeletons: list[Skeleton]) -> bool:

@@ -29,6 +29,7 @@ from trainhlo.jitting.homes import FindHomes
 from trainhlo.jitting.program import LoopProgram, step_error
 from trainhlo.jitting.routes import Route, spot
 from trainhlo.jitting.survey import Reach
+from trainhlo.job import host_key
 from trainhlo.objects.entries import Entry, Variable, is_number, number_dtype
 from trainhlo.objects.observers import sized_observers
 from trainhlo.objects.place import Place, Via
@@ -201,5 +202,4 @@ _HOSTS: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
 def _host(runtime: Runtime, device: Any) -> object:
     """Return the same object for the same runtime and device, whichever jitted function names them."""
-    key = tuple(repr(choice) if isinstance(choice, (str, DataParallel)) else id(choice) for choice in (runtime, device))
-    return _HOSTS.setdefault(key, (runtime, device))
+    return _HOSTS.setdefault(host_key(runtime, device), (runtime, device))

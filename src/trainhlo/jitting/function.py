@@ -205,13 +205,13 @@ class _Jitted:
         new = [route for route in reason.numbers if route not in self._varying and route not in self._fixed]
         lessons = self._lessons.get(reason.same_objects) if reason.same_objects else None
         variant = self._variant(form, calls.replaced(batch, dict.fromkeys(call.others)), {})
-        *ways, last = _ways(self._varying, new, lessons)
-        for varying, known in (*ways, last):
+        ways = _ways(self._varying, new, lessons)
+        for varying, known in ways:
             try:
                 program, learnt = self._builder.build(variant, self._passed, varying, known)
                 break
             except ExportError as error:
-                if (varying, known) == last:
+                if (varying, known) == ways[-1]:
                     raise
                 _log.info("trying again with less assumed, since %s", str(error).partition("\n")[0])
         self._fixed |= {*self._varying, *new} - set(varying)

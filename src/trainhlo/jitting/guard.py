@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import collections
 import contextvars
 import functools
@@ -28,7 +27,7 @@ from trainhlo.objects.summaries import BUFFERS, CONTAINERS, MAX_ITEMS, is_plain
 from trainhlo.objects.tensors import is_sparse_constant
 from trainhlo.objects.walk import is_same
 
-_CHANGE_INSIDE = (np.ndarray, array.array, mmap.mmap, queue.SimpleQueue, contextvars.ContextVar, *BUFFERS)
+_CHANGE_INSIDE = (np.ndarray, mmap.mmap, queue.SimpleQueue, contextvars.ContextVar, *BUFFERS)
 _TYPE, _GRADIENT = operator.attrgetter("shape", "dtype", "device"), operator.attrgetter("grad")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -60,7 +61,7 @@ class LoopProgram:
     @functools.cached_property
     def nested(self) -> Callable[[Iterator[Any]], Any]:
         """The function that arranges the runtime's outputs as the step has returned them, in the same classes."""
-        positions = iter(range(2**62))
+        positions = itertools.count()
 
         def of_array(*_: Any) -> Callable[[Iterator[Any]], Any]:
             like = self.effects.tensors.get(next(positions))

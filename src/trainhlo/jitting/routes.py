@@ -39,9 +39,6 @@ class Route:
     def attribute(self, name: str) -> Route:
         return Route(self, Via.ATTRIBUTE, name, None, f"{self.path}.{name}", name)
 
-    def is_within(self, outer: Route) -> bool:
-        return self == outer or (self.parent is not None and self.parent.is_within(outer))
-
     def follow(self, contents: Contents) -> Place:
         """Return the place that it leads to now. Its value is `UNSET` if the way ends early."""
         if self.parent is None:

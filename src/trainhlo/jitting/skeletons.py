@@ -13,13 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainhlo.objects.contents import is_open
+from trainhlo.objects.contents import IS_WRITTEN_IN_PYTHON, is_open
 from trainhlo.objects.place import UNSET, Place, Via
 from trainhlo.objects.summaries import summary
 from trainhlo.objects.walk import is_same
 
 _BUILT_IN = (object, dict, list, collections.OrderedDict, types.SimpleNamespace)
-_IS_WRITTEN_IN_PYTHON = 1 << 9
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def empty_like(value: Any) -> Callable[[], Any] | None:
         return functools.partial(cls, value.default_factory)
     if cls is collections.deque:
         return functools.partial(cls, maxlen=value.maxlen)
-    is_python = all(base in _BUILT_IN or base.__flags__ & _IS_WRITTEN_IN_PYTHON for base in cls.__mro__)
+    is_python = all(base in _BUILT_IN or base.__flags__ & IS_WRITTEN_IN_PYTHON for base in cls.__mro__)
     if is_python and (cls in _BUILT_IN[1:] or is_open(cls)) and not isinstance(value, (torch.nn.Module, torch.Tensor)):
         return functools.partial(cls.__new__, cls)
     return None

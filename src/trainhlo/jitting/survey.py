@@ -9,14 +9,12 @@ import operator
 import os
 import re
 import types
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from trainhlo.aten import torch_private
-from trainhlo.aten.convert import as_bytes
 from trainhlo.jitting.routes import Route, spot
 from trainhlo.objects import away
 from trainhlo.objects.attempts import Attempts
@@ -26,7 +24,7 @@ from trainhlo.objects.naming import needs_double
 from trainhlo.objects.place import UNSET, Place, Via
 from trainhlo.objects.step import Step
 from trainhlo.objects.summaries import generator_state, is_plain, summary
-from trainhlo.objects.tensors import plain, unusable
+from trainhlo.objects.tensors import checksum, unusable
 from trainhlo.objects.usage import Usage
 
 Facts = dict[str, Any]  # by path
@@ -88,7 +86,7 @@ def _fact_of_tensor(tensor: torch.Tensor, role: Role | None) -> Any:
     cls = away.own_class(tensor)
     if not isinstance(tensor, away.Away) and unusable(tensor):  # a sparse matrix is a constant of the program
         return cls, id(tensor), torch_private.write_count(tensor)
-    values = zlib.crc32(as_bytes(plain(tensor).cpu()).data) if role is Role.PINNED else None
+    values = checksum(tensor) if role is Role.PINNED else None
     return cls, tuple(tensor.shape), tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_leaf, values
 
 

@@ -40,7 +40,7 @@ _OPEN_STANDARD_TYPES: tuple[type, ...] = (
     *(queue.Queue, threading.local, threading.Event, multiprocessing.sharedctypes.SynchronizedBase),
     *(csv.DictReader, csv.DictWriter, weakref.WeakValueDictionary, weakref.WeakKeyDictionary, weakref.WeakSet),
 )
-_IS_WRITTEN_IN_PYTHON = 1 << 9  # or at least made at run time: a flag of a class
+IS_WRITTEN_IN_PYTHON = 1 << 9  # or at least made at run time: a flag of a class
 
 
 def author(value: Any) -> str:
@@ -52,7 +52,7 @@ def author(value: Any) -> str:
     file = namespace.get("__file__")
     writer = written_by(file) if file else "framework" if namespace.get("__spec__") else "user"
     # A class from `exec`, `type` or `make_dataclass` claims a module of Python's, which knows nothing of it.
-    if writer == "framework" and isinstance(value, type) and value.__flags__ & _IS_WRITTEN_IN_PYTHON:
+    if writer == "framework" and isinstance(value, type) and value.__flags__ & IS_WRITTEN_IN_PYTHON:
         is_claimed = value.__module__ in ("builtins", "types", "abc") and value.__qualname__ not in namespace
         return "user" if is_claimed else writer
     return writer

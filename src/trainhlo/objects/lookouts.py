@@ -19,7 +19,7 @@ from trainhlo.aten.convert import as_bytes
 from trainhlo.objects.constants import SCALARS, is_constant
 from trainhlo.objects.place import UNSET, Place, Via, cell_value, strong
 from trainhlo.objects.summaries import CONTAINERS, is_plain, summary
-from trainhlo.objects.tensors import plain, unusable
+from trainhlo.objects.tensors import checksum, plain, unusable
 from trainhlo.objects.usage import MODULE_INTERNALS
 from trainhlo.objects.walk import Walk
 
@@ -38,7 +38,7 @@ class Lookout:
     checksum: Any = None  # of a tensor
 
     def see(self, value: Any) -> None:
-        self.seen, self.checksum = self.mark(value), _checksum(value) if self.mark is _mark_tensor else None
+        self.seen, self.checksum = self.mark(value), _mark_whole(value) if self.mark is _mark_tensor else None
 
 
 @dataclass(eq=False)
@@ -104,7 +104,7 @@ def _look(holder: _Holder, parent: Any, changed: list[tuple[Lookout, Any]]) -> N
         for lookout in holder.lookouts if subject is not None else ():
             value = lookout.fetch(subject)
             if value is not lookout.seen and (mark := lookout.mark(value)) is not lookout.seen and mark != lookout.seen:
-                if lookout.checksum is not None and lookout.checksum == _checksum(value):
+                if lookout.checksum is not None and lookout.checksum == _mark_whole(value):
                     lookout.seen = mark  # tracing counts as a write, and an equal tensor will do
                 else:
                     changed.append((lookout, value))
@@ -138,10 +138,10 @@ def _mark_tensor(value: Any) -> Any:
     return id(value), writes, zlib.crc32(sample)
 
 
-def _checksum(value: Any) -> Any:
+def _mark_whole(value: Any) -> Any:
     if not isinstance(value, torch.Tensor) or value.is_meta or unusable(value):
         return None
-    return value.shape, value.dtype, zlib.crc32(as_bytes(plain(value).cpu()).data)
+    return value.shape, value.dtype, checksum(value)
 
 
 def _watched_in(walk: Walk, holder: Any) -> Iterator[Place]:

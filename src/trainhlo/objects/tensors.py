@@ -2,6 +2,7 @@
 
 import math
 import sys
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,6 +45,11 @@ def addresses(tensor: torch.Tensor) -> range:
 def may_repeat(tensor: torch.Tensor) -> bool:
     """Return whether a tensor may show an element twice, as an expanded or unfolded one does."""
     return Geometry.of(tensor).may_repeat()
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """Return a checksum of all of a tensor's values."""
+    return zlib.crc32(as_bytes(plain(tensor).cpu()).data)
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
