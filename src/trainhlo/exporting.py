@@ -26,11 +26,11 @@ from trainhlo.features.collectives.replicas import OneReplica, Replicas, communi
 from trainhlo.job import ExportedJob
 from trainhlo.lower.module import check_ops, lower
 from trainhlo.objects.constants import constants_of
-from trainhlo.objects.lookouts import weakly
 from trainhlo.objects.observers import sized_observers
 from trainhlo.objects.step import Step
 from trainhlo.objects.tensors import read_only
 from trainhlo.objects.variants import Example, Variant, variants_of
+from trainhlo.objects.weak import weakly
 from trainhlo.reference import processes
 from trainhlo.reference.call import Call
 from trainhlo.reference.record import check_runs_in_eager, take_calls, take_first_calls

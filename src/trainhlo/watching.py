@@ -19,9 +19,10 @@ from trainhlo.aten.program import Program
 from trainhlo.errors import ArgumentError, ExportError
 from trainhlo.handover import usable
 from trainhlo.objects.entries import is_number
-from trainhlo.objects.lookouts import Lookout, Lookouts, weakly
+from trainhlo.objects.lookouts import Lookout, Lookouts
 from trainhlo.objects.step import Step
 from trainhlo.objects.tensors import like, plain
+from trainhlo.objects.weak import weakly
 
 _JIT = "trainhlo.jit follows such changes by itself."
 _watches: weakref.WeakSet[Watch] = weakref.WeakSet()

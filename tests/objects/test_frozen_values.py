@@ -97,6 +97,29 @@ def test_each_change_that_the_program_cannot_follow_is_an_error(trainer):
     assert np.isfinite(step(exported.initial_state, *BATCH)[1])
 
 
+def test_a_new_loss_module_or_layer_is_an_error_only_if_it_computes_something_else(monkeypatch):
+    setup, squash = supervised(mlp()), nn.Softplus()
+
+    def step_fn(x, y):
+        return setup.step_fn(squash(x), y)
+
+    exported = trainhlo.export(step_fn, BATCH, reference=False)
+    step, first, lower = exported.compile(), squash, mock.Mock(wraps=exporting.lower)
+    monkeypatch.setattr(exporting, "lower", lower)
+    squash = nn.Softplus().eval()
+    for _ in range(3):
+        step(exported.initial_state, *BATCH)
+    assert lower.call_count == 1
+    squash.beta = 2.0
+    with pytest.raises(trainhlo.ArgumentError, match=r"squash.beta was 1.0 at export and is 2.0"):
+        step(exported.initial_state, *BATCH)
+    squash = first
+    step(exported.initial_state, *BATCH)
+    setup.objects["model"].append(nn.Tanh())
+    with pytest.raises(trainhlo.ArgumentError, match="model has changed since the export"):
+        step(exported.initial_state, *BATCH)
+
+
 def test_what_is_named_and_not_read_is_no_error_and_is_traced_for_once(monkeypatch):
     setup, log = supervised(mlp()), types.SimpleNamespace(count=0, is_on=False, late=5)
 
@@ -122,6 +145,7 @@ def test_a_tensor_or_a_rate_must_be_as_in_the_state_or_as_it_was_last_seen():
     objects, scheduler = setup.objects, torch.optim.lr_scheduler.StepLR(setup.objects["optimizer"], 1, 0.5)
     exported = trainhlo.export(lambda x, y: setup.step_fn(x * scale, y), BATCH, state=objects, reference=False)
     step, rate = exported.compile(), {"optimizer.param_groups.0.lr": 0.25}
+    gc.collect()  # takes the lambda, which chance would do now and then
     setup.step_fn(*BATCH)  # an eager copy may train beside it
     step(trainhlo.step_scheduler(scheduler, exported.initial_state) | rate, *BATCH)
     trainhlo.restore(exported.initial_state | rate, objects)
@@ -143,9 +167,70 @@ def test_a_variable_is_watched_after_its_function_is_gone():
         exported.compile()(exported.initial_state, *BATCH)
 
 
-def test_the_export_keeps_none_of_the_users_objects_alive():
+@pytest.mark.parametrize("change", ["write", "new_tensor", "array", "item", "attribute", "layer", "function"])
+def test_every_kind_of_variable_is_watched_after_its_function_is_gone(change):
+    setup, scale, shift, layer, clip = supervised(mlp()), torch.ones(3), np.ones(3, "f4"), nn.Softplus(), torch.tanh
+    job, settings = {"setup": setup, "weight": 1.0}, types.SimpleNamespace(setup=setup, weight=1.0)
+
+    def step_fn(x, y):
+        x = clip(layer(x * scale + torch.tensor(shift)))
+        return job["setup"].step_fn(x * job["weight"] * settings.weight, y)
+
+    exported = trainhlo.export(step_fn, BATCH, reference=False)
+    function, step_fn = weakref.ref(step_fn), None
+    gc.collect()
+    assert function() is None
+    exported.compile()(exported.initial_state, *BATCH)
+    earlier = scale, layer, clip  # what is replaced may well live on
+    match change:
+        case "write":
+            scale.data[1] = 2
+        case "new_tensor":
+            scale = earlier[0] * 2
+        case "array":
+            shift[1] = 2
+        case "item":
+            job["weight"] = 2.0
+        case "attribute":
+            settings.weight = 2.0
+        case "layer":
+            layer = nn.Softplus(beta=2)
+        case "function":
+            clip = torch.sigmoid
+    with pytest.raises(trainhlo.ArgumentError, match=r"has changed|was 1.0 at export"):
+        exported.compile()(exported.initial_state, *BATCH)
+
+
+def test_what_a_function_has_returned_is_watched_after_its_variables_are_gone():
+    def build():
+        setup, scale = supervised(mlp()), torch.ones(3)
+        job = {"setup": setup, "weight": 1.0}
+        exported = trainhlo.export(lambda x, y: setup.step_fn(x * scale * job["weight"], y), BATCH, reference=False)
+        return exported, scale, job
+
+    exported, scale, job = build()
+    gc.collect()
+    with changed(job, "weight", 2.0), pytest.raises(trainhlo.ArgumentError, match=r"job.weight was 1.0"):
+        exported.compile()(exported.initial_state, *BATCH)
+    scale += 1
+    with pytest.raises(trainhlo.ArgumentError, match="scale has changed"):
+        exported.compile()(exported.initial_state, *BATCH)
+
+
+def closure_over_a_dict(trainer):
+    job = {"trainer": trainer}
+    return lambda x, y: job["trainer"].step_fn(x, y)
+
+
+def closure_in_a_cycle(trainer):
+    trainer.closure = lambda x, y: trainer.step_fn(x, y)
+    return trainer.closure
+
+
+@pytest.mark.parametrize("step_of", [lambda trainer: trainer.step_fn, closure_over_a_dict, closure_in_a_cycle])
+def test_the_export_keeps_none_of_the_users_objects_alive(step_of):
     trainer = Trainer()
-    exported = trainhlo.export(trainer.step_fn, BATCH)
+    exported = trainhlo.export(step_of(trainer), BATCH)
     gone = list(map(weakref.ref, (trainer, trainer.model, trainer.optimizer, trainer.model[0].weight)))
     del trainer
     gc.collect()

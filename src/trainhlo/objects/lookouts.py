@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import sys
 import types
-import weakref
 import zlib
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from trainhlo.aten import torch_private
 from trainhlo.aten.convert import as_bytes
+from trainhlo.objects import weak
 from trainhlo.objects.constants import SCALARS, is_constant
 from trainhlo.objects.place import UNSET, Place, Via, cell_value, strong
 from trainhlo.objects.summaries import CONTAINERS, is_plain, summary
@@ -49,6 +47,12 @@ class _Holder:
     remembered: Callable[[], Any]  # for when the parent is gone
     lookouts: list[Lookout] = field(default_factory=list)
     holders: list[_Holder] = field(default_factory=list)
+    # Where another path has led to the same object first: that path's holder, and a getter for the object.
+    alias_of: tuple[_Holder, Callable[[], Any]] | None = None
+
+    def copy(self) -> _Holder:
+        holders = [holder.copy() for holder in self.holders if not holder.alias_of]  # aliases may form cycles
+        return _Holder(self.fetch, self.remembered, list(map(replace, self.lookouts)), holders)
 
 
 class Lookouts:
@@ -58,19 +62,24 @@ class Lookouts:
         self._top = _Holder(None, _nothing)
         held = (place for place in walk.places.values() if isinstance(place.holder, torch.nn.Module))
         self._of_modules = {id(place.value) for place in held}
-        entered: set[int] = set()
+        entered: dict[int, _Holder] = {}
         pending = [(self._top, None, root) for root in walk.roots]
         for parent, owner, place in pending:  # breadth first: the list grows
             fetch, value = _fetcher(owner, place), place.value
             if fetch and place.via is not Via.CLASS and place.path not in ignored:
                 self._add(parent, owner, place, fetch)
-            is_entered = id(value) in walk.children and not (place.via is not Via.CLASS and id(value) in entered)
-            if is_entered and not isinstance(value, torch.Tensor):
-                # An instance may come to have its own value for a class's attribute, so each is asked itself.
-                entered |= set() if place.via is Via.CLASS else {id(value)}
-                parent.holders.append(holder := _Holder(fetch, _remember(owner, place)))
-                subject = owner if place.via is Via.CLASS else value
-                pending += [(holder, subject, child) for child in _watched_in(walk, value)]
+            if id(value) not in walk.children or isinstance(value, torch.Tensor):
+                continue
+            parent.holders.append(holder := _Holder(fetch, _remember(owner, place)))
+            if place.via is Via.CLASS:  # an instance may come to have its own value, so each is asked itself
+                pending += [(holder, owner, child) for child in _watched_in(walk, value)]
+            elif id(value) in entered:
+                holder.alias_of = entered[id(value)], weak.reference(value)
+            else:
+                entered[id(value)] = holder
+                pending += [(holder, value, child) for child in _watched_in(walk, value)]
+                if isinstance(value, torch.nn.Module):
+                    holder.lookouts.append(Lookout(place.path, _itself, _count_parts, _count_parts(value)))
         _prune(self._top)
 
     def _add(self, parent: _Holder, owner: Any, place: Place, fetch: Fetch) -> None:
@@ -101,6 +110,9 @@ def _look(holder: _Holder, parent: Any, changed: list[tuple[Lookout, Any]]) -> N
     subject = None
     try:
         subject = strong(holder.fetch(parent)) if holder.fetch and parent is not None else holder.remembered()
+        if holder.alias_of and subject is not None and subject is not holder.alias_of[1]():
+            own = holder.alias_of[0].copy()  # the paths have parted
+            holder.lookouts, holder.holders, holder.alias_of = own.lookouts, own.holders, None
         for lookout in holder.lookouts if subject is not None else ():
             value = lookout.fetch(subject)
             if value is not lookout.seen and (mark := lookout.mark(value)) is not lookout.seen and mark != lookout.seen:
@@ -123,6 +135,10 @@ def _mark(value: Any) -> Any:
         return type(value)
     value = getattr(value, "__func__", value) if isinstance(value, types.MethodType) else value
     return summary(value) if is_plain(value) or callable(value) or hasattr(value, "ndim") else type(value)
+
+
+def _count_parts(value: Any) -> Any:
+    return list(map(len, torch_private.module_stores(value))) if isinstance(value, torch.nn.Module) else None
 
 
 def _requires_grad(value: Any) -> Any:
@@ -160,6 +176,10 @@ def _nothing() -> None:
     return None
 
 
+def _itself(value: Any) -> Any:
+    return value
+
+
 def _fetcher(owner: Any, place: Place) -> Fetch | None:
     """Return the function that follows a link from its holder, or None for a link that cannot change."""
     via, label, key = place.via, place.label, place.key
@@ -172,7 +192,7 @@ def _fetcher(owner: Any, place: Place) -> Fetch | None:
         # `get` would not add the key to a defaultdict.
         return (lambda holder: holder.get(key, UNSET)) if isinstance(owner, dict) else lambda holder: holder[key]
     if via is Via.CLASS:
-        return lambda instance: instance
+        return _itself
     if via in (Via.CELL, Via.GLOBAL):
         fetch, home = _variable_fetcher(place), _variable_home(owner, place)
         return lambda function: fetch(function.__closure__[key] if via is Via.CELL else home())
@@ -185,90 +205,20 @@ def _variable_fetcher(place: Place) -> Fetch:
 
 
 def _variable_home(function: Any, place: Place) -> Callable[[], Any]:
-    """Return a getter for the cell or the globals that hold a variable. Only a cell of plain data is kept alive."""
-    function = getattr(function, "__func__", function)
-    weak, key = weakref.ref(function), place.key
+    """Return a getter for the cell or the globals that hold a variable."""
+    function, key = getattr(function, "__func__", function), place.key
     if place.via is Via.CELL:
-        cell = function.__closure__[key] if _is_data(place.value) else None
-        return lambda: cell if cell is not None else (alive := weak()) and alive.__closure__[key]
-    return (lambda: vars(sys.modules[key])) if key else _globals_of(function)
-
-
-def _globals_of(function: types.FunctionType) -> Callable[[], Any]:
-    weak, name = weakref.ref(function), function.__globals__.get("__name__", "")
-    if getattr(sys.modules.get(name), "__dict__", None) is function.__globals__:
-        return lambda: getattr(sys.modules.get(name), "__dict__", None)
-    return lambda: (alive := weak()) and alive.__globals__
-
-
-def _is_data(value: Any, depth: int = 4) -> bool:
-    if type(value) is types.SimpleNamespace:
-        value = vars(value)
-    if type(value) in (dict, list, tuple) and depth:
-        return all(_is_data(item, depth - 1) for item in (value.values() if type(value) is dict else value))
-    return isinstance(value, SCALARS)
+        return weak.cell_of(function, key)
+    return (lambda: vars(sys.modules[key])) if key else weak.globals_of(function)
 
 
 def _remember(owner: Any, place: Place) -> Callable[[], Any]:
-    value = owner if place.via is Via.CLASS else place.value
-    if place.via is Via.GLOBAL or (place.via is Via.CELL and _is_data(value)):
+    if place.via in (Via.CELL, Via.GLOBAL):
         fetch, home = _variable_fetcher(place), _variable_home(owner, place)
         return lambda: fetch(home())
-    with contextlib.suppress(TypeError):
-        return weakref.ref(value)
-    return (lambda: value) if _is_data(value) else _nothing
+    return weak.reference(owner if place.via is Via.CLASS else place.value)
 
 
 def _prune(holder: _Holder) -> bool:
     holder.holders = list(filter(_prune, holder.holders))
-    return bool(holder.lookouts or holder.holders)
-
-
-def weakly(value: Any, depth: int = 6) -> Callable[[], Any]:
-    """Return a getter for a value that does not keep it alive. It raises `ReferenceError` once the value is gone.
-
-    A lambda or a method that only the export has held is put together again from its parts.
-    """
-    if _is_data(value):
-        return lambda: value
-    if type(value) in (dict, list, tuple) and depth:
-        keys, kind = list(value) if type(value) is dict else None, type(value)
-        parts = [weakly(item, depth - 1) for item in (value.values() if keys else value)]
-        return lambda: dict(zip(keys, (part() for part in parts), strict=True)) if keys else kind(x() for x in parts)
-    again = _from_parts(value, depth - 1) if depth else _gone
-    try:
-        reference = weakref.ref(value)
-    except TypeError:
-        return again
-    return lambda: again() if (alive := reference()) is None else alive
-
-
-def _from_parts(value: Any, depth: int) -> Callable[[], Any]:
-    if isinstance(value, types.MethodType):
-        parts = weakly((value.__func__, value.__self__), depth)
-        return lambda: types.MethodType(*parts())
-    if type(value) is functools.partial:
-        parts = weakly((value.func, value.args, value.keywords), depth)
-        return lambda: functools.partial((bound := parts())[0], *bound[1], **bound[2])
-    if not isinstance(value, types.FunctionType):
-        return _gone
-    code, namespace, defaults = (
-        value.__code__,
-        _globals_of(value),
-        weakly((value.__defaults__, value.__kwdefaults__), depth),
-    )
-    cells = [
-        cell if _is_data(cell_value(cell)) else weakly(cell_value(cell), depth) for cell in value.__closure__ or ()
-    ]
-
-    def function() -> types.FunctionType:
-        closure = tuple(types.CellType(cell()) if callable(cell) else cell for cell in cells)
-        again = types.FunctionType(code, namespace() or _gone(), None, defaults()[0], closure)
-        again.__kwdefaults__ = defaults()[1]
-        return again
-
-    return function
-
-
-def _gone() -> Any:
-    raise ReferenceError
+    return bool(holder.lookouts or holder.holders or holder.alias_of)
