@@ -1,6 +1,9 @@
+import collections
+import gc
 import importlib.util
 import os
 import sys
+import types
 
 import pytest
 
@@ -19,6 +22,28 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("sweep"):
             item.add_marker(pytest.mark.timeout(3600))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def frozen_functions():
+    """An export searches and collects the whole heap, which here has every library that any test imports.
+
+    So what exists already is frozen, and its functions are looked up in this table, by the id of their code.
+    """
+    functions, search = collections.defaultdict(list), gc.get_referrers
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gc, "unfreeze", lambda: None)
+        patch.setattr(gc, "get_referrers", lambda *xs: search(*xs) + [f for x in xs for f in functions.get(id(x), ())])
+        yield functions
+
+
+@pytest.fixture(autouse=True, scope="module")
+def freeze_the_heap(frozen_functions):
+    gc.collect()
+    for item in gc.get_objects():
+        if type(item) is types.FunctionType:
+            frozen_functions[id(item.__code__)].append(item)
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

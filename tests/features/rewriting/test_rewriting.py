@@ -353,3 +353,23 @@ def test_a_notebooks_cell_is_rewritten(monkeypatch):
     for statement in ast.parse(cell).body:
         exec(compile(ast.Module([statement], []), "<cell-1>", "exec"), namespace)
     assert_follows_eager(lambda: shifted(namespace["shift"]))  # 256 whole paths would be too many
+
+
+def test_a_function_from_before_gc_freeze_is_rewritten(tmp_path):
+    (tmp_path / "frozen.py").write_text(
+        textwrap.dedent("""\
+        import gc, torch, trainhlo
+        flag = False
+        def step(x):
+            global flag
+            flag = not flag
+            return x * 2 if flag is True else x
+        gc.freeze()
+        exported = trainhlo.export(step, (torch.ones(()),), reference=False)
+        program, state = exported.compile(), exported.initial_state
+        for _ in range(3):
+            state, result = program(state, torch.ones(()))
+            print(float(result))
+    """)
+    )
+    assert subprocess.check_output([sys.executable, tmp_path / "frozen.py"], text=True).split() == ["2.0", "1.0", "2.0"]

@@ -94,7 +94,10 @@ class Rewriting(Feature, Listener):
     @functools.cached_property
     def _swaps(self) -> list[tuple[FunctionType, CodeType, CodeType]]:
         wanted, swaps = self._wanted.with_source, []
-        for function in gc.get_referrers(*(code for code, _ in wanted.values())) if wanted else ():
+        if not wanted:
+            return []
+        gc.unfreeze()  # or the search would miss every function from before a `gc.freeze()`
+        for function in gc.get_referrers(*(code for code, _ in wanted.values())):
             if type(function) is FunctionType and id(function.__code__) in wanted:
                 original, definition = wanted[id(function.__code__)]
                 swaps.append((function, original, code := syntax.rewritten(original, definition, self.sites, _HELPERS)))
