@@ -40,6 +40,9 @@ class IreeArray:
     def __init__(self, device: Any, view: Any, shape: tuple[int, ...], dtype: str) -> None:
         self.device, self.view, self.shape, self.dtype = device, view, shape, np.dtype(dtype)
 
+    def __del__(self) -> None:
+        self.view = None  # before the device: freeing a buffer crashes once its allocator is gone
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         size = int(np.prod(self.shape)) * self.dtype.itemsize
         if size == 0:
