@@ -193,9 +193,11 @@ def _fetcher(owner: Any, place: Place) -> Fetch | None:
         return (lambda holder: holder.get(key, UNSET)) if isinstance(owner, dict) else lambda holder: holder[key]
     if via is Via.CLASS:
         return _itself
-    if via in (Via.CELL, Via.GLOBAL):
-        fetch, home = _variable_fetcher(place), _variable_home(owner, place)
-        return lambda function: fetch(function.__closure__[key] if via is Via.CELL else home())
+    if via is Via.CELL:
+        return lambda function: cell_value(function.__closure__[key])
+    if via is Via.GLOBAL:
+        variable = _remember(owner, place)
+        return lambda _: variable()
     return None
 
 
