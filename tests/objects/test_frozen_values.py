@@ -5,6 +5,7 @@ import copy
 import gc
 import json
 import math
+import operator
 import os
 import types
 import weakref
@@ -118,6 +119,14 @@ def test_a_new_loss_module_or_layer_is_an_error_only_if_it_computes_something_el
     setup.objects["model"].append(nn.Tanh())
     with pytest.raises(trainhlo.ArgumentError, match="model has changed since the export"):
         step(exported.initial_state, *BATCH)
+
+
+def test_an_attribute_that_is_read_by_attrgetter_is_watched():
+    settings, get = types.SimpleNamespace(scale=2.0), operator.attrgetter("scale")
+    step = trainhlo.export(lambda x: x * get(settings), BATCH[:1], reference=False).compile()
+    settings.scale = 3.0
+    with pytest.raises(trainhlo.ArgumentError, match=r"settings.scale was 2.0 at export and is 3.0"):
+        step({}, BATCH[0])
 
 
 def test_what_is_named_and_not_read_is_no_error_and_is_traced_for_once(monkeypatch):

@@ -5,9 +5,7 @@ from __future__ import annotations
 import collections
 import contextvars
 import enum
-import operator
 import os
-import re
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -103,9 +101,6 @@ class Reach:
     def __init__(self, step: Step) -> None:
         self.usage, installed = Usage(Attempts()), step.installed
         self.usage.learn_from(step.usage)
-        for place in step.walk_from(step.roots()).objects:
-            if type(place.value) is operator.attrgetter:
-                self.usage.add_attributes(re.findall(r"\w+", repr(place.value)))
         self.roots = [*step.roots(), *installed.places()]
         self.roots += [Place.root(function.__qualname__, function) for function in installed.has_run.values()]
         if self.usage.names("environ") or self.usage.names("getenv"):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import mmap
+import operator
 import os
 import random
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -90,6 +92,8 @@ class Walk:
             else:
                 place.summary, self._paths[id(value)] = summary(value), path
                 self.objects.append(place)
+                if type(value) is operator.attrgetter:  # it holds names that no code has
+                    self.usage.add_attributes(re.findall(r"\w+", repr(value)))
                 self.children[id(value)] = self.contents.of(place)
                 pending += self.children[id(value)]
 
