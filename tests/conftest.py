@@ -10,6 +10,9 @@ import pytest
 # Without these, torch_xla and JAX may probe for a cloud TPU.
 os.environ["PJRT_DEVICE"] = "CPU"
 os.environ["JAX_PLATFORMS"] = "cpu"
+# Compiling takes much of the time, and the test workers already fill the cores. An empty XLA_FLAGS has LLVM optimize.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_configure(config):

@@ -1,21 +1,18 @@
-"""The two packages stay in step."""
+"""The two packages, as they are built."""
 
-import tomllib
+import zipfile
 from pathlib import Path
+
+from hatchling.builders.wheel import WheelBuilder
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_two_packages_stay_in_step():
-    full, core = (tomllib.loads((folder / "pyproject.toml").read_text())["project"] for folder in (ROOT, ROOT / "src"))
-    assert full["dependencies"][: len(core["dependencies"])] == core["dependencies"]
-    for key in ("requires-python", "license", "scripts"):
-        assert full[key] == core[key]
-    for extra, packages in full["optional-dependencies"].items():
-        others = core["optional-dependencies"][extra]
-        assert [each for each in packages if "trainhlo" not in each] == [
-            each for each in others if "trainhlo" not in each
-        ]
+def test_each_file_has_one_owner(tmp_path):
+    wheels = (next(WheelBuilder(str(folder)).build(directory=str(tmp_path))) for folder in (ROOT, ROOT / "src"))
+    recipes, library = ({x for x in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in x} for wheel in wheels)
+    assert {"trainhlo/cli.py", "trainhlo/py.typed"} < library and all(x.startswith("trainhlo/") for x in library)
+    assert "torch_xla/examples/support/data.py" in recipes and all(x.startswith("torch_xla/examples/") for x in recipes)
     assert (ROOT / "LICENSE").read_text() == (ROOT / "src" / "LICENSE").read_text()
 
 
