@@ -1,4 +1,4 @@
-"""Each trap of docs/routes.md is real, and its recipe corrects it or stops."""
+"""Each trap of docs/explanation/routes.md is real, and its recipe corrects it or stops."""
 
 import contextlib
 import copy
@@ -11,6 +11,7 @@ from torch import nn
 from torch_xla.examples import train_resnet_export as lazy
 from torch_xla.examples import train_resnet_export_fx as fx
 from torch_xla.examples import train_resnet_export_jax as jax_route
+from torch_xla.examples.support import lazy_cures, torchax_cures
 from torch_xla.examples.support.batch_norm import PlainBatchNorm
 from torch_xla.examples.support.output import plain_errors
 from torch_xla.examples.trainer import Trainer
@@ -49,7 +50,8 @@ def test_export_verifies_and_leaves_the_trainer_alone(route):
 
 @pytest.mark.parametrize(("route", "wrong"), [(lazy, "running_var"), (jax_route, "running_mean")])
 def test_the_routes_own_batch_norm_is_refused(monkeypatch, route, wrong):
-    monkeypatch.setattr(route, "PlainBatchNorm", contextlib.nullcontext)
+    for cures in (lazy_cures, torchax_cures):
+        monkeypatch.setattr(cures, "PlainBatchNorm", contextlib.nullcontext)
     reports = []  # the sentence names only the worst tensor
     monkeypatch.setattr(
         "trainhlo.tools.routes.route.compare", lambda *given: reports.append(compare(*given)) or reports[0]

@@ -3,18 +3,13 @@
 Run: python -m torch_xla.examples.train_resnet_export
 """
 
-import copy
 from argparse import Namespace
 
 import torch_xla
 import torch_xla.core.xla_model as xm
-import torch_xla.debug.metrics as met
-from torch import Tensor
-from torch_xla import _XLAC
-from torch_xla.examples.support.batch_norm import PlainBatchNorm
-from torch_xla.examples.support.data import Batch, Batches, accuracy, load_data
+from torch_xla.examples.support.data import BATCH_NAMES, Batch, Batches, accuracy, load_data
 from torch_xla.examples.support.flags import export_flags
-from torch_xla.examples.support.lazy_graph import copy_to_device, to_device
+from torch_xla.examples.support.lazy_cures import LazyCures
 from torch_xla.examples.support.output import plain_errors, where_to_look, write_mlir
 from torch_xla.examples.trainer import Trainer, resnet_trainer, stateful
 from tqdm import tqdm
@@ -23,49 +18,23 @@ import trainhlo
 
 
 def export_step(trainer: Trainer, batch: Batch) -> trainhlo.ExportedStep:
-    device = torch_xla.device()  # first: autograd knows only the devices that were open at its first backward()
-    inputs = ("images", "labels")
-    with trainhlo.Route("lazy-tensor", trainer.step_fn, batch, state=stateful(trainer), arg_names=inputs) as route:
-        ready = copy.deepcopy(trainer)
-        trainhlo.restore(route.state, stateful(ready))  # gives it slots: the first step is then like the later ones
-        lazy, (images, labels) = copy_to_device(ready), map(to_device, batch)
-        key = {name: to_device(tensor) for name, tensor in route.state.items() if name == "rng"}
-        torch_xla.sync(wait=True)
+    torch_xla.device()  # first: autograd knows only the devices that were open at its first backward()
+    # A route names the state, and records what eager PyTorch makes of the step.
+    route = trainhlo.Route("lazy-tensor", trainer.step_fn, batch, state=stateful(trainer), arg_names=BATCH_NAMES)
+    with route, LazyCures(route) as cures:
+        # 1. Copy the trainer to the XLA device, where an op is recorded and does not run until a sync.
+        lazy, images, labels = cures.copy_to_device(trainer, batch)
 
-        def device_state() -> dict[str, Tensor]:
-            tensors = trainhlo.named_state(stateful(lazy)) | key
-            return {name: tensors[name] for name in route.state}
+        # 2. Take one ordinary step. No sync follows, so forward, backward and update stay one graph.
+        with cures.while_recording():
+            loss = lazy.step_fn(images, labels)
 
-        # The graph's arguments will be unnamed and in order of use, so note which device buffer is which.
-        arguments = device_state() | {"images": images, "labels": labels}
-        names = {_XLAC._get_tensors_xla_device_data_node([tensor])[0][0]: name for name, tensor in arguments.items()}
+        # 3. Ask for the graph that leads to the new state and the loss. That is the training step.
+        results = [*cures.new_state(), loss]
+        bytecode = xm.get_stablehlo_bytecode(results)  # type: ignore[arg-type]
 
-        def check_on_device(what: str) -> None:
-            events = {*met.counter_names(), *met.metric_names()}
-            if met.executed_fallback_ops() or events & {"CachedCompile", "UncachedCompile", "TransferFromDeviceTime"}:
-                cause = ", ".join(met.executed_fallback_ops()) or "a sync or a copy to the CPU"
-                route.refuse(f"{what} that leaves the device ({cause}), which would freeze this batch's values")
-
-        lazy.optimizer.register_step_pre_hook(lambda *_: check_on_device("a step"))
-        lazy.optimizer.register_step_post_hook(lambda own, *_: check_on_device(f"an optimizer, {type(own).__name__},"))
-        met.clear_all()
-        try:
-            with PlainBatchNorm(), trainhlo.keyed_draws(key):
-                loss = lazy.step_fn(images, labels)  # no sync follows: the step is recorded, and never runs
-            check_on_device("a step")
-            results = [*device_state().values(), loss]
-            bytecode = xm.get_stablehlo_bytecode(results)  # type: ignore[arg-type]
-            buffers, values = _XLAC._get_tensors_xla_device_data_node(results)
-        finally:
-            _XLAC._clear_pending_irs(str(device))
-
-        # The other arguments are the step's Python numbers, such as the momentum. They become constants.
-        sources = [names.get(buffer) or value.cpu() for buffer, value in zip(buffers, values, strict=True)]
-        if _XLAC._get_seed_info_id() in buffers:
-            route.refuse("random numbers that only the device draws, which would repeat at each step")
-        if any(not isinstance(source, str) and source.dim() for source in sources):
-            route.refuse("a tensor that is not state, as a buffer of the model would be")
-        return route.finish(trainhlo.arrange_arguments(bytecode, sources, route.signature))
+        # 4. Put its arguments in the state's order, so that one call's results can feed the next.
+        return route.finish(cures.arrange_arguments(bytecode, results))
 
 
 def train(args: Namespace) -> None:

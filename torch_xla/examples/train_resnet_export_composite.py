@@ -21,16 +21,18 @@ import trainhlo
 
 
 class MarkedGelu(torch.autograd.Function):
-    """The builder's marks have no gradient. Inside a Function none is needed, and the backward gets its own marks."""
+    """The builder's marks have no gradient. Inside a Function they need none."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
+        # 1. Mark the inputs and the outputs. The ops between them become one stablehlo.composite.
         ctx.save_for_backward(x)
         builder = StableHLOCompositeBuilder("composite.gelu", {"approximate": "none"})
         return builder.mark_outputs(F.gelu(builder.mark_inputs(x)))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        # 2. Mark the backward too, or your compiler would still need the erf in it.
         builder = StableHLOCompositeBuilder("composite.gelu_backward", {"approximate": "none"})
         x, gradient = builder.mark_inputs(*ctx.saved_tensors, gradient)
         return builder.mark_outputs(torch.ops.aten.gelu_backward(gradient, x))
@@ -38,7 +40,7 @@ class MarkedGelu(torch.autograd.Function):
 
 class Gelu(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        # A marked graph can be exported but not executed. Eager PyTorch, the reference, gets the stock GELU.
+        # 3. Mark only on the XLA device: a marked graph cannot run, and eager PyTorch must, as the reference.
         return MarkedGelu.apply(x) if x.device.type == "xla" else F.gelu(x)
 
 
@@ -46,6 +48,7 @@ def train(args: Namespace) -> None:
     data = load_data(args)
     trainer = resnet_trainer(args, data.classes)
     batches = Batches(data.train, args)
+    # 4. Put the marked layer into the model. The export is then that of train_resnet_export.
     for name, module in list(trainer.model.named_modules()):
         if isinstance(module, nn.ReLU):
             trainer.model.set_submodule(name, Gelu())

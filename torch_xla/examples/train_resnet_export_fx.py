@@ -5,81 +5,44 @@ Run: python -m torch_xla.examples.train_resnet_export_fx
 
 from argparse import Namespace
 
-from torch import Tensor, nn, optim
-from torch.backends import mkldnn
+from torch import Tensor
 from torch.func import functional_call, grad_and_value
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch_xla.examples.support.data import Batch, Batches, accuracy, load_data
+from torch_xla.examples.support.data import BATCH_NAMES, Batch, Batches, accuracy, load_data
 from torch_xla.examples.support.flags import export_flags
+from torch_xla.examples.support.fx_cures import FxCures, Tensors
 from torch_xla.examples.support.output import plain_errors, where_to_look, write_mlir
 from torch_xla.examples.trainer import Trainer, resnet_trainer, stateful
 from tqdm import tqdm
 
 import trainhlo
 
-Tensors = dict[str, Tensor]
-
-
-def updated(route: trainhlo.Route, update: trainhlo.Update, state: Tensors, gradient: Tensor) -> Tensors:
-    """Return one parameter and its slots after a step of the trainer's optimizer, written as a pure function."""
-    settings, weight, lr = update.settings, state[update.parameter], state[update.lr]
-    if not isinstance(update.optimizer, optim.SGD | optim.Adam) or settings.get("amsgrad"):
-        route.refuse(f"the optimizer {'AMSGrad' if settings.get('amsgrad') else type(update.optimizer).__name__}")
-    slots = {key: state[name] for key, name in update.slots.items()}
-    direction = -gradient if settings["maximize"] else gradient
-    if settings.get("decoupled_weight_decay"):  # AdamW
-        weight = weight * (1 - lr * settings["weight_decay"])
-    elif settings["weight_decay"]:
-        direction = direction + settings["weight_decay"] * weight
-    if isinstance(update.optimizer, optim.Adam):
-        (beta1, beta2), count = settings["betas"], slots["step"] + 1
-        mean, square = slots["exp_avg"].lerp(direction, 1 - beta1), slots["exp_avg_sq"].lerp(direction**2, 1 - beta2)
-        direction = mean / (1 - beta1**count) / ((square / (1 - beta2**count)).sqrt() + settings["eps"])
-        slots = {"step": count, "exp_avg": mean, "exp_avg_sq": square}
-    elif momentum := settings["momentum"]:
-        slots["momentum_buffer"] = velocity = (
-            momentum * slots["momentum_buffer"] + (1 - settings["dampening"]) * direction
-        )
-        direction = direction + momentum * velocity if settings["nesterov"] else velocity
-    return {update.parameter: weight - lr * direction} | {name: slots[key] for key, name in update.slots.items()}
-
-
-class Loss(nn.Module):
-    """functional_call takes one module. This one's tensors have the names that they have in the state."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__()
-        self.model, self.loss_fn = trainer.model, trainer.loss_fn
-
-    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
-        return self.loss_fn(self.model(images), labels)
-
 
 def export_step(trainer: Trainer, batch: Batch) -> trainhlo.ExportedStep:
-    inputs = ("images", "labels")
-    with trainhlo.Route("make_fx", trainer.step_fn, batch, state=stateful(trainer), arg_names=inputs) as route:
-        module = Loss(trainer)
-        in_modules = [spec.name for spec in route.signature.state if spec.kind in ("parameter", "buffer")]
+    # A route names the state, and records what eager PyTorch makes of the step.
+    with trainhlo.Route("make_fx", trainer.step_fn, batch, state=stateful(trainer), arg_names=BATCH_NAMES) as route:
+        cures = FxCures(route, trainer)
 
-        def compute_loss(parameters: Tensors, state: Tensors, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensors]:
-            # BatchNorm updates its statistics in place: it gets copies, and those are returned.
-            others = {name: state[name].clone() for name in in_modules if name not in parameters}
-            return functional_call(module, parameters | others, (images, labels)), others
+        # 1. Make the loss a pure function of the weights, since torch.func differentiates functions.
+        def compute_loss(weights: Tensors, state: Tensors, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensors]:
+            buffers = cures.copy_buffers(state)
+            return functional_call(cures.model_and_loss, weights | buffers, (images, labels)), buffers
 
+        # 2. Write the step as state in, new state out, since a graph cannot change a Python object.
         def step(state: Tensors, images: Tensor, labels: Tensor) -> tuple[Tensors, Tensor]:
-            parameters = {update.parameter: state[update.parameter] for update in route.updates()}
-            gradients, (loss, others) = grad_and_value(compute_loss, has_aux=True)(parameters, state, images, labels)
-            new = state | others
+            weights = {update.parameter: state[update.parameter] for update in route.updates()}
+            gradients, (loss, buffers) = grad_and_value(compute_loss, has_aux=True)(weights, state, images, labels)
+            new_state = state | buffers
             for update in route.updates():
-                new |= updated(route, update, state, gradients[update.parameter])
-            return new, loss
+                new_state |= cures.pure_update(update, state, gradients[update.parameter])
+            return new_state, loss
 
-        state = {name: tensor for name, tensor in route.state.items() if name != "rng"}  # export adds the key itself
-        # On a CPU, attention and LSTMs would each be one fused op, with no lowering.
-        with sdpa_kernel(SDPBackend.MATH), mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
-            graph = make_fx(step, tracing_mode="fake")(state, *batch)
-        return route.finish(trainhlo.export(graph, (state, *batch), carry=1, reference=False))
+        # 3. Trace it. Autograd runs meanwhile, so the backward pass becomes ordinary ATen ops.
+        with cures.while_tracing():
+            graph = make_fx(step, tracing_mode="fake")(cures.state, *batch)
+
+        # 4. Lower the ATen ops to StableHLO. `carry=1` says that the first argument is the state.
+        return route.finish(trainhlo.export(graph, (cures.state, *batch), carry=1, reference=False))
 
 
 def train(args: Namespace) -> None:

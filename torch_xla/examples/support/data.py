@@ -13,6 +13,7 @@ from torch.utils.data import BatchSampler, Dataset, DistributedSampler
 from torch_xla.examples.support.image_folder import read_splits
 
 Batch = tuple[Tensor, Tensor]
+BATCH_NAMES = ("images", "labels")
 
 
 @dataclass
