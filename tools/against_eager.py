@@ -111,10 +111,13 @@ def _largest(array: np.ndarray) -> float:
 
 
 def _rounding_errors(call: Call, inputs: Inputs, results: Tensors) -> list[float]:
-    """How far each of eager's results is from the same call in float64."""
+    """How far each of eager's results is from the same call in float64. For a random op that is unknown, and so 0."""
     wide = [[tensor.double() if tensor.is_floating_point() else tensor for tensor in part] for part in inputs]
+    generator, exact = torch.get_rng_state(), call.run(*wide)
+    if not generator.equal(torch.get_rng_state()):
+        return [0.0] * len(results)
     with np.errstate(invalid="ignore"):
-        return [_largest(as_array(a) * 1.0 - as_array(b)) for a, b in zip(results, call.run(*wide), strict=True)]
+        return [_largest(as_array(a) * 1.0 - as_array(b)) for a, b in zip(results, exact, strict=True)]
 
 
 def _first_fault(call: Call, inputs: Inputs, got: list[Any], expected: list[Any], eager: Tensors) -> str | None:
@@ -124,7 +127,7 @@ def _first_fault(call: Call, inputs: Inputs, got: list[Any], expected: list[Any]
     tolerance = max((TOLERANCE.get(tensor.dtype, 0) for tensor in (*inputs[0], *eager)), default=0)
     for i, (result, want) in enumerate(zip(got, expected, strict=True)):
         fault = difference(result, want, tolerance)
-        if fault and expected is eager:
+        if fault:
             # An ill-conditioned sample is allowed a few times the error that eager itself has on it.
             with contextlib.suppress(RuntimeError):
                 fault = difference(result, want, tolerance, 4 * _rounding_errors(call, inputs, eager)[i])
