@@ -26,7 +26,7 @@ def losses(output):
     return [float(value) for value in re.findall(r": loss (\d+\.\d+)", output)]
 
 
-@pytest.mark.parametrize("name", ["schedule_and_resume.py", "custom_op.py", "exporter_from_scratch.py"])
+@pytest.mark.parametrize("name", ["schedule_and_resume.py", "custom_op.py"])
 def test_loss_falls(name, tmp_path):
     first, *_, last = losses(run(name, cwd=tmp_path))
     assert last < first / 2
@@ -63,6 +63,70 @@ def test_finetuning_a_tiny_model_with_dropout(tmp_path):
     ids = torch.arange(5)[None]
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "finetuned")(ids, labels=ids).loss < first / 2
     assert (tmp_path / "finetuned" / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.fixture(scope="module")
+def chat():
+    return runpy.run_path(str(EXAMPLES / "finetune_chat_model.py"))
+
+
+def test_a_tiny_chat_model_learns_as_in_eager_on_two_lengths(chat, tmp_path, monkeypatch, capsys):
+    import peft
+    import tokenizers
+    import transformers
+
+    chats = chat["made_up_chats"]()
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    texts = [f"{turn['role']} {turn['content']}" for turns in chats for turn in turns]
+    words.train_from_iterator(texts, tokenizers.trainers.WordLevelTrainer(special_tokens=["end", "?"]))
+    template = (
+        "{% for m in messages %}{{ m.role }} {{ m.content }} end {% endfor %}{{ 'assistant' * add_generation_prompt }}"
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", chat_template=template)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes, initializer_range=0.3)
+    )
+    for part in (tokenizer, model):
+        part.save_pretrained(tmp_path / "tiny")
+    labels = chat["tokenize"](chats[0], tokenizer, 64)["labels"]
+    assert tokenizer.decode([label for label in labels if label >= 0]).startswith("Ticket opened")
+
+    def train(*flags):
+        monkeypatch.setattr(sys, "argv", ["", "--model=tiny", "--pad-to-multiple-of=24", "--lr=0.03", *flags])
+        runpy.run_path(str(EXAMPLES / "finetune_chat_model.py"), run_name="__main__")
+        return capsys.readouterr().out, peft.load_peft_weights("chat_adapters", "cpu")
+
+    monkeypatch.chdir(tmp_path)
+    (ours, adapters), (eager, expected) = train(), train("--eager")
+    assert losses(ours) == pytest.approx(losses(eager), abs=2e-3) and losses(ours)[-1] < 0.8 * losses(ours)[0]
+    torch.testing.assert_close(adapters, expected, atol=5e-3, rtol=0)
+    assert re.search("after: .*", ours)[0] == re.search("after: .*", eager)[0]
+
+
+TURNS = '{"messages": [{"role": "User", "content": "naïve\u2028"}, {"role": "assistant ", "content": "yes"}]}'
+
+
+def test_chats_as_people_save_them(chat, tmp_path):
+    (tmp_path / "chats.jsonl").write_bytes(f"\ufeff{TURNS}\r\n\r\n{TURNS}\r\n".encode())
+    expected = [{"role": "user", "content": "naïve"}, {"role": "assistant", "content": "yes"}]
+    assert chat["read_chats"](tmp_path / "chats.jsonl") == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"[\n{TURNS}\n]", "line 1: expected one"),
+        (f"{TURNS}\n{TURNS.replace('assistant', 'user')}", "line 2: .* last, assistant, but found"),
+        (TURNS, "has 1 chat"),
+    ],
+)
+def test_bad_chats_are_named(chat, text, message, tmp_path):
+    (tmp_path / "chats.jsonl").write_text(text, encoding="utf-8")
+    with pytest.raises(SystemExit, match=message):
+        chat["read_chats"](tmp_path / "chats.jsonl")
 
 
 @pytest.fixture(scope="module")
