@@ -98,7 +98,7 @@ def climb(names: list[str], args: argparse.Namespace) -> int:
         rung = f"{list(LADDER).index(name) + 1}. {name}"
         if faults := trainhlo.find_faults(step, args.runtime, args.device, precision=args.precision):
             print(f"{rung:16}fails", *(fault.text("Fault") for fault in faults), sep="\n")
-            needed = (f"{'add' if x.is_rejected else 'mend'} {' with '.join(x.ops)}" for x in faults)
+            needed = (f"{'add' if x.is_rejected else 'fix'} {' with '.join(x.ops)}" for x in faults)
             print(f"To unlock {name}: {', '.join(needed)}. The step is in {path}.")
             return 1
         print(f"{rung:16}passes" + f", with {', '.join(sorted(ops - met))}" * bool(ops - met), flush=True)

@@ -1,4 +1,4 @@
-"""What an exporter of training steps does, in one file and without trainhlo.
+"""Chapter 3 of the tutorial: what an exporter of training steps does, in one file and without trainhlo.
 
 Run: python examples/exporter_from_scratch.py
 
@@ -38,6 +38,12 @@ def train_step(x: torch.Tensor, y: torch.Tensor, *weights: torch.Tensor) -> tupl
     return loss_fn(list(weights), x, y), *(w - 0.1 * g for w, g in zip(weights, gradients, strict=True))
 
 
+x = torch.randn(64, 2)
+y = (x[:, :1] * x[:, 1:]).tanh()
+weights = [parameter.detach() for parameter in model.parameters()]
+graph = make_fx(train_step)(x, y, *weights).graph
+print(*(node.target.overloadpacket.__name__ for node in graph.nodes if node.op == "call_function"))
+
 # Each function takes its op's arguments, with JAX arrays for tensors.
 LOWERINGS: dict[Any, Callable[..., Any]] = {
     aten.add: lambda a, b: a + b,
@@ -70,11 +76,6 @@ def interpret(graph: torch.fx.Graph, *arrays: jax.Array) -> Any:
             values[node] = LOWERINGS[node.target.overloadpacket](*args, **kwargs)
     raise ValueError("the graph has no output")
 
-
-x = torch.randn(64, 2)
-y = (x[:, :1] * x[:, 1:]).tanh()
-weights = [parameter.detach() for parameter in model.parameters()]
-graph = make_fx(train_step)(x, y, *weights).graph
 
 arrays = [tensor.numpy() for tensor in (x, y, *weights)]
 exported = jax.export.export(jax.jit(lambda *arrays: interpret(graph, *arrays)))(*arrays)

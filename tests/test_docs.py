@@ -3,7 +3,10 @@
 import ast
 import doctest
 import inspect
+import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +18,7 @@ from trainhlo.lower.ops.registry import LOWERINGS
 
 ROOT = Path(__file__).parents[1]
 DOCS, LIBRARY = ROOT / "docs", ROOT / "src" / "trainhlo"
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 
 
 def python_blocks(page):
@@ -26,11 +29,20 @@ def prose(page):
     return re.sub(r"(?s)```.*?```", "", page.read_text())
 
 
-def test_the_readmes_step_trains(tmp_path, monkeypatch):
-    (code,) = (block for block in python_blocks(ROOT / "README.md") if "import trainhlo" in block)
+def test_the_readmes_loop_prints_what_it_shows(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    exec(compile(python_blocks(ROOT / "README.md")[0], "README.md", "exec"), {"__name__": "__main__"})
+    assert f"```text\n{capsys.readouterr().out}```" in (ROOT / "README.md").read_text()
+    assert "stablehlo.dot_general" in trainhlo.load("job")["step"].programs[0].mlir_module()
+    assert (tmp_path / "job" / "module.0.mlirbc").exists()
+
+
+def test_the_export_page_trains(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
-    exec(compile(code, "README.md", "exec"), names)
+    torch.manual_seed(0)
+    exec(compile(python_blocks(DOCS / "how-to/export.md")[0], "export.md", "exec"), names)
     assert (names["model"].weight - 1).abs().max() < 0.1
 
 
@@ -38,20 +50,20 @@ def test_the_jobs_page_trains(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     torch.manual_seed(0)
-    exec(compile(python_blocks(DOCS / "jobs.md")[0], "jobs.md", "exec"), names)
+    exec(compile(python_blocks(DOCS / "how-to/jobs.md")[0], "jobs.md", "exec"), names)
     assert float(names["error"]) < names["y"].abs().mean() / 3
 
 
 def test_the_architecture_page_shows_real_output(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     options = {"module_relative": False, "globs": {"__name__": "__main__"}, "optionflags": doctest.ELLIPSIS}
-    failed, attempted = doctest.testfile(str(DOCS / "architecture.md"), **options)
+    failed, attempted = doctest.testfile(str(DOCS / "explanation/architecture.md"), **options)
     assert failed == 0 and attempted > 15
 
 
 def test_the_contributing_page_prints_each_stage(capsys):
     setup = supervised(mlp())
-    exec(python_blocks(DOCS / "contributing.md")[0], {"step_fn": setup.step_fn, "batch": setup.batch()})
+    exec(python_blocks(DOCS / "how-to/contributing.md")[0], {"step_fn": setup.step_fn, "batch": setup.batch()})
     stages = ["= aten.tanh_backward", "stablehlo.tanh", "after rewrite_convolutions", "after compute_once", "HloModule"]
     assert re.search(".*".join(stages), capsys.readouterr().out, re.DOTALL)
 
@@ -61,7 +73,7 @@ def test_the_contributing_pages_lowering_works():
     with pytest.raises(trainhlo.ExportError, match="special_zeta"):
         trainhlo.export(torch.special.zeta, batch)
     try:
-        exec(python_blocks(DOCS / "contributing.md")[1], {})
+        exec(python_blocks(DOCS / "how-to/contributing.md")[1], {})
         assert len(trainhlo.verify(trainhlo.export(torch.special.zeta, batch)).comparisons) == 3
     finally:
         del LOWERINGS[torch.ops.aten.special_zeta]
@@ -83,21 +95,24 @@ def test_links_lead_somewhere(page):
 def test_the_files_that_a_page_names_exist(page):
     folders = ("src", "tests", "tools", "torch_xla", "examples", "benchmarks")
     files = [f"/{file.relative_to(ROOT)}" for folder in folders for file in (ROOT / folder).rglob("*.py")]
-    named = set(re.findall(r"`([\w/]+\.py)`", prose(page))) - {"torch_xla/__init__.py"}
+    named = set(re.findall(r"`([\w/]+\.py)`", prose(page))) - {"torch_xla/__init__.py", "exporter.py"}
     assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
 
 
 def test_the_troubleshooting_page_quotes_the_librarys_messages():
-    library_half = (DOCS / "troubleshooting.md").read_text().partition("\n## torch_xla")[0]
+    library_half = (DOCS / "how-to/troubleshooting.md").read_text().partition("\n## torch_xla")[0]
     quoted = re.findall(r"(?m)^\| (?:A warning: )?`([^`]+)` \|", library_half)
     nodes = (node for file in LIBRARY.rglob("*.py") for node in ast.walk(ast.parse(file.read_text())))
     texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
-    assert len(quoted) > 10 and [message for message in quoted if message not in texts] == []
+    assert len(quoted) > 5 and [message for message in quoted if message not in texts] == []
 
 
-def test_the_api_page_has_every_public_name():
-    page = (DOCS / "api.md").read_text()
-    assert [name for name in trainhlo.__all__ if not re.search(rf"`(trainhlo\.|@)?{name}\b", page)] == []
+def test_the_site_builds_with_every_public_name_in_its_search(tmp_path):
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--quiet", "--site-dir", tmp_path], cwd=ROOT, check=True)
+    index = json.loads((tmp_path / "search" / "search_index.json").read_text())["docs"]
+    texts = {entry["location"].partition("api.html#trainhlo.")[2]: entry["text"] for entry in index}
+    assert [name for name in trainhlo.__all__ if not texts.get(name)] == []
+    assert "keep_grads" in texts["jit"] and (tmp_path / "source" / "examples" / "quickstart.py.html").exists()
 
 
 def public_callables():

@@ -1,4 +1,4 @@
-"""Each example of docs/frameworks.md logs and trains as it does with the stock framework."""
+"""Each example of docs/how-to/frameworks.md logs and trains as it does with the stock framework."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 import trainhlo
 
-PAGE = Path(__file__).parents[1] / "docs" / "frameworks.md"
+PAGE = Path(__file__).parents[1] / "docs/how-to/frameworks.md"
 # For each example: the change that makes it the stock one, what to run afterwards, and what both must agree on.
 FRAMEWORKS = [
     (

@@ -16,7 +16,7 @@ LIBRARY = ROOT / "src" / "trainhlo"
 LAYERS = {
     name.replace("/", "."): needs_torch == "yes"
     for name, needs_torch in re.findall(
-        r"(?m)^\| `([\w/]+?)(?:\.py|/)` \|.*\| (yes|no) \|$", (ROOT / "docs" / "architecture.md").read_text()
+        r"(?m)^\| `([\w/]+?)(?:\.py|/)` \|.*\| (yes|no) \|$", (ROOT / "docs/explanation/architecture.md").read_text()
     )
 }
 PRIVATE_HOMES = {

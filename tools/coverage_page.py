@@ -1,4 +1,4 @@
-"""Decides which OpInfo entries count, and writes the generated part of docs/coverage.md."""
+"""Decides which OpInfo entries count, and writes the generated part of docs/reference/coverage.md."""
 
 import json
 import re
@@ -80,7 +80,7 @@ def _refusals(sweeps: list[Results]) -> list[tuple[str, ...]]:
         text = result["examples"][0]
         if ops := re.search(r"cannot be lowered: (.*)\.\n", text):
             return f"No lowering: {_names(op.removesuffix('.default') for op in ops[1].split(', '))}"
-        return "A shape depends on the data" if "shape of a result" in text else "PyTorch reads a tensor's values"
+        return "A shape depends on the data" if "depends on the data" in text else "PyTorch reads a tensor's values"
 
     refused = {
         name: result
@@ -104,7 +104,7 @@ def render(paths: list[Path]) -> str:
     groups = {group: {name for name in names if left_out(name) == group} for group in LEFT_OUT}
     sections = [
         _table(["", *titles], [(row, *(column[row] for column in figures)) for row in figures[0]]),
-        "### Refused\n\nThe figures are samples. An entry's other samples are compared, and pass.",
+        "### Refused\n\nThe figures are samples. An entry's other samples pass, as do all unlisted entries.",
         _table(["Entry", *titles, "Cause"], _refusals(sweeps)),
         "### Left out of the count\n\nThese run in the sweep too.",
         _table(
@@ -112,8 +112,6 @@ def render(paths: list[Path]) -> str:
             [(group, _names(members & passing), _names(members & refused)) for group, members in groups.items()],
         ),
         *(["### Not run in every environment", _paragraph(unchecked)] if unchecked else []),
-        "### Passing",
-        _paragraph(passing.difference(*groups.values())),
     ]
     return "\n\n".join(sections)
 

@@ -1,7 +1,7 @@
 """Exports every entry of PyTorch's OpInfo database, forward and gradient, and compares it with eager PyTorch.
 
     python tools/opinfo_sweep.py            # goes on where an earlier run stopped
-    python tools/opinfo_sweep.py --page     # also writes docs/coverage.md
+    python tools/opinfo_sweep.py --page     # also writes docs/reference/coverage.md
     python tools/opinfo_sweep.py --again nn.functional.conv2d sort
 
 Importing the database freezes `torch.backends` and seeds the generators, so tests run this in a process of its own.
@@ -119,7 +119,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--runtime", default="xla")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--without-autograd", action="store_true", help="the entries that have no gradient instead")
-    parser.add_argument("--page", action="store_true", help="write docs/coverage.md from the folder's whole sweeps")
+    parser.add_argument(
+        "--page", action="store_true", help="write docs/reference/coverage.md from the folder's whole sweeps"
+    )
     return parser.parse_args()
 
 
@@ -158,7 +160,7 @@ def main() -> bool:
     results = [known[name] for name in names]
     print(summary(results), f"{len(waiting)} still to run.")
     if options.page:
-        write_page(ROOT / "docs" / "coverage.md", sorted(options.results.glob("whole-*.jsonl")))
+        write_page(ROOT / "docs/reference/coverage.md", sorted(options.results.glob("whole-*.jsonl")))
     return bool(waiting) or any(result["status"] in ("wrong", "crashed") for result in results)
 
 

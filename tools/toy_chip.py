@@ -45,4 +45,4 @@ def chip(
 
 LACKING = ("tanh", "power", "gather", "scatter", "convolution", "reduce_window", "select_and_scatter", "reverse")
 first_silicon = chip("bf16", LACKING, wrong={"rsqrt": 1.05})
-second_silicon = chip("bf16", LACKING)  # with the fault mended
+second_silicon = chip("bf16", LACKING)  # with the fault fixed

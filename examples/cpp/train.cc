@@ -1,9 +1,9 @@
-// Trains a saved step on a PJRT plugin, without Python. It follows docs/format.md, and leaves out the checksums.
+// Trains a saved step on a PJRT plugin, without Python. It follows docs/reference/format.md, and leaves out the checksums.
 //
 //   train PLUGIN.so ARTIFACT BATCHES.safetensors OUT.safetensors
 //
 // BATCHES has each input under its name, with one more axis in front that counts the steps. OUT gets the final state,
-// which trainhlo.load_state reads. docs/your-runtime.md says how to build this.
+// which trainhlo.load_state reads. docs/how-to/your-runtime.md says how to build this.
 
 #include <iostream>
 

@@ -26,7 +26,7 @@ class ArtifactError(Error):
 
 
 class ArgumentError(Error, ValueError):
-    """A batch, a state or an option is not what the step takes."""
+    """A batch, a state or an option is not what the step takes, or a frozen value has changed. Also a ValueError."""
 
 
 class UnknownStepError(ArgumentError, KeyError):

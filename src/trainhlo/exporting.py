@@ -66,12 +66,15 @@ def export(
         state: The modules, optimizers and tensors that the step may change, by the keys that begin their state names.
             By default they are found through the variables and attributes that `step_fn` uses. Another object, such as
             a scheduler, gives its key to the Python values on it that the step changes.
-        carry: For a pure function, the number of leading arguments that it returns updated. They are the state.
+        carry: For a pure function, the number of leading arguments that it returns updated. They are the state,
+            named by their dict keys or parameter names. The other results are the outputs; a single one has no tuple.
         composites: The modules, functions and optimizers to keep whole, each mapped to a `Composite` or a name. By
-            default only half-precision attention is.
+            default only long or half-precision attention is.
         lowerings: JAX functions for ops that trainhlo cannot lower, by op. A key that matches no op gives a warning.
+            Each gets the op's arguments, with JAX arrays for tensors and defaults filled in. For an op that writes to
+            arguments, it returns their new values after the op's own results.
         export_node_metadata: Whether each op's location gets its layer and source line.
-        seed: The seed of the program's random draws.
+        seed: The seed of the program's random numbers.
         stablehlo_version: The oldest StableHLO that must read the module, such as "1.3.0". By default, the oldest from
             1.0.0 on that has all its ops.
         reference: Whether to run the step in eager PyTorch, so that `verify` has results to compare with. A `Reference`
@@ -86,7 +89,7 @@ def export(
 
     Raises:
         ExportError: The program could not do what the step does, or an argument is wrong. The message names your line,
-            the cause and the way out.
+            the cause and the fix.
     """
     options = Options(
         carry, composites, lowerings or {}, export_node_metadata, seed, stablehlo_version, reference, check, validate
@@ -120,7 +123,7 @@ def export_steps(
         composites: What to keep whole. A key must match in some step.
         lowerings: JAX functions for ops that trainhlo cannot lower.
         export_node_metadata: Whether each op's location gets its layer and source line.
-        seed: The seed of the random draws.
+        seed: The seed of the random numbers.
         stablehlo_version: The oldest StableHLO that must read the modules.
         reference: Whether to run the steps in eager PyTorch, so that `verify` has results to compare with.
         check: Whether to compare the traced steps with eager PyTorch, and refuse them if they differ.

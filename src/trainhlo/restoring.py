@@ -33,6 +33,7 @@ def restore(state: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
         state: What a compiled step or `load_state` returned.
         objects: Modules, optimizers, tensors and other objects, under the keys of the export: `{"model": model}`. A
             Python value that is state is written back if it lives on one of them, as `scheduler.last_epoch` does.
+            A hyper-parameter that has not changed stays exact, though the state has it in float32.
 
     Raises:
         ArgumentError: A key, a name or a shape does not fit, or the state was saved beside other frozen weights.

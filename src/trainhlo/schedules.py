@@ -27,7 +27,7 @@ def step_scheduler(scheduler: Any, state: Mapping[str, Any], *metrics: Any, key:
 
     Args:
         scheduler: A scheduler of the exported optimizer, created before the export. After `load_state_dict` it goes
-            on from the rate in `state`, so its optimizer need not be restored.
+            on from the learning rate in `state`, so its optimizer need not be restored.
         state: The present state. It is not changed.
         *metrics: The arguments of `scheduler.step`, such as the loss for `ReduceLROnPlateau`.
         key: The optimizer's key in the state. Needed only if there are several.

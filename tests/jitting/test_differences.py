@@ -1,4 +1,4 @@
-"""One test for each row of the table in docs/jit.md, which lists how a jitted step differs from an eager one."""
+"""One test for each row of the table in docs/how-to/jit.md, which lists how a jitted step differs from an eager one."""
 
 import copy
 import re
@@ -15,7 +15,7 @@ from wrapped import batch, parts
 
 import trainhlo
 
-PAGE = (Path(__file__).parents[2] / "docs" / "jit.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/how-to/jit.md").read_text()
 jit = trainhlo.jit(reference=False)
 
 

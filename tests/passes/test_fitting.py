@@ -188,5 +188,5 @@ def test_what_cannot_be_rewritten_is_named_with_what_it_needs():
 
 
 def test_the_docs_list_every_rule(request):
-    page = (request.config.rootpath / "docs" / "your-runtime.md").read_text()
+    page = (request.config.rootpath / "docs/reference/rewrites.md").read_text()
     assert [name for name in RULES if f"`{name.removeprefix('stablehlo.')}`" not in page] == []

@@ -1,4 +1,4 @@
-"""Lays references out as a safetensors file, in full or packed. `docs/format.md` specifies both."""
+"""Lays references out as a safetensors file, in full or packed. `docs/reference/format.md` specifies both."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""Measures how far a result is from the expected one, as `docs/format.md` defines it."""
+"""Measures how far a result is from the expected one, as `docs/reference/format.md` defines it."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Writes and reads an artifact, which is a folder of a few files. `docs/format.md` specifies them."""
+"""Writes and reads an artifact, which is a folder of a few files. `docs/reference/format.md` specifies them."""
 
 import contextlib
 import functools

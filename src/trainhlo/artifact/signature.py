@@ -173,8 +173,8 @@ class Signature:
         state: The tensors that each call passes on to the next. A spec without a kind gets one from its name.
         inputs: The batch's tensors.
         outputs: The other results.
-        nesting: How "args", "kwargs" and "outputs" are arranged in Python, as `docs/format.md` describes. If the step
-            changes its arguments, "edits" says how, with the last of the outputs.
+        nesting: How "args", "kwargs" and "outputs" are arranged in Python, as docs/reference/format.md describes.
+            If the step changes its arguments, "edits" says how, with the last of the outputs.
         constants: The Python values that the program has frozen, by their paths.
         checks: The message for each place where the Python step may raise. If there are any, `@main` has one more
             result: 0, or the number of the check that has failed, counted from 1.

@@ -12,7 +12,7 @@ from coverage_page import left_out, read_results
 
 from trainhlo.lower.ops.registry import LOWERINGS
 
-# Any other entry that counts must pass on every sample. docs/coverage.md has the causes.
+# Any other entry that counts must pass on every sample. docs/reference/coverage.md has the causes.
 MAY_BE_REFUSED = {
     *("__getitem__", "combinations", "index_put", "repeat_interleave"),  # a shape depends on the data
     *("cov", "nanquantile", "narrow", "quantile", "tensor_split"),  # PyTorch reads a tensor's values
@@ -53,7 +53,7 @@ def test_all_entries(tmp_path):
 
 
 def test_the_coverage_page_lists_the_entries_that_may_be_refused():
-    page = (Path(__file__).parents[3] / "docs" / "coverage.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/coverage.md").read_text()
     table = page.partition("### Refused")[2].partition("###")[0]
     assert set(re.findall(r"(?m)^\| `(\S+)`", table)) == MAY_BE_REFUSED
 

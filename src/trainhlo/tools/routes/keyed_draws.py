@@ -76,9 +76,9 @@ class _PyTorchsAttention(TorchFunctionMode):
 
 @contextlib.contextmanager
 def keyed_draws(state: MutableMapping[str, torch.Tensor]) -> Iterator[None]:
-    """Make dropout and the other random ops of a block draw from the state's key, in ops that any tracer can follow.
+    """Make dropout and the other random ops of a block use the state's key, in ops that any tracer can follow.
 
-    They draw the numbers that the reference of a `Route` has, and that a step from `export` would draw.
+    They get the random numbers that the reference of a `Route` has, and that a step from `export` would get.
 
     Args:
         state: Traced tensors by state name. Its "rng" is replaced by that of the next step. If it has none, the block
@@ -88,7 +88,7 @@ def keyed_draws(state: MutableMapping[str, torch.Tensor]) -> Iterator[None]:
         A context manager.
 
     Raises:
-        ExportError: The block has a random op that cannot be written in terms of uniform draws.
+        ExportError: The block has a random op that cannot be written in terms of uniform samples.
     """
     if RNG not in state:
         yield

@@ -35,7 +35,7 @@ class Route:
     an `ExportError` of one sentence. The step's objects and the random generators are left as they were.
 
     `state` is the initial state by name, in the order of `@main`: parameters, buffers, learning rates, the optimizers'
-    slots, which are zeros before a first step, and last "rng" if the step draws random numbers. `signature` is what
+    slots, which are zeros before a first step, and last "rng" if the step uses random numbers. `signature` is what
     the module must take and return, and `reference` is what `step_fn` computes in eager PyTorch.
 
     Args:
