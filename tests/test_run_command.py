@@ -52,6 +52,12 @@ def test_it_installs_once_and_again_after_a_change_or_a_failure(clone):
     assert len((clone / "installs").read_text().split()) == 3
 
 
+def test_what_the_tests_need_serves_every_command(clone):
+    for command in ("mypy", "true", "mkdocs"):
+        run(clone, command, "--version")
+    assert (clone / "installs").read_text().split() == [".[test]"]
+
+
 def test_it_asks_for_a_command(clone):
     done = run(clone)
     assert done.returncode == 2 and "name a command" in done.stderr and not (clone / "installs").exists()
