@@ -80,6 +80,8 @@ def truncate(path):
     [
         (lambda root: truncate(root / "dog" / "3.png"), r"dog/3\.png' is not a readable image"),
         (lambda root: (root / "dog" / "a\nb.jpg").touch(), r"dog/a\\nb\.jpg' is not a readable image"),
+        (lambda root: [(root / "dog" / x).symlink_to(".") for x in "ab"], r"dog/.' is a link to a folder that holds"),
+        (lambda root: (root / "dog" / "all").symlink_to(".."), r"dog/all' is a link to a folder that holds"),
         (lambda root: (root / "emu").mkdir(), r"the class '.*/emu' has no images"),
         (lambda root: (root / "dog").rename(root / ".dog"), r"clean' needs a subfolder for each of two or more"),
         (lambda root: root.rename(root.with_name("gone")), r"clean' is not a folder"),

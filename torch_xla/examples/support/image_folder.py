@@ -30,17 +30,15 @@ class _Split(ImageFolder):
     def __init__(self, root: Path, folders: dict[int, Path], side: int) -> None:
         self._folders, self._skipped = folders, list[Path]()
         super().__init__(root, loader=partial(_decode, side=side), is_valid_file=self._is_wanted, allow_empty=True)
-        for label in sorted(folders.keys() - self.targets):
-            raise SystemExit(
-                f"the class {shown(folders[label])} has no images ({' '.join(SUFFIXES)}): add some or remove it"
-            )
+        if empty := [folders[label] for label in sorted(folders.keys() - self.targets)]:
+            raise SystemExit(f"the class {shown(empty[0])} has no images ({' '.join(SUFFIXES)}): add some or remove it")
         if skipped := self._skipped:
             print(f"skipping {len(skipped)} file(s) of other types, such as {shown(skipped[0])}", file=sys.stderr)
 
     def find_classes(self, directory: str | Path) -> tuple[list[str], dict[str, int]]:
         labels = {str(folder.relative_to(directory)): label for label, folder in self._folders.items()}
         for folder in self._folders.values():
-            list(os.walk(folder, onerror=_stop))  # ImageFolder would skip an unreadable subfolder without a word
+            _check_walkable(folder)
         return list(labels), labels
 
     def _is_wanted(self, file: str) -> bool:
@@ -53,8 +51,16 @@ class _Split(ImageFolder):
         return is_image(inside)
 
 
-def _stop(error: OSError) -> None:
-    raise error
+def _check_walkable(folder: Path) -> None:
+    """ImageFolder skips an unreadable subfolder without a word, and never ends where circles of links cross."""
+
+    def stop(error: OSError) -> None:
+        raise error
+
+    subfolders = (Path(parent, name) for parent, names, _ in os.walk(folder, onerror=stop) for name in names)
+    circles = [path for path in subfolders if path.parent.resolve().is_relative_to(path.resolve())]
+    if circles[1:] or any(not link.resolve().is_relative_to(folder.resolve()) for link in circles):
+        raise SystemExit(f"{shown(circles[0])} is a link to a folder that holds it: remove the link")
 
 
 def _in_memory(split: ImageFolder) -> tuple[Tensor, Tensor]:
