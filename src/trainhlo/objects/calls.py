@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 from collections.abc import Callable, Collection, Iterator
 from types import CodeType, FrameType
@@ -73,7 +74,7 @@ class Calls:
                         listener.on_builtin(frame, function)
 
         seen.clear()
-        with profile_function(on_event):
+        with collector_safe_for_tracing(), profile_function(on_event):
             yield
 
 
@@ -84,6 +85,22 @@ def _is_generated_for_us(frame: FrameType) -> bool:
 
 def _receiver(function: Any) -> int:
     return id(getattr(function, "__self__", None))
+
+
+@contextlib.contextmanager
+def collector_safe_for_tracing() -> Iterator[None]:
+    """Pause the garbage collector before Python 3.11.3, as on Debian 12.
+
+    There it reads freed memory from a generator that runs under a trace or profile function (CPython issue 101975).
+    """
+    pauses = sys.version_info < (3, 11, 3) and gc.isenabled()
+    if pauses:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pauses:
+            gc.enable()
 
 
 @contextlib.contextmanager
