@@ -1,5 +1,7 @@
 """The data sources and the shared flags."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -69,6 +71,17 @@ def test_jpeg_gives_the_picture_that_a_viewer_shows(tmp_path, kind):
     write(tmp_path / "b" / "1.png", picture(1))
     (jpeg, png), _ = read_splits(tmp_path, 8)[0]
     torch.testing.assert_close(jpeg.int(), png.int(), atol=3, rtol=0)
+
+
+def test_a_linked_subfolder_is_read_once_and_checked_like_any_other(clean, tmp_path, monkeypatch):
+    write(tmp_path / "more" / "0.png", picture(50))
+    (tmp_path / "more" / "again").symlink_to(".")
+    (clean / "dog" / "linked").symlink_to(tmp_path / "more")
+    monkeypatch.chdir(clean)
+    assert read_splits(Path("."), 8)[0][1].bincount().tolist() == [5, 6]
+    (tmp_path / "more" / "twice").symlink_to(".")
+    with pytest.raises(SystemExit, match="is a link to a folder that holds it"):
+        read_splits(clean, 8)
 
 
 def truncate(path):

@@ -29,6 +29,7 @@ class _Split(ImageFolder):
 
     def __init__(self, root: Path, folders: dict[int, Path], side: int) -> None:
         self._folders, self._skipped = folders, list[Path]()
+        self._circles = [link for folder in folders.values() for link in _circles(root, folder)]
         super().__init__(root, loader=partial(_decode, side=side), is_valid_file=self._is_wanted, allow_empty=True)
         if empty := [folders[label] for label in sorted(folders.keys() - self.targets)]:
             raise SystemExit(f"the class {shown(empty[0])} has no images ({' '.join(SUFFIXES)}): add some or remove it")
@@ -37,30 +38,37 @@ class _Split(ImageFolder):
 
     def find_classes(self, directory: str | Path) -> tuple[list[str], dict[str, int]]:
         labels = {str(folder.relative_to(directory)): label for label, folder in self._folders.items()}
-        for folder in self._folders.values():
-            _check_walkable(folder)
         return list(labels), labels
 
     def _is_wanted(self, file: str) -> bool:
-        inside = Path(file).relative_to(self.root)
-        way = [Path(self.root, parent).resolve() for parent in inside.parents]
-        if len(set(way)) < len(way):  # a link back to an enclosing folder would repeat its images
+        if any(map(Path(file).is_relative_to, self._circles)):  # these would repeat the images
             return False
+        inside = Path(file).relative_to(self.root)
         if is_visible(inside) and not is_image(inside):
             self._skipped.append(Path(file))
         return is_image(inside)
 
 
-def _check_walkable(folder: Path) -> None:
-    """ImageFolder skips an unreadable subfolder without a word, and never ends where circles of links cross."""
+def _circles(root: Path, folder: Path) -> list[Path]:
+    """Return a class's links back to an enclosing folder, and stop at what ImageFolder cannot walk.
+
+    It skips an unreadable subfolder without a word, and never ends where circles of links cross.
+    """
 
     def stop(error: OSError) -> None:
         raise error
 
-    subfolders = (Path(parent, name) for parent, names, _ in os.walk(folder, onerror=stop) for name in names)
-    circles = [path for path in subfolders if path.parent.resolve().is_relative_to(path.resolve())]
-    if circles[1:] or any(not link.resolve().is_relative_to(folder.resolve()) for link in circles):
+    circles = []
+    for parent, names, _ in os.walk(folder, onerror=stop, followlinks=True):
+        for path in [Path(parent, name) for name in names]:
+            way = (root / above for above in path.relative_to(root).parents)
+            if any(above.resolve().is_relative_to(path.resolve()) for above in way):
+                circles.append(path)
+                names.remove(path.name)
+    outside = folder.parent.resolve(), folder.resolve().parent  # these differ if the class's folder is a link
+    if circles[1:] or any(above.is_relative_to(link.resolve()) for link in circles for above in outside):
         raise SystemExit(f"{shown(circles[0])} is a link to a folder that holds it: remove the link")
+    return circles
 
 
 def _in_memory(split: ImageFolder) -> tuple[Tensor, Tensor]:
