@@ -97,7 +97,8 @@ def main(kinds: list[str], width: int) -> None:
             tasks = ("eager", "export", "load")
             eager, export, load = (int(subprocess.check_output([*command, x, kind, folder])) for x in tasks)
             sizes = {file.name: file.stat().st_size for file in Path(folder, "step").iterdir()}
-        ratios = export / max(eager, 1), load / sizes["state.safetensors"], sum(sizes.values()) / weights
+            state = sum(spec.nbytes for spec in trainhlo.load(Path(folder, "step")).state_specs)
+        ratios = export / max(eager, 1), load / state, sum(sizes.values()) / weights
         print(f"| {kind} | {eager / 1e6:.0f} | {' | '.join(f'{each:.2f}' for each in ratios)} |", flush=True)
     saving = scratch_bytes(lambda block, x: checkpoint(block, x, use_reentrant=False))
     print(f"\nWith activation checkpointing, XLA's scratch memory is {saving / scratch_bytes(nn.Module.__call__):.0%}.")

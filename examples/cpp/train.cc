@@ -44,9 +44,13 @@ json ReadProgram(const std::string& folder) {
   const json signature = json::parse(ReadFile(folder + "/signature.json"));
   if (signature.at("format_version") == 1) return signature;
   if (signature.at("format_version") != 2) throw std::runtime_error("the artifact's format is newer than this program");
+  json program = signature.at("programs").at(0);
   for (const std::string feature : signature.at("features"))
-    if (feature != "checks") throw std::runtime_error("the artifact needs '" + feature + "', which this program lacks");
-  return signature.at("programs").at(0);
+    if (feature == "zeros")
+      program["zeros"] = true;
+    else if (feature != "checks" && feature != "sketches")
+      throw std::runtime_error("the artifact needs '" + feature + "', which this program lacks");
+  return program;
 }
 
 // Returns the bytes of a tensor that has the spec's type, `steps` times over if that is given.
@@ -87,8 +91,12 @@ void Train(const std::string& plugin, const std::string& folder, const std::stri
   PJRT_LoadedExecutable* executable = device.Compile(ReadFile(folder + "/module.mlirbc"));
   std::vector<PJRT_Buffer*> buffers;  // the state, which stays on the device
   for (const Spec& spec : arguments)
-    if (spec.role == "state")
+    if (spec.role == "state") {
+      // With the feature "zeros", the file leaves out what starts as zeros.
+      if (!state.count(spec.name) && program.value("zeros", false))
+        state[spec.name] = {spec.element.in_safetensors, spec.shape, std::string(spec.size, 0)};
       buffers.push_back(device.Upload(Find(state, spec, "the state"), spec.element.in_pjrt, spec.shape));
+    }
   const size_t count = buffers.size();
 
   for (int64_t step = 0; step < steps; ++step) {

@@ -3,13 +3,18 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from trainhlo.artifact.arrays import digest
+from trainhlo.artifact import offsets
+from trainhlo.artifact.arrays import describe, digest
+from trainhlo.artifact.offsets import Offsets
 from trainhlo.artifact.reference import Case, Reference
+from trainhlo.artifact.signature import Signature
+from trainhlo.artifact.sketch import SUMS, Sketch, sums_of
 from trainhlo.errors import ArtifactError
 
 Arrays = Mapping[str, np.ndarray]
@@ -17,18 +22,23 @@ Stored = tuple[dict[str, np.ndarray], dict[str, str]]  # a file's tensors and me
 
 _PARTS = ("inputs", "state", "expected", "tolerance")
 _NOTES = "trainhlo.cases"  # in the metadata, which a reader that does not know it ignores
-_WORTH_PACKING = 2**20
+WORTH_PACKING = 2**20  # bytes
+_LARGE = 2**12  # elements
+_SHRINKABLE = ("float32", "bfloat16", "float16")
 
 
-def is_worth_packing(reference: Reference, initial: Arrays) -> bool:
-    """Return whether the full layout would repeat much of the initial state, as it does of frozen weights."""
-    repeats = (
-        array.nbytes
-        for case in reference.cases
-        for name, array in case.expected.items()
-        if name in initial and name not in case.state and _are_equal(array, initial[name])
+def is_large(array: Any) -> bool:
+    """Return whether a tensor is one that a large reference stores as a sketch or as offsets."""
+    return array.dtype.name in _SHRINKABLE and math.prod(array.shape) >= _LARGE
+
+
+def is_worth_packing(references: Iterable[Reference | None]) -> bool:
+    """Return whether the state and the results of some case are large, or have been packed before."""
+    parts = (part for x in references if x for case in x.cases for part in (case.state, case.expected))
+    return any(
+        sum(array.nbytes if isinstance(array, np.ndarray) else math.inf for array in part.values()) > WORTH_PACKING
+        for part in parts
     )
-    return sum(repeats) > _WORTH_PACKING
 
 
 def in_full(reference: Reference) -> Stored:
@@ -56,24 +66,35 @@ def from_full(tensors: Arrays, metadata: dict[str, str]) -> Reference:
     return Reference(tuple(cases[number] for number in sorted(cases)))
 
 
-def packed(references: Sequence[Reference | None], initial: Arrays) -> Stored:
-    """Store each distinct tensor of several programs' references once, and none that a case leaves as it was."""
+def packed(references: Sequence[Reference | None], initial: Arrays, shrinks: bool) -> Stored:
+    """Store each distinct tensor of several programs' references once, and none that a case leaves as it was.
+
+    With `shrinks`, large tensors become sketches and offsets.
+    """
     tensors: dict[str, np.ndarray] = {}
-    by_memory: dict[Any, str] = {}
     by_content: dict[str, str] = {}
 
     def key(array: np.ndarray) -> str:
-        if (memory := _memory(array)) not in by_memory:
-            by_memory[memory] = by_content.setdefault(digest(array), str(len(tensors)))
-            tensors.setdefault(by_memory[memory], array)
-        return by_memory[memory]
+        tensors.setdefault(found := by_content.setdefault(digest(array), str(len(tensors))), array)
+        return found
 
     def entry(case: Case) -> dict[str, Any]:
         before = {**initial, **case.state}
-        changed = {
-            x: array for x, array in case.expected.items() if x not in before or not _are_equal(array, before[x])
-        }
-        parts = {"inputs": case.inputs, "state": case.state, "expected": changed}
+        parts: dict[str, dict[str, np.ndarray]] = {"inputs": case.inputs, "state": {}, "expected": {}}
+        for name, array in case.state.items():
+            if shrinks and isinstance(array, np.ndarray) and is_large(array):
+                array = offsets.encoded(array, initial[name]) or array
+            is_shrunk = isinstance(array, Offsets)
+            parts.setdefault("offsets" if is_shrunk else "state", {})[name] = array.codes if is_shrunk else array
+        for name, array in case.expected.items():
+            if name in before and are_equal(array, before[name]):
+                continue
+            if isinstance(array, Sketch):
+                parts.setdefault("sketches", {})[name] = array.sums
+            elif shrinks and is_large(array) and np.isfinite(sums := sums_of(array)).all():
+                parts.setdefault("sketches", {})[name] = sums
+            else:
+                parts["expected"][name] = array
         notes = {"tolerance": case.tolerance, "leeway": case.leeway, "unjudged": case.unjudged}
         return {part: {name: key(array) for name, array in arrays.items()} for part, arrays in parts.items()} | notes
 
@@ -81,19 +102,28 @@ def packed(references: Sequence[Reference | None], initial: Arrays) -> Stored:
     return tensors, {_NOTES: json.dumps(index, separators=(",", ":"))}
 
 
-def from_packed(tensors: Arrays, metadata: dict[str, str], initials: Sequence[Arrays]) -> list[Reference | None]:
-    """Return each program's reference, given the initial values of its state."""
+def from_packed(
+    tensors: Arrays, metadata: dict[str, str], signatures: Sequence[Signature], initials: Sequence[Arrays]
+) -> list[Reference | None]:
+    """Return each program's reference, given its signature and the initial values of its state."""
 
-    def case(entry: dict[str, Any], initial: Arrays) -> Case:
-        inputs, state, changed = ({name: tensors[key] for name, key in entry[part].items()} for part in _PARTS[:3])
+    def case(entry: dict[str, Any], signature: Signature, initial: Arrays) -> Case:
+        stored: Any = {"offsets": {}, "sketches": {}} | entry
+        parts = ({name: tensors[key] for name, key in stored[x].items()} for x in (*_PARTS[:3], "offsets", "sketches"))
+        inputs, state, changed, codes, sums = map(dict[str, Any], parts)
+        specs = {spec.name: spec for spec in signature.results}
+        if any(x.dtype != np.uint8 or initial[name].dtype.name not in _SHRINKABLE for name, x in codes.items()):
+            raise ValueError("offsets must be uint8, and of a float tensor")
+        if any(describe(x) != f"float64[{SUMS}]" or specs[name].dtype not in _SHRINKABLE for name, x in sums.items()):
+            raise ValueError(f"a sketch must be float64[{SUMS}], and of a float tensor")
+        state |= {name: Offsets(initial[name], x) for name, x in codes.items()}
+        changed |= {name: Sketch(specs[name].shape, np.dtype(specs[name].dtype), x) for name, x in sums.items()}
         tolerance = {name: float(value) for name, value in entry["tolerance"].items()}
         return _with_notes(Case(inputs, state, {**initial, **state, **changed}, tolerance), entry)
 
     with _reading_notes():
-        programs = zip(json.loads(metadata[_NOTES]), initials, strict=True)
-        return [
-            Reference(tuple(case(x, initial) for x in entries)) if entries else None for entries, initial in programs
-        ]
+        programs = zip(json.loads(metadata[_NOTES]), signatures, initials, strict=True)
+        return [Reference(tuple(case(x, *rest) for x in entries)) if entries else None for entries, *rest in programs]
 
 
 def _with_notes(case: Case, notes: dict[str, Any]) -> Case:
@@ -108,11 +138,9 @@ def _reading_notes() -> Iterator[None]:
         raise ArtifactError(f"its metadata {_NOTES} is malformed: {error!r}") from None
 
 
-def _memory(array: np.ndarray) -> Any:
-    return array.ctypes.data, array.shape, array.strides, array.dtype
-
-
-def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
-    """Compare bit by bit, so that a NaN equals itself."""
-    bits = f"u{first.itemsize}"
-    return _memory(first) == _memory(second) or np.array_equal(first.view(bits), second.view(bits))
+def are_equal(first: Any, second: Any) -> bool:
+    """Compare bit by bit, so that a NaN equals itself. Only a result that has changed has a sketch."""
+    if first is second or isinstance(first, Sketch) or isinstance(second, Sketch):
+        return first is second
+    bits = f"u{first.dtype.itemsize}"
+    return np.array_equal(np.asarray(first).view(bits), np.asarray(second).view(bits))

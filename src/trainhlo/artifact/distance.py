@@ -5,10 +5,14 @@ import math
 import numpy as np
 
 from trainhlo.artifact.arrays import is_exact
+from trainhlo.artifact.sketch import Sketch, sums_of
 
 
-def distance(got: np.ndarray, expected: np.ndarray) -> float:
+def distance(got: np.ndarray, expected: np.ndarray | Sketch) -> float:
     """Return the L2 norm of the difference, or infinity if NaNs and infinities are not in the same places."""
+    if isinstance(expected, Sketch):
+        return distance(sums_of(got), expected.sums)
+    expected = np.asarray(expected)  # a tensor that must come back as it went in may be stored as offsets
     if is_exact(expected.dtype.name):
         differs = got != expected
         # Large integers that differ can be equal as floats.

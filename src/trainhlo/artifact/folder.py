@@ -93,19 +93,28 @@ def _files_to_replace(folder: Path) -> set[str]:
 
 
 def _write_files(artifact: Artifact, stablehlo_version: str, folder: Path) -> None:
-    index = Manifest(artifact.specs, [program.signature for program in artifact.programs], artifact.steps, {})
+    index = Manifest(artifact.specs, [program.signature for program in artifact.programs], artifact.steps, {}, set())
     for name, program in zip(index.modules, artifact.programs, strict=True):
         if (size := len(program.module)) > MAX_MODULE_BYTES:
             raise ArtifactError(f"the module takes {size:,} bytes, over the limit of {MAX_MODULE_BYTES:,}")
         (folder / name).write_bytes(program.module)
-    files.write_tensors(folder / STATE, artifact.state)
+    zeros = _large_zeros(artifact.state)
+    files.write_tensors(folder / STATE, {name: x for name, x in artifact.state.items() if name not in zeros})
     first, *_ = references = [program.reference for program in artifact.programs]
-    if first and artifact.steps is None and not cases.is_worth_packing(first, artifact.state):
+    shrinks = cases.is_worth_packing(references)
+    if first and artifact.steps is None and not shrinks:
         files.write_tensors(folder / REFERENCE, *cases.in_full(first))
     elif any(references):
-        files.write_tensors(folder / CASES, *cases.packed(references, artifact.state))
+        files.write_tensors(folder / CASES, *cases.packed(references, artifact.state, shrinks))
+    index.storage.update(["zeros"] * bool(zeros) + ["sketches"] * shrinks)
     index.files.update({path.name: (path.stat().st_size, files.sha256(path)) for path in sorted(folder.iterdir())})
     (folder / SIGNATURE).write_bytes(manifest.encode(index, stablehlo_version))
+
+
+def _large_zeros(state: Mapping[str, np.ndarray]) -> set[str]:
+    """Name the tensors whose bytes are all 0, if leaving them out is worth a feature that readers must know."""
+    zeros = {name for name, array in state.items() if array.ndim and not array.view(f"u{array.itemsize}").any()}
+    return zeros if sum(state[name].nbytes for name in zeros) > cases.WORTH_PACKING else set()
 
 
 def read(path: files.PathLike, check_module: Callable[[bytes, Signature], None]) -> Artifact:
@@ -126,12 +135,14 @@ def read(path: files.PathLike, check_module: Callable[[bytes, Signature], None])
             with _blaming(folder / name):
                 check_module(module, signature)
         with _blaming(folder / STATE):
-            state = checked_arrays(opened.tensors(STATE)[0], stored(index.state), "the state")
+            specs = stored(index.state)
+            zeros = {x.name: np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in specs if "zeros" in index.storage}
+            state = checked_arrays(zeros | opened.tensors(STATE)[0], specs, "the state")
         states = [{spec.name: state[spec.name] for spec in stored(signature.state)} for signature in index.signatures]
         with _blaming(folder / optional):
             references: list[Reference | None] = [None] * len(modules)
             if CASES in index.files:
-                references = cases.from_packed(*opened.tensors(CASES), states)
+                references = cases.from_packed(*opened.tensors(CASES), index.signatures, states)
             elif REFERENCE in index.files:
                 references = [cases.from_full(*opened.tensors(REFERENCE))]
             references = [

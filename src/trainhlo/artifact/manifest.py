@@ -19,7 +19,8 @@ FORMAT_VERSION = 2  # the one that is written
 SIGNATURE, MODULE = "signature.json", "module.mlirbc"
 STATE, REFERENCE, CASES = "state.safetensors", "reference.safetensors", "cases.safetensors"
 OTHER_FILES = re.compile(r"module(\.[0-9]+)?\.mlirbc|(state|reference|cases)\.safetensors")
-_FEATURES = ("checks", "edits", "job", "replicas", "weightless")  # what a reader of format 2 may have to know
+_STORAGE = {"sketches", "zeros"}
+_FEATURES = ("checks", "edits", "job", "replicas", "weightless", *_STORAGE)  # what a reader may have to know
 MAX_BYTES = 256 * 2**20
 MAX_PROGRAMS = 128
 _OPTIONAL = ("aliases", "nonzero", "narrowed", "kind", "owner", "overwrites", "split", "initial")
@@ -32,6 +33,7 @@ class Manifest(NamedTuple):
     signatures: list[Signature]  # one for each program
     steps: list[str] | None  # in a job, the step that each program computes
     files: dict[str, tuple[int, str]]  # each other file's size and checksum
+    storage: set[str]  # the features that say how those files hold their tensors
 
     @property
     def modules(self) -> list[str]:
@@ -66,6 +68,7 @@ def encode(index: Manifest, stablehlo_version: str) -> bytes:
     features += ["edits"] * any("edits" in signature.nesting for signature in index.signatures)
     features += ["replicas"] * any(signature.replicas > 1 for signature in index.signatures)
     features += ["weightless"] * any(spec.initial for spec in index.state)
+    features += sorted(index.storage)
     reference = {"reference": REFERENCE} if REFERENCE in files else {}
     programs = zip(index.steps or ["step"], index.modules, index.signatures, strict=True)
     manifest: dict[str, Any] = {
@@ -173,7 +176,8 @@ def decode(file: BinaryIO) -> Manifest:
         ):
             raise ValueError("the state differs between the artifact and a program")
         files = manifest["files"] | ({CASES: manifest["cases"]} if "cases" in manifest else {})
-        index = Manifest(state, signatures, steps, {k: (int(x["bytes"]), str(x["sha256"])) for k, x in files.items()})
+        files = {name: (int(file["bytes"]), str(file["sha256"])) for name, file in files.items()}
+        index = Manifest(state, signatures, steps, files, _STORAGE.intersection(features))
         if [program["module"] for program in programs] != index.modules:
             raise ValueError(f"its programs are not in the files {index.modules[0]} and so on")
         return index

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from trainhlo.artifact.arrays import describe, frozen
+from trainhlo.artifact.arrays import describe, frozen, to_numpy
+from trainhlo.artifact.offsets import Offsets
 from trainhlo.artifact.signature import FAILED_CHECK, Signature, TensorSpec
+from trainhlo.artifact.sketch import Sketch
 from trainhlo.errors import ArgumentError
 
 
@@ -18,8 +20,9 @@ class Case:
 
     Attributes:
         inputs: The batch.
-        state: The state before the step, without the entries that equal the initial state.
-        expected: The state after the step, and the outputs.
+        state: The state before the step, without the entries that equal the initial state. Read each with
+            `numpy.asarray`.
+        expected: The state after the step, and the outputs. Of a large result, a loaded step has only a sketch.
         tolerance: For each expected tensor, the L2 norm that a runtime's error may have. Integers and booleans must be
             exact whatever it says.
         leeway: For integers and booleans that PyTorch itself does not fix, such as an `argmax` among nearly equal
@@ -45,7 +48,7 @@ class Case:
             The state's arrays, and then the batch's.
         """
         values = {**initial_state, **self.state, **self.inputs}
-        return [values[spec.name] for spec in signature.arguments]
+        return [to_numpy(values[spec.name]) for spec in signature.arguments]
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,7 @@ def _checked_case(case: Case, signature: Signature, index: int) -> Case:
     )
 
 
-def checked_arrays(arrays: Mapping[str, Any], specs: Sequence[TensorSpec], what: str) -> dict[str, np.ndarray]:
+def checked_arrays(arrays: Mapping[str, Any], specs: Sequence[TensorSpec], what: str) -> dict[str, Any]:
     """Return read-only copies of the arrays. Raises `ArgumentError` unless they match `specs` exactly."""
     if unknown := arrays.keys() - {spec.name for spec in specs}:
         raise ArgumentError(f"{min(map(str, unknown))} is in {what}, but not in the signature")
@@ -127,4 +130,5 @@ def checked_arrays(arrays: Mapping[str, Any], specs: Sequence[TensorSpec], what:
         if not spec.matches(arrays.get(spec.name)):
             actual = describe(arrays[spec.name]) if spec.name in arrays else "missing"
             raise ArgumentError(f"{spec.name} is {spec} in the signature, but {actual} in {what}")
-    return {spec.name: frozen(arrays[spec.name]) for spec in specs}
+    values = ((spec.name, arrays[spec.name]) for spec in specs)
+    return {name: value if isinstance(value, Offsets | Sketch) else frozen(value) for name, value in values}

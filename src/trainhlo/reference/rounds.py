@@ -10,6 +10,7 @@ from trainhlo.errors import Error
 from trainhlo.objects.variants import Variant
 from trainhlo.reference import batches
 from trainhlo.reference.call import Call
+from trainhlo.reference.coarse_state import coarsen
 from trainhlo.reference.runner import EagerRunner, RunPosition, Tensors
 
 
@@ -90,6 +91,17 @@ class Rounds:
             return None
 
     def _call(self, variant: Variant, seed: int | None) -> Call:
+        """Take a call from a state that is cheap to store, unless the step needs its weights just as it left them."""
+        if self._moment.calls and self.runner.processes.may_fail_alone and (old := coarsen(self.runner, self._copies)):
+            with contextlib.suppress(Exception, SystemExit):
+                if self.spoils_nothing(call := self._call_on_batch(variant, seed)):
+                    return call
+                call.start.put_back()
+            for tensor, values in old:
+                tensor.copy_(values)
+        return self._call_on_batch(variant, seed)
+
+    def _call_on_batch(self, variant: Variant, seed: int | None) -> Call:
         """Take a call on the most unlike batch that eager accepts and that spoils nothing."""
         if seed and not self.runner.processes.may_fail_alone:
             return Call(self.runner, variant, batches.permuted(variant.example, seed), self._moment, self._copies)

@@ -88,10 +88,10 @@ def widened(case: Case, signature: Signature, arguments: Sequence[np.ndarray], a
     tolerance, leeway, unjudged = dict(case.tolerance), dict(case.leeway), dict.fromkeys(case.unjudged)
     for position, (spec, (norm, count)) in enumerate(zip(signature.results, allowed, strict=True)):
         name, expected = spec.name, case.expected[spec.name]
-        before = arguments[position] if position < len(signature.state) else np.zeros_like(expected)
+        before = arguments[position] if position < len(signature.state) else np.zeros(spec.shape, spec.dtype)
         tolerance[name] += norm
         leeway |= {name: leeway.get(name, 0) + count} if count else {}
-        if (count and count >= expected.size) or (norm and norm >= distance(expected, before)):
+        if (count and count >= expected.size) or (norm and norm >= distance(before, expected)):
             unjudged[name] = None
     return dataclasses.replace(case, tolerance=tolerance, leeway=leeway, unjudged=tuple(unjudged))
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from trainhlo import progress
 from trainhlo.artifact.arrays import is_array, is_exact, to_numpy
+from trainhlo.artifact.cases import are_equal
 from trainhlo.artifact.distance import distance
 from trainhlo.artifact.reference import Case
 from trainhlo.artifact.signature import Signature, TensorSpec
@@ -188,7 +189,7 @@ def _judged(exported: ExportedStep, cases: Sequence[Case]) -> set[str]:
     for case in cases:
         before = initial | case.state
         for name in case.expected.keys() - judged - set(case.unjudged):
-            if name not in before or before[name].tobytes() != case.expected[name].tobytes():
+            if name not in before or not are_equal(before[name], case.expected[name]):
                 judged.add(name)
     return judged
 
@@ -200,7 +201,7 @@ def _proves_nothing(exported: ExportedStep, unjudged: Sequence[str]) -> bool:
     judged, expected = _judged(exported, cases) - set(unjudged), cases[0].expected
     weights = {spec.name for spec in signature.state if spec.kind == PARAMETER}
     lost = weights.intersection(unjudged)
-    if lost and not weights & judged and all((expected[name] != expected[name]).all() for name in lost):
+    if lost and not weights & judged and all(np.all(expected[name] != expected[name]) for name in lost):
         return True
     counters = (s.name for s in signature.state if not s.shape and (s.kind == SLOT or is_exact(s.dtype)))
     return not judged - {*counters, RNG}
