@@ -66,10 +66,10 @@ def from_full(tensors: Arrays, metadata: dict[str, str]) -> Reference:
     return Reference(tuple(cases[number] for number in sorted(cases)))
 
 
-def packed(references: Sequence[Reference | None], initial: Arrays, shrinks: bool) -> Stored:
+def packed(references: Sequence[Reference | None], initial: Arrays, shrinks: bool) -> tuple[Stored, bool]:
     """Store each distinct tensor of several programs' references once, and none that a case leaves as it was.
 
-    With `shrinks`, large tensors become sketches and offsets.
+    With `shrinks`, large tensors become sketches and offsets. Also return whether any has.
     """
     tensors: dict[str, np.ndarray] = {}
     by_content: dict[str, str] = {}
@@ -99,7 +99,8 @@ def packed(references: Sequence[Reference | None], initial: Arrays, shrinks: boo
         return {part: {name: key(array) for name, array in arrays.items()} for part, arrays in parts.items()} | notes
 
     index = [list(map(entry, reference.cases if reference else ())) for reference in references]
-    return tensors, {_NOTES: json.dumps(index, separators=(",", ":"))}
+    has_shrunk = any("sketches" in case or "offsets" in case for program in index for case in program)
+    return (tensors, {_NOTES: json.dumps(index, separators=(",", ":"))}), has_shrunk
 
 
 def from_packed(

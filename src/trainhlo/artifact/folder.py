@@ -105,8 +105,12 @@ def _write_files(artifact: Artifact, stablehlo_version: str, folder: Path) -> No
     if first and artifact.steps is None and not shrinks:
         files.write_tensors(folder / REFERENCE, *cases.in_full(first))
     elif any(references):
-        files.write_tensors(folder / CASES, *cases.packed(references, artifact.state, shrinks))
-    index.storage.update(["zeros"] * bool(zeros) + ["sketches"] * shrinks)
+        contents, has_shrunk = cases.packed(references, artifact.state, shrinks)
+        files.write_tensors(folder / CASES, *contents)
+        if has_shrunk:
+            index.storage.add("sketches")
+    if zeros:
+        index.storage.add("zeros")
     index.files.update({path.name: (path.stat().st_size, files.sha256(path)) for path in sorted(folder.iterdir())})
     (folder / SIGNATURE).write_bytes(manifest.encode(index, stablehlo_version))
 
