@@ -7,7 +7,7 @@ instances of a type, and only tuples, lists and dicts are entered, as suits the 
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 from trainhlo.artifact.arrays import is_array
@@ -37,7 +37,10 @@ class Container(NamedTuple):
 def leaves(tree: Any, of: Any = None) -> list[Any]:
     """Return the leaves of a tree, in order."""
     matches: list[Any] = []
-    walk(tree, lambda _, leaf: matches.append(leaf), of=of)
+    if of is None:
+        walk(tree, lambda _, leaf: matches.append(leaf))
+    else:
+        _collect((tree,), of, matches, MAX_DEPTH + 2)
     return matches
 
 
@@ -48,9 +51,37 @@ def map_leaves(
 
     With `of` and `freeze`, lists become tuples.
     """
-    rebuild = rebuilt if of is None else _rebuild_frozen if freeze else _rebuild_builtin
+    if of is not None:
+        return _mapped(function, (tree,), of, freeze, MAX_DEPTH + 2)[0]
     on_other = (lambda _, value: function(value)) if others_too else None
-    return walk(tree, lambda _, leaf: function(leaf), rebuild, on_other, of)
+    return walk(tree, lambda _, leaf: function(leaf), rebuilt, on_other)
+
+
+# Tracing goes through each op's arguments a dozen times, so these two keep no paths, and make no call for a number.
+def _collect(items: Iterable[Any], of: Any, matches: list[Any], depth: int) -> None:
+    for item in items:
+        if depth < 0:
+            raise too_deep()
+        if isinstance(item, of):
+            matches.append(item)
+        elif isinstance(item, (tuple, list, dict)):
+            _collect(item.values() if isinstance(item, dict) else item, of, matches, depth - 1)
+
+
+def _mapped(function: Callable[[Any], Any], items: Iterable[Any], of: Any, freeze: bool, depth: int) -> list[Any]:
+    results = []
+    for item in items:
+        if depth < 0:
+            raise too_deep()
+        if isinstance(item, of):
+            item = function(item)
+        elif isinstance(item, dict):
+            item = dict(zip(item, _mapped(function, item.values(), of, freeze, depth - 1), strict=True)) if item else {}
+        elif isinstance(item, (tuple, list)):
+            inner = _mapped(function, item, of, freeze, depth - 1)
+            item = inner if isinstance(item, list) and not freeze else tuple(inner)
+        results.append(item)
+    return results
 
 
 def walk(
@@ -74,7 +105,7 @@ def walk(
         items = container and container.items.items()
     elif isinstance(tree, of):
         return on_leaf(path, tree)
-    else:  # Tracing walks each op's arguments several times, so this branch builds no Container.
+    else:
         container = tree
         items = enumerate(tree) if isinstance(tree, (tuple, list)) else tree.items() if isinstance(tree, dict) else None
     if items is None:
@@ -166,11 +197,3 @@ def rebuilt(container: Container, items: list[Any]) -> Any:
         else:
             object.__setattr__(result, key, item)  # also when the dataclass is frozen
     return result
-
-
-def _rebuild_builtin(original: Any, items: list[Any]) -> Any:
-    return items if isinstance(original, list) else _rebuild_frozen(original, items)
-
-
-def _rebuild_frozen(original: Any, items: list[Any]) -> Any:
-    return dict(zip(original, items, strict=True)) if isinstance(original, dict) else tuple(items)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -38,20 +39,27 @@ class FakeKernels:
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         written = schemas.written_arguments(op)
         in_place = written == ("self",) and schemas.returns_what_it_writes(op) and torch.Tag.inplace_view not in op.tags
-        is_marked = op is aten._efficientzerotensor.default  # as a tangent of zero, which a layout does not show
-        if op.namespace != "aten" or op.is_view or is_marked or (written and not in_place):
+        if op.namespace != "aten" or (written and not in_place) or (op.is_view and _is_marked(args[0])):
             return self._run(op, args, kwargs)
         key = (op, torch.get_default_dtype(), fingerprint(args, kwargs, _Layout.of, torch.Tensor))
         if key in self._known:
-            return args[0] if in_place else tree.map_leaves(self._new, self._known[key], of=_Layout, freeze=True)
+            make = functools.partial(self._view, args[0]) if op.is_view else self._new
+            return args[0] if in_place else tree.map_leaves(make, self._known[key], of=_Layout)
         result = self._run(op, args, kwargs)
-        is_plain = isinstance(result, (torch.Tensor, tuple)) and all(
-            isinstance(tensor, torch_private.FakeTensor) and not tensor.storage_offset()
+        is_plain = isinstance(result, (torch.Tensor, tuple, list)) and all(
+            isinstance(tensor, torch_private.FakeTensor)
+            and not _is_marked(tensor)
+            and (tensor.untyped_storage() is args[0].untyped_storage() if op.is_view else not tensor.storage_offset())
             for tensor in tree.leaves(result, of=torch.Tensor)
         )
         if in_place or is_plain:
-            self._known[key] = tree.map_leaves(_Layout.of, result, of=torch.Tensor, freeze=True)
+            self._known[key] = tree.map_leaves(_Layout.of, result, of=torch.Tensor)
         return result
+
+    def _view(self, base: torch.Tensor, layout: _Layout) -> torch.Tensor:
+        shape, strides, offset, dtype = layout.geometry
+        view = torch.empty(0, dtype=dtype, device="meta").set_(base.untyped_storage(), offset, shape, strides)
+        return torch_private.FakeTensor(self.mode, view, layout.device)
 
     def _new(self, layout: _Layout) -> torch.Tensor:
         shape, strides, _, dtype = layout.geometry
@@ -62,6 +70,11 @@ class FakeKernels:
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.mode:
             return _OWN_KERNELS.get(op, op)(*schemas.with_lists(args), **kwargs)
+
+
+def _is_marked(tensor: Tensor) -> bool:
+    """Return whether a tensor has a flag that its layout does not show."""
+    return tensor.is_conj() or tensor.is_neg() or torch_private.is_zero_tangent(tensor)
 
 
 def _like_input(grad: Tensor, x: Tensor, *_: Any, **__: Any) -> Tensor:

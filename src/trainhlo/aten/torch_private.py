@@ -132,6 +132,11 @@ def is_view_of(tensor: torch.Tensor, base: torch.Tensor) -> bool:
     return tensor._base is base
 
 
+def is_zero_tangent(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is one of the zeros without memory that forward-mode autograd uses."""
+    return tensor._is_zerotensor()
+
+
 def fake_device(tensor: Any) -> torch.device:
     return tensor.fake_device
 

@@ -27,6 +27,7 @@ from trainhlo.capture.session import MakeFeatures, Session
 from trainhlo.capture.stages import Stage, Stages
 from trainhlo.objects import naming
 from trainhlo.objects.attempts import TraceAgain
+from trainhlo.objects.calls import collector_paused
 from trainhlo.objects.entries import NUMBER_DTYPES
 from trainhlo.objects.step import Step
 from trainhlo.objects.variants import Variant
@@ -47,17 +48,18 @@ def capture(
     may add to the reasons.
     """
     is_last = True
-    try:
+    with collector_paused():  # nearly all that tracing makes lives to its end, and fake tensors take no memory
         try:
-            with holding_nothing():
-                return _capture(step, make_features, seed, validates, check_ops)
-        except Exception as error:
-            step.attempts.fall_back(error)
-    except TraceAgain:
-        is_last = step.usage.is_walk_outdated
-        raise
-    finally:
-        step.attempts.memory(Leftovers).make_real(is_last)
+            try:
+                with holding_nothing():
+                    return _capture(step, make_features, seed, validates, check_ops)
+            except Exception as error:
+                step.attempts.fall_back(error)
+        except TraceAgain:
+            is_last = step.usage.is_walk_outdated
+            raise
+        finally:
+            step.attempts.memory(Leftovers).make_real(is_last)
 
 
 def _capture(

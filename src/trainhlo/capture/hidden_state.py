@@ -23,7 +23,6 @@ from trainhlo.capture.earlier_values import Read, is_cache
 from trainhlo.capture.numbers import Number
 from trainhlo.capture.tracer import Tracer
 from trainhlo.errors import ExportError
-from trainhlo.objects.calls import collector_safe_for_tracing
 from trainhlo.objects.entries import is_number
 from trainhlo.objects.place import Place
 from trainhlo.objects.step import Step
@@ -193,11 +192,10 @@ def _lines_that_change(walk: Walk, places: list[Place], trace: Callable[[], Any]
         return on_event
 
     debugger = sys.gettrace()
-    with collector_safe_for_tracing():
-        sys.settrace(on_event)
-        try:
-            with contextlib.suppress(ExportError), RefusalScope(apart=True):
-                trace()
-        finally:
-            sys.settrace(debugger)
+    sys.settrace(on_event)
+    try:
+        with contextlib.suppress(ExportError), RefusalScope(apart=True):
+            trace()
+    finally:
+        sys.settrace(debugger)
     return blamed

@@ -75,10 +75,10 @@ class Leftovers:
         attempts = self._attempts if is_last or self._is_needed_at_once else []
         for attempt in attempts:
             attempt.memory.forget_callbacks()  # they hold on to all of tracing
-        if not all(
-            attempt.memory.storage(fake).value.is_constant for attempt in attempts for fake in attempt.survivors()
-        ):
-            gc.collect()  # slow, but quicker than computing what only garbage holds
+        # To collect is quicker than to compute what only garbage holds. The oldest generation is seldom needed.
+        for generation in (1, 2):
+            if not all(x.memory.storage(fake).value.is_constant for x in attempts for fake in x.survivors()):
+                gc.collect(generation)
         while attempts:
             attempts.pop().replace_survivors()
 

@@ -27,6 +27,7 @@ from trainhlo.capture.paths import Fork, Paths
 from trainhlo.capture.position import Position
 from trainhlo.capture.real_tensors import RealTensors
 from trainhlo.objects.attempts import Attempts
+from trainhlo.objects.calls import unreported
 from trainhlo.objects.snapshot import Snapshot
 from trainhlo.objects.usage import THREAD_WAY_OUT
 
@@ -82,7 +83,10 @@ class Tracer(Recorder):
         self.memory.kept.clear()  # autograd's nodes can lead back here, in a cycle that nothing would collect
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_dispatch__(op, types, args, kwargs)
+        if op.namespace == "aten":
+            result = unreported(super().__torch_dispatch__, op, types, args, kwargs)
+        else:  # a custom op's kernels are the user's code
+            result = super().__torch_dispatch__(op, types, args, kwargs)
         for returned in result if isinstance(result, (tuple, list)) else (result,):
             if isinstance(returned, torch_private.FakeTensor):
                 self.fakes[id(returned)] = returned

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import sys
 from collections.abc import Callable, Collection, Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from trainhlo.aten.source import written_by
+
+T = TypeVar("T")
+
+# From CPython's C API.
+_this_thread = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+_suspend_tracing = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThreadState_EnterTracing", ctypes.pythonapi))
+_resume_tracing = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThreadState_LeaveTracing", ctypes.pythonapi))
 
 
 class Listener:
@@ -74,7 +82,8 @@ class Calls:
                         listener.on_builtin(frame, function)
 
         seen.clear()
-        with collector_safe_for_tracing(), profile_function(on_event):
+        # The collector of older Pythons, as on Debian 12, reads freed memory under a profile function (issue 101975).
+        with collector_paused(sys.version_info < (3, 11, 3)), profile_function(on_event):
             yield
 
 
@@ -88,12 +97,9 @@ def _receiver(function: Any) -> int:
 
 
 @contextlib.contextmanager
-def collector_safe_for_tracing() -> Iterator[None]:
-    """Pause the garbage collector before Python 3.11.3, as on Debian 12.
-
-    There it reads freed memory from a generator that runs under a trace or profile function (CPython issue 101975).
-    """
-    pauses = sys.version_info < (3, 11, 3) and gc.isenabled()
+def collector_paused(pauses: bool = True) -> Iterator[None]:
+    """Keep the garbage collector from starting by itself."""
+    pauses &= gc.isenabled()
     if pauses:
         gc.disable()
     try:
@@ -114,6 +120,21 @@ def profile_function(function: Callable[..., Any] | None) -> Iterator[None]:
         sys.setprofile(earlier if callable(earlier) else None)
         if hasattr(earlier, "enable"):  # cProfile's, before Python 3.12
             earlier.enable()
+
+
+def unreported(function: Callable[..., T], *args: Any) -> T:
+    """Call a function that runs none of the user's code, at less than half its cost under a profile function.
+
+    To swap that function would have Python instrument all code anew. This hides the call from a debugger too, unless
+    one is attached already.
+    """
+    if sys.gettrace() is not None:
+        return function(*args)
+    _suspend_tracing(thread := _this_thread())
+    try:
+        return function(*args)
+    finally:
+        _resume_tracing(thread)
 
 
 def is_importing(frame: FrameType | None) -> bool:

@@ -1,0 +1,159 @@
+"""What an export costs in time and bytes, each as a ratio to a peer in the same run.
+
+Run: python benchmarks/export_cost.py [WORK...] [--rows ROW...]
+
+Each row has a process of its own. An MLP is exported there first, so that no import counts, except for the first steps.
+"""
+
+import argparse
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+from work import WORK, Batch, adamw, make_step
+
+import trainhlo
+
+ROUNDS = 3
+StepFn = Callable[..., Any]
+
+
+def seconds(work: Callable[[], Any], clock: Callable[[], float] = time.perf_counter) -> float:
+    began = clock()
+    work()
+    return clock() - began
+
+
+def model_and_batch(name: str) -> tuple[torch.nn.Module, Batch]:
+    torch.manual_seed(0)
+    work = WORK["cpu"][name]()
+    return work.model, work.batch
+
+
+def plain_step(name: str) -> tuple[StepFn, Batch]:
+    model, batch = model_and_batch(name)
+    return make_step(model, adamw(model.parameters()), autocast=False), batch
+
+
+def full_step(name: str) -> tuple[StepFn, Batch]:
+    """A step with a loss scaler, accumulation, clipping, a schedule, and an average of the weights with a warm-up."""
+    model, batch = model_and_batch(name)
+    optimizer, scaler, calls, updates = adamw(model.parameters()), torch.amp.GradScaler("cpu"), 0, 0
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000)
+    averages = [weight.detach().clone() for weight in model.parameters()]
+
+    def step_fn(data: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        nonlocal calls, updates
+        loss = F.cross_entropy(model(data), target)
+        scaler.scale(loss / 2).backward()
+        calls += 1
+        if calls % 2 == 0:
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            scheduler.step()
+            updates += 1
+            decay = min(0.999, (1 + updates) / (10 + updates))
+            with torch.no_grad():
+                for average, weight in zip(averages, model.parameters(), strict=True):
+                    average.lerp_(weight, 1 - decay)
+        return loss.detach()
+
+    return step_fn, batch
+
+
+def export_seconds(made: tuple[StepFn, Batch], clock: Callable[[], float] = time.perf_counter, **options: Any) -> float:
+    return seconds(lambda: trainhlo.export(*made, **options), clock)
+
+
+def best_ratio(ours: Callable[[], float], peer: Callable[[], float], rounds: int = ROUNDS) -> tuple[float, float]:
+    trainhlo.export(*plain_step("mlp"))
+    times = [(ours(), peer()) for _ in range(rounds)]
+    return min(time for time, _ in times), min(time for _, time in times)
+
+
+def default_export(name: str) -> tuple[float, float]:
+    """A default export / an eager step, in CPU seconds"""
+    step_fn, batch = plain_step(name)
+
+    def eager_step() -> float:
+        return min(seconds(lambda: step_fn(*batch), time.process_time) for _ in range(4))
+
+    return best_ratio(lambda: export_seconds(plain_step(name), time.process_time), eager_step)
+
+
+def artifact(name: str) -> tuple[float, float]:
+    """The artifact / the weights, in MB"""
+    with tempfile.TemporaryDirectory() as folder:
+        trainhlo.export(*plain_step(name)).save(Path(folder, "step"))
+        size = sum(file.stat().st_size for file in Path(folder, "step").iterdir())
+    return size / 1e6, sum(weight.nbytes for weight in model_and_batch(name)[0].parameters()) / 1e6
+
+
+def full_export(name: str) -> tuple[float, float]:
+    """The export of the full step / of the plain one, in seconds"""
+    return best_ratio(lambda: export_seconds(full_step(name)), lambda: export_seconds(plain_step(name)), rounds=1)
+
+
+def bare_export(name: str) -> tuple[float, float]:
+    """`reference=False` / one `make_fx` trace, in seconds"""
+
+    def trace() -> float:
+        step_fn, batch = plain_step(name)
+        step_fn(*batch)  # so that the slots exist
+        return seconds(lambda: make_fx(step_fn, _error_on_data_dependent_ops=False)(*batch))  # Adam reads its count
+
+    return best_ratio(lambda: export_seconds(plain_step(name), reference=False), trace)
+
+
+def first_step(name: str, is_ours: bool, caches: str) -> float:
+    """Time the first call in a new process, which keeps its caches in a folder."""
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, XDG_CACHE_HOME=caches)
+    model, batch = model_and_batch(name)
+    optimizer = adamw(model.parameters())
+    if is_ours:
+        return seconds(lambda: trainhlo.jit(make_step(model, optimizer, autocast=False))(*batch))
+    return seconds(lambda: make_step(torch.compile(model), optimizer, autocast=False)(*batch))
+
+
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def first_steps(name: str) -> dict[str, tuple[float, float]]:
+    with tempfile.TemporaryDirectory() as caches:
+        ours, peer, ours_again, peer_again = (in_new_process(first_step, name, i % 2 == 0, caches) for i in range(4))
+    return {
+        "The first step of `jit` / of `torch.compile`, in seconds": (ours, peer),
+        "`jit` in a second process / `torch.compile` in its first": (ours_again, peer),
+        "`jit` in a second process / `torch.compile` in its second": (ours_again, peer_again),
+    }
+
+
+ROWS = {row.__name__: row for row in (default_export, artifact, full_export, bare_export)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="WORK", default=["llama", "resnet18"])
+    parser.add_argument("--rows", nargs="+", choices=[*ROWS, "first_steps"], default=[*ROWS, "first_steps"])
+    args = parser.parse_args()
+    print(f"| | {' | '.join(args.names)} |\n{'|---' * (len(args.names) + 1)}|")
+    for row in args.rows:
+        columns = [
+            {ROWS[row].__doc__: in_new_process(ROWS[row], name)} if row in ROWS else first_steps(name)
+            for name in args.names
+        ]
+        for title in columns[0]:
+            cells = (f"{ours / peer:.3g} ({ours:.3g} / {peer:.3g})" for ours, peer in (x[title] for x in columns))
+            print(f"| {title} | {' | '.join(cells)} |", flush=True)
