@@ -232,6 +232,11 @@ def sparse_adam_home() -> tuple[Any, str]:
     return sys.modules["torch.optim._functional"], "sparse_adam"
 
 
+def has_pack_hook() -> bool:
+    """Return whether autograd hands the tensors that it saves to a Python function, as for checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def is_in_custom_function() -> bool:
     """Return whether the `forward` of a `torch.autograd.Function` is running."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

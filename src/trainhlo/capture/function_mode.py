@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from trainhlo.capture.assumptions import REPORT, VALUE
 from trainhlo.capture.feature import Feature
 from trainhlo.capture.numbers import Number, item
 from trainhlo.capture.tracer import Tracer
+from trainhlo.objects.calls import unreported
 from trainhlo.objects.tensors import is_inexact
 
 Tensor = torch.Tensor
@@ -36,6 +38,9 @@ _COMPARISONS: dict[Any, Any] = {
     Tensor.allclose: torch.isclose,
 }
 _REPORTS = {Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__}
+_WRITTEN_IN_C = {type(torch.add), type(Tensor.add), type(Tensor.__getitem__), type(Tensor.grad.__get__)}  # type: ignore[union-attr]
+_DATA = {Tensor, torch.nn.Parameter, torch_private.FakeTensor, torch.dtype, torch.device, torch.memory_format}
+_DATA |= {Number, bool, int, float, str, type(None), type(...)}
 
 
 def _spellings(*names: str) -> set[Any]:
@@ -59,14 +64,13 @@ class FunctionMode(TorchFunctionMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self.tracer = tracer
-        self._rewrites = [
-            feature.rewrite for feature in tracer.features if type(feature).rewrite is not Feature.rewrite
-        ]
+        self._rewrites = [x.rewrite for x in tracer.features if type(x).rewrite is not Feature.rewrite]
+        self._wraps = [x.wraps for x in tracer.features if type(x).wraps is not Feature.wraps]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         interrupts.check()
         # A region sees plain tensors only, so a real subclass must have its say first too, as a causal mask does.
-        is_region = bool(types) and any(feature.wraps(function) for feature in self.tracer.features)
+        is_region = any(wraps(function) for wraps in self._wraps)
         if handlers := [
             kind for kind in types if hasattr(kind, "stands_for") or (is_region and eager_paths.has_own_rules(kind))
         ]:
@@ -79,8 +83,14 @@ class FunctionMode(TorchFunctionMode):
                 "the step uses autocast, which PyTorch ignores on the meta device",
                 "To size it in half precision, leave autocast out and convert the model: model.to(torch.bfloat16).",
             )
-        with self.tracer.position.in_function(getattr(function, "__name__", ""), sys._getframe(1)):
-            return self._call(function, args, kwargs or {})
+        caller, kwargs = sys._getframe(1), kwargs or {}
+        if not is_region and unreported(_runs_no_user_code, function, args, kwargs):
+            return unreported(self._call_from, caller, function, args, kwargs)
+        return self._call_from(caller, function, args, kwargs)
+
+    def _call_from(self, caller: FrameType, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self.tracer.position.in_function(getattr(function, "__name__", ""), caller):
+            return self._call(function, args, kwargs)
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], first_rewrite: int = 0) -> Any:
         tracer = self.tracer
@@ -212,6 +222,17 @@ class FunctionMode(TorchFunctionMode):
             mean.lerp_(batch_mean, self._tensor(momentum, mean.dtype))
             variance.lerp_(batch_variance, self._tensor(momentum, mean.dtype))
         return torch.batch_norm(x, weight, bias, None, None, True, 0.0, *rest)
+
+
+def _runs_no_user_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether a call is of a function written in C, on data alone, and with no hook to save its operands."""
+    return type(function) in _WRITTEN_IN_C and _is_data((*args, *kwargs.values())) and not torch_private.has_pack_hook()
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) is slice:
+        value = value.start, value.stop, value.step
+    return all(map(_is_data, value)) if type(value) in (tuple, list, torch.Size) else type(value) in _DATA
 
 
 def _let_type_decide(number: Any) -> None:

@@ -26,6 +26,7 @@ from trainhlo.aten.source import refuse
 from trainhlo.capture.assumptions import REPORT, VALUE, Reason
 from trainhlo.capture.checks import Errors
 from trainhlo.capture.tracer import Tracer
+from trainhlo.objects.calls import unreported
 from trainhlo.objects.entries import is_number
 
 aten = torch.ops.aten
@@ -419,7 +420,7 @@ def _plain_elsewhere(name: str, method: Callable[..., Any]) -> Callable[..., Any
     def either(self: Number, *args: Any) -> Any:
         position = self.tracer.position
         if threading.get_ident() == position.thread:
-            return method(self, *args)
+            return unreported(method, self, *args)
         position.has_visitor = True
         plain, *others = (operand.example if type(operand) is Number else operand for operand in (self, *args))
         # An int leaves arithmetic with a float to that float.

@@ -127,6 +127,9 @@ class Stages:
             is_first = not self._tracer.position.call_number
             with contextlib.nullcontext() if is_first else guard.watching(varies, rewound, session.walk):
                 trace = session.trace(variant, fork, stage.present, may_be_early)
+            scope = RefusalScope.current()
+            if any(session.step.attempts.was_refused_for(finding.message) for finding in scope.findings):
+                scope.stop_if_refused()  # the fallback is no cure, and may have many more paths
             checks += self._tracer.checks.found.values()
             answers, is_unfinished = fork.finish_run()
             self._guards.append(guard)
@@ -134,7 +137,7 @@ class Stages:
                 stage.paths.append((answers, trace))
                 self.changed |= {piece.node for piece, node in trace.state.items() if node is not piece.node}
                 session.state.check_fixed(self.changed)
-                if session.step.is_job and carried_gradients([node for node in trace.state.values() if node]):
+                if self._comes_back and carried_gradients([node for node in trace.state.values() if node]):
                     session.make_gradient_state(stage.gradients)  # now, to spare the other traces
                 self._arrive(stage, trace, guard)
         if not may_be_early and not stage.paths_of(variant):

@@ -75,6 +75,10 @@ class Attempts:
     def has_fallen_back(self, name: str) -> bool:
         return self._fallbacks.get(name, False)
 
+    def was_refused_for(self, message: str) -> bool:
+        """Return whether the attempt before a fallback had this finding too."""
+        return self._refusal is not None and message in str(self._refusal)
+
     def fall_back(self, error: Exception) -> NoReturn:
         """Take the next fallback after a refusal. If there is none, raise the refusal that says most."""
         if Code.TOO_MANY_PATHS not in getattr(error, "codes", ()) or self._refusal is None:

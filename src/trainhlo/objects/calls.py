@@ -6,11 +6,12 @@ import contextlib
 import ctypes
 import gc
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from trainhlo.aten.source import written_by
+from trainhlo.objects.place import Place
 
 T = TypeVar("T")
 
@@ -25,7 +26,7 @@ class Listener:
 
     function_names: Collection[str] = ()
     builtin_names: Collection[str] = ()
-    receivers: Collection[int] = ()  # the ids of objects
+    receivers: Mapping[int, Place] = {}  # by the ids of the objects
 
     def on_new_function(self, frame: FrameType) -> None:
         """Called before a Python function first runs in a call of the step."""
@@ -62,7 +63,7 @@ class Calls:
         listeners, seen = list(self._listeners), self._seen
         functions = {name for listener in listeners for name in listener.function_names}
         builtins = {name for listener in listeners for name in listener.builtin_names}
-        receivers = {receiver for listener in listeners for receiver in listener.receivers}
+        receivers = {type(place.value) for listener in listeners for place in listener.receivers.values()}
 
         def on_event(frame: FrameType, event: str, function: Any) -> None:
             if event == "call":
@@ -74,11 +75,9 @@ class Calls:
                     for listener in listeners:
                         if code.co_name in listener.function_names:
                             listener.on_function(frame)
-            elif event == "c_call" and (
-                function.__name__ in builtins or (receivers and _receiver(function) in receivers)
-            ):
+            elif event == "c_call" and (function.__name__ in builtins or type(function.__self__) in receivers):
                 for listener in listeners:
-                    if function.__name__ in listener.builtin_names or _receiver(function) in listener.receivers:
+                    if function.__name__ in listener.builtin_names or id(function.__self__) in listener.receivers:
                         listener.on_builtin(frame, function)
 
         seen.clear()
@@ -90,10 +89,6 @@ class Calls:
 def _is_generated_for_us(frame: FrameType) -> bool:
     """Return whether a function without a file, such as a dataclass's `__eq__`, belongs to the framework."""
     return frame.f_code.co_filename == "<string>" and written_by(frame.f_globals.get("__file__") or "") == "framework"
-
-
-def _receiver(function: Any) -> int:
-    return id(getattr(function, "__self__", None))
 
 
 @contextlib.contextmanager

@@ -165,7 +165,7 @@ def _is_within(function: str) -> bool:
 
 def _native_writers() -> list[tuple[Any, str, int]]:
     """List the functions that open a file outside Python, as (holder, name, the position of the path)."""
-    modules = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] == "safetensors")
+    modules = (module for name, module in list(sys.modules.items()) if name.startswith("safetensors"))
     of_safetensors = [(module, "serialize_file", 1) for module in modules if "serialize_file" in vars(module)]
     return of_safetensors + torch_private.file_writers()
 

@@ -17,6 +17,7 @@ _READS_WINDOWS = ("stablehlo.slice", "stablehlo.pad")
 # XLA takes these for cheap, and would compute a rotary embedding's table again for each row and head.
 _COSTLY = ("stablehlo.sine", "stablehlo.cosine")
 _LARGE = 4096  # below this, a kernel of its own costs more than computing twice
+_LONG, _CHOICES = 32, ("stablehlo.compare", "stablehlo.select")
 _VECTOR = 64
 _MAX_PARTS = 8
 _RELAYS = ("stablehlo.reshape", "stablehlo.transpose", "stablehlo.broadcast_in_dim", "stablehlo.reverse")
@@ -29,13 +30,19 @@ def compute_once(module: ir.Module) -> ir.Module:
 
     XLA's CPU back end copies a cheap op into each of its users, also where one user needs the value in memory anyway. A
     residual network then adds up all its earlier blocks again in every block, and an optimizer computes each moment
-    twice.
+    twice. A small value is kept if its expression is long, or the code grows with the square of the layers, as under LayerDrop.
     """
+    lengths: dict[ir.Value, int] = {}  # how many ops each user would get a copy of
     for op in ir.operations(ir.main_function(module)):
-        is_fusible = op.name in ir.ELEMENTWISE or op.name == "stablehlo.pad"
-        is_large = is_fusible and math.prod(op.result.type.shape) >= _LARGE
-        if op.name in _COSTLY or (is_large and _is_better_kept(op.result)):
-            _keep(op.result)
+        if op.name in ir.ELEMENTWISE or op.name in ir.MOVES_VALUES:
+            length = 1 + sum(lengths.get(operand, 0) for operand in set(op.operands))
+            is_fusible = op.name in ir.ELEMENTWISE or op.name == "stablehlo.pad"
+            is_large = is_fusible and math.prod(op.result.type.shape) >= _LARGE
+            is_long = not is_large and length > _LONG and op.name in _CHOICES and len(set(_users(op.result))) > 1
+            if op.name in _COSTLY or is_long or (is_large and _is_better_kept(op.result)):
+                _keep(op.result)
+            else:
+                lengths[op.result] = min(length, _LONG)
     return module
 
 

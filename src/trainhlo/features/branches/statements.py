@@ -25,6 +25,7 @@ from trainhlo.features.branches.values import Joiner, Unjoinable, Unjoined
 from trainhlo.features.rewriting.functions import Rewriting, rewritable_frames
 from trainhlo.features.rewriting.sites import Site, ends_a_while_loop, sites_around
 from trainhlo.features.rewriting.source import final_raise
+from trainhlo.objects.calls import unreported
 from trainhlo.objects.place import UNSET
 
 MAX_PATHS = 512  # through one statement
@@ -39,6 +40,9 @@ class _Sites:
     branching: set[Site] = field(default_factory=set)
     with_copies: set[Site] = field(default_factory=set)  # those that write in place to what autograd tracks
     unjoinable: set[Site] = field(default_factory=set)  # those whose sides leave Python too unlike
+    making_slots: set[Site] = field(default_factory=set)  # those of them on whose one side an optimizer first runs
+    # Those whose length a branch decides. Traced apart, one that also branches inside would be unrolled without end.
+    open_loops: set[ast.While] = field(default_factory=set)
 
 
 class Statements(Feature):
@@ -65,21 +69,32 @@ class Statements(Feature):
                 rewriting.want(frame)
                 if not chain or _may_need_no_branch(chain[-1]):
                     rewriting.stop_if_any_is_new()
-                if ends_a_while_loop(chain):
-                    refuse(
-                        "the length of this loop depends on data, and a program's is fixed",
-                        "Run a fixed number of rounds, and keep the result of the last one that counts with "
-                        "torch.where.",
-                    )
-            sites = sites_around(definition, chain) if definition and self._joins else ()
+            # Further out, only a loop's own test counts: a function that it calls has returned from a branch.
+            loops = [node for node in chain if isinstance(node, ast.While)]
+            if chain[-1] in loops if depth and chain else ends_a_while_loop(chain):
+                self.sites.open_loops.update(loops[-1:])
+            if not self.sites.open_loops.isdisjoint(loops):
+                refuse(
+                    "the length of this loop depends on data, and a program's is fixed",
+                    "Run a fixed number of rounds, and keep the result of the last one that counts with torch.where.",
+                )
+            sites = list(sites_around(definition, chain)) if definition and self._joins else []
+            if sites and sites[0] in self.sites.making_slots:
+                break
             if site := next((site for site in sites if site not in self.sites.unjoinable), None):
                 rewriting.want(frame)
                 self._attempts.learn(self.sites.branching, site, reason=f"{site} branches on data")
                 break
         rewriting.stop_if_any_is_new()
 
-    def give_up(self, site: Site) -> NoReturn:
+    def count_slots(self) -> int:
+        return sum(len(slots) for x in self.session.all_optimizers for slots in x.state.values() if type(slots) is dict)
+
+    def give_up(self, site: Site, has_made_slots: bool = False) -> NoReturn:
         self.sites.unjoinable.add(site)
+        if has_made_slots:  # which outlast every statement around this one, so it would be in vain to try those
+            self.sites.making_slots.add(site)
+            self.session.tracer.paths.seen.has_call_paths = True
         self._attempts.trace_again(f"the sides of {site} cannot be joined")
 
     def _read(self, value: Any) -> Any:
@@ -127,7 +142,7 @@ class _Running:
         self._fork, self._paths = Fork(MAX_PATHS), list[tuple[Answers, Outcome]]()
         self._effects: Effects | None = None
         self._variables: dict[str, Any] = {}
-        self.is_joined = False
+        self.is_joined = self._has_made_slots = False
 
     def __enter__(self) -> _Running:
         return self
@@ -145,12 +160,9 @@ class _Running:
         now = frame.f_locals
         self._variables = {name: now[name] for name in site.names if name in now}
         try:
-            if self._effects is None:
-                self._begin(frame)
-                return True
-            return self._end_path(self._effects)
+            return unreported(self._begin, frame) if self._effects is None else unreported(self._end_path, self._effects)
         except Unjoinable:
-            self._statements.give_up(site)
+            self._statements.give_up(site, has_made_slots=self._has_made_slots)
 
     def has_value(self, name: str) -> bool:
         return self._variables.get(name, UNSET) is not UNSET
@@ -158,17 +170,20 @@ class _Running:
     def value_of(self, name: str) -> Any:
         return self._variables[name]
 
-    def _begin(self, frame: FrameType) -> None:
+    def _begin(self, frame: FrameType) -> bool:
         statements, site = self._statements, self._site
+        self._slots = statements.count_slots()
         give_up = functools.partial(statements.give_up, site)
         joiner = Joiner(self._tracer, statements.gradients, statements.rewriting.joined, give_up)
         self._effects = Effects(
             statements.session, joiner, site, frame.f_globals, self._variables, statements.sites.with_copies
         )
         self._tracer.paths.forks.append(self._fork)
+        return True
 
     def _end_path(self, effects: Effects) -> bool:
         path, is_unfinished = self._fork.finish_run()
+        self._has_made_slots |= self._statements.count_slots() > self._slots
         if path:
             self._paths.append((path, effects.undo(self._variables)))
         if is_unfinished:

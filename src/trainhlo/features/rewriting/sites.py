@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -50,7 +51,7 @@ def sites_around(definition: Definition, chain: list[ast.stmt]) -> Iterator[Site
             is_rest, is_closed = True, jumps_out_of(statements) == {ast.Continue}
         else:
             is_rest, is_closed = False, not jumps_out_of(statements)
-        if is_closed and (site := _site(definition, chain[0], statements, is_rest)):
+        if is_closed and (site := _site(definition, chain[0], tuple(statements), is_rest)):
             is_first = False
             yield site
 
@@ -62,7 +63,8 @@ def ends_a_while_loop(chain: list[ast.stmt]) -> bool:
     return is_inside and (chain[-1] is loop or bool(jumps_out_of(chain[-1:]) - {ast.Continue}))
 
 
-def _site(definition: Definition, function: ast.stmt, statements: list[ast.stmt], is_rest: bool) -> Site | None:
+@functools.lru_cache(maxsize=1024)
+def _site(definition: Definition, function: ast.stmt, statements: tuple[ast.stmt, ...], is_rest: bool) -> Site | None:
     assert isinstance(function, ast.FunctionDef)
     everything = [node for statement in statements for node in ast.walk(statement)]
     names = dict.fromkeys([*(node.id for node in everything if isinstance(node, ast.Name)), *_bound(statements)])
