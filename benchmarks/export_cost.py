@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
-from work import WORK, Batch, adamw, make_step
+from work import WORK, Batch, Work, adamw, make_step
 
 import trainhlo
 
@@ -32,21 +32,20 @@ def seconds(work: Callable[[], Any], clock: Callable[[], float] = time.perf_coun
     return clock() - began
 
 
-def model_and_batch(name: str) -> tuple[torch.nn.Module, Batch]:
+def new_work(name: str) -> Work:
     torch.manual_seed(0)
-    work = WORK["cpu"][name]()
-    return work.model, work.batch
+    return WORK["cpu"][name]()
 
 
-def plain_step(name: str) -> tuple[StepFn, Batch]:
-    model, batch = model_and_batch(name)
-    return make_step(model, adamw(model.parameters()), autocast=False), batch
+def plain_step(name: str, make_optimizer: Any = None) -> tuple[StepFn, Batch]:
+    work = new_work(name)
+    return make_step(work.model, (make_optimizer or work.make_optimizer)(work.model.parameters()), False), work.batch
 
 
 def full_step(name: str) -> tuple[StepFn, Batch]:
     """A step with a loss scaler, accumulation, clipping, a schedule, and an average of the weights with a warm-up."""
-    model, batch = model_and_batch(name)
-    optimizer, scaler, calls, updates = adamw(model.parameters()), torch.amp.GradScaler("cpu"), 0, 0
+    work, calls, updates = new_work(name), 0, 0
+    model, optimizer, scaler = work.model, work.make_optimizer(work.model.parameters()), torch.amp.GradScaler("cpu")
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000)
     averages = [weight.detach().clone() for weight in model.parameters()]
 
@@ -69,7 +68,7 @@ def full_step(name: str) -> tuple[StepFn, Batch]:
                     average.lerp_(weight, 1 - decay)
         return loss.detach()
 
-    return step_fn, batch
+    return step_fn, work.batch
 
 
 def export_seconds(made: tuple[StepFn, Batch], clock: Callable[[], float] = time.perf_counter, **options: Any) -> float:
@@ -93,11 +92,11 @@ def default_export(name: str) -> tuple[float, float]:
 
 
 def artifact(name: str) -> tuple[float, float]:
-    """The artifact / the weights, in MB"""
+    """The artifact with AdamW / the weights, in MB"""
     with tempfile.TemporaryDirectory() as folder:
-        trainhlo.export(*plain_step(name)).save(Path(folder, "step"))
+        trainhlo.export(*plain_step(name, adamw)).save(Path(folder, "step"))
         size = sum(file.stat().st_size for file in Path(folder, "step").iterdir())
-    return size / 1e6, sum(weight.nbytes for weight in model_and_batch(name)[0].parameters()) / 1e6
+    return size / 1e6, sum(weight.nbytes for weight in new_work(name).model.parameters()) / 1e6
 
 
 def full_export(name: str) -> tuple[float, float]:
@@ -119,8 +118,8 @@ def bare_export(name: str) -> tuple[float, float]:
 def first_step(name: str, is_ours: bool, caches: str) -> float:
     """Time the first call in a new process, which keeps its caches in a folder."""
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, XDG_CACHE_HOME=caches)
-    model, batch = model_and_batch(name)
-    optimizer = adamw(model.parameters())
+    work = new_work(name)
+    model, batch, optimizer = work.model, work.batch, work.make_optimizer(work.model.parameters())
     if is_ours:
         return seconds(lambda: trainhlo.jit(make_step(model, optimizer, autocast=False))(*batch))
     return seconds(lambda: make_step(torch.compile(model), optimizer, autocast=False)(*batch))

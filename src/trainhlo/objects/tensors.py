@@ -3,7 +3,7 @@
 import math
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -111,6 +111,18 @@ def copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return tensor[(0,) * tensor.ndim].clone().expand(tensor.shape) if is_one_value(tensor) else tensor.clone()
 
     return [copy(*pair) for pair in enumerate(tensors)]
+
+
+def copies_by_name(tensors: Mapping[str, torch.Tensor], earlier: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Copy the tensors, except those that equal their `earlier` copy, which stands in for them."""
+
+    def is_new(name: str, value: torch.Tensor) -> bool:
+        old = earlier.get(name)
+        return old is None or (old.dtype, old.shape) != (value.dtype, value.shape) or not is_same(value, old)
+
+    new = {name: value for name, value in tensors.items() if is_new(name, value)}
+    new = dict(zip(new, copies(list(new.values())), strict=True))
+    return {name: new[name] if name in new else earlier[name] for name in tensors}
 
 
 def read_only(copy: torch.Tensor) -> np.ndarray:

@@ -30,7 +30,7 @@ def compute_once(module: ir.Module) -> ir.Module:
 
     XLA's CPU back end copies a cheap op into each of its users, also where one user needs the value in memory anyway. A
     residual network then adds up all its earlier blocks again in every block, and an optimizer computes each moment
-    twice. A small value is kept if its expression is long, or the code grows with the square of the layers, as under LayerDrop.
+    twice. A small choice is kept if its expression is long, or LayerDrop's code grows with the square of its layers.
     """
     lengths: dict[ir.Value, int] = {}  # how many ops each user would get a copy of
     for op in ir.operations(ir.main_function(module)):

@@ -31,16 +31,18 @@ class _Gradient:
         weight.grad = gradient
 
 
-def between_calls(step: Step, copies: Mapping[str, torch.Tensor]) -> Snapshot:
+def between_calls(step: Step, copies: Mapping[str, torch.Tensor], latest: dict[str, torch.Tensor]) -> Snapshot:
     """Take a snapshot with values. `copies` has those, by state name, that the caller has made already.
 
     Most steps make new gradients in each call, so each plain snapshot would hold the model's size in old ones.
+    `latest` has copies of gradients that may still be right, by the weights' names, and is given the new ones.
     """
     named = ((name, entry.get()) for name, entry in reversed(step.entries().items()))
     weights = {id(value): (name, value) for name, value in named if _has_loose_gradient(value)}.values()
     copied: dict[str, Any] = {name: copies.get(f"{name}.{GRADIENT}") for name, _ in weights}
     lacking = {name: weight.grad for name, weight in weights if copied[name] is None}
-    copied |= dict(zip(lacking, tensors.copies(list(lacking.values())), strict=True))
+    latest |= tensors.copies_by_name(lacking, latest)
+    copied |= {name: latest[name] for name in lacking}
     gradients = [(weight, weight.grad, copied[name]) for name, weight in weights]
     for weight, *_ in gradients:
         weight.grad = None

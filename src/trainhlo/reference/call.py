@@ -15,10 +15,10 @@ import torch
 from trainhlo.artifact import tree
 from trainhlo.artifact.arrays import to_numpy
 from trainhlo.artifact.reference import Case
-from trainhlo.artifact.signature import Signature
+from trainhlo.artifact.signature import FAILED_CHECK, Signature
 from trainhlo.artifact.state_names import BUFFER, GRADIENT
 from trainhlo.errors import ExportError
-from trainhlo.objects.tensors import copies, is_inexact, is_same, norm, plain, read_only, widened
+from trainhlo.objects.tensors import copies_by_name, is_inexact, is_same, norm, plain, read_only, widened
 from trainhlo.objects.variants import Variant
 from trainhlo.reference import batches, nudges
 from trainhlo.reference.between_calls import between_calls
@@ -39,7 +39,7 @@ class _Allowance:
 # flip is thus flipped here too, and what that does to a gradient counts as noise.
 _FULL_PRECISION = _Allowance(2**-19, 2**-13, 1e-3)
 _HALF_PRECISION = _Allowance(2**-8, 2**-5, 3e-2)
-_NUDGE_PAIRS = 2
+_RUNS = 4
 _NOISE_FACTOR = 4
 _OF_VALUE = 2**-22
 _OF_GRADIENT = 2**-8
@@ -56,24 +56,27 @@ class Call:
         self, runner: EagerRunner, variant: Variant, batch: Any, position: RunPosition, earlier: Tensors
     ) -> None:
         self.runner, self.variant, self.batch, self.position = runner, variant, batch, position
-        self.before = _copies(runner.state(position), earlier)
-        self.start = between_calls(runner.step, self.before)
+        runner.trim_heap()
+        self.before = copies_by_name(runner.state(position), earlier)
+        self.start = between_calls(runner.step, self.before, runner.gradients)
         try:
             tensors = tree.leaves(copy := batches.copied(batch))
-            self.expected = _copies(runner.run(variant, copy, position), self.before)
+            self.expected = copies_by_name(runner.run(variant, copy, position), self.before)
             pairs = enumerate(zip(tensors, tree.leaves(batch), strict=True))
             if not all(i in variant.written or is_same(plain(after), plain(before)) for i, (after, before) in pairs):
                 raise ExportError(LOST_EDIT)
         except BaseException:
             self.start.put_back()
             raise
-        self._end = between_calls(runner.step, self.expected)
+        self._end = between_calls(runner.step, self.expected, runner.gradients)
         self.signature = runner.signatures[variant]
-        self._pairs, self._saw_ties, self._nudges_batch = 0, False, runner.processes.may_fail_alone
+        self._runs, self._saw_ties, self._is_smooth = 0, False, True
+        self._nudges_batch, self._last_gaps = runner.processes.may_fail_alone, Tensors()
         # By name: the L2 distance or, for integers and booleans, the number of elements that differ.
         self._from_expected: dict[str, float] = defaultdict(float)
         self._spread: dict[str, float] = defaultdict(float)
         self._jumps: dict[str, float] = defaultdict(float)
+        self._known_norms: dict[str, tuple[float, float]] = {}
 
     @property
     def _allowance(self) -> _Allowance:
@@ -90,8 +93,15 @@ class Call:
 
     def update(self, name: str) -> float:
         """Return the norm of what the call did to a tensor of the state, or of an output."""
-        value, before = self.expected[name], self.before.get(name)
-        return 0.0 if value is before else norm(value if before is None else widened(value) - widened(before))
+        return 0.0 if self.expected[name] is self.before.get(name) else self._norms(name)[0]
+
+    def _norms(self, name: str) -> tuple[float, float]:
+        """Return the norms of a result's update and of its value."""
+        if name not in self._known_norms:
+            value, before = self.expected[name], self.before.get(name)
+            update = 0.0 if value is before else norm(value if before is None else widened(value) - widened(before))
+            self._known_norms[name] = update, norm(value)
+        return self._known_norms[name]
 
     def unset(self, names: Collection[str]) -> set[str]:
         """Return those of the results that show memory which nothing has written."""
@@ -104,20 +114,25 @@ class Call:
         """Return how far a result may be off, by the noise measured so far: an L2 norm, or a count of elements."""
         value, jump = self.expected[name], self._jumps[name]
         # A gap that the nudged runs all share is no noise: they run under a mode, which may take another path.
-        noise = min(self._from_expected[name], 2 * self._spread[name])
+        noise = min(self._from_expected[name], 2 * self._spread[name] if self._runs > 1 else math.inf)
         if not is_inexact(value):
             return min(max(2 * noise, jump) + 2, value.numel()) if noise or jump else 0
-        update, size = self.update(name), norm(value)
-        if self.runner.step.follows_loop and name.endswith(f".{GRADIENT}"):
-            # A step that only clips meets its own result in its second call, and scales that by 1 plus its rounding.
-            update = max(update, size * _OF_GRADIENT)
+        update = self._counted_update(name)
         if self._saw_ties and value.numel() <= nudges.FEW and noise > self._allowance.of_update * update:
             noise = max(noise, update)  # four runs say too little about a few numbers that hang on a tie
-        return self._allowance.of_update * update + _NOISE_FACTOR * max(noise, jump / 2) + _OF_VALUE * size + 1e-12
+        return self._without_noise(name) + _NOISE_FACTOR * max(noise, jump / 2)
+
+    def _without_noise(self, name: str) -> float:
+        return self._allowance.of_update * self._counted_update(name) + _OF_VALUE * self._norms(name)[1] + 1e-12
+
+    def _counted_update(self, name: str) -> float:
+        update, size = self._norms(name)
+        # A step that only clips meets its own result in its second call, and scales that by 1 plus its rounding.
+        is_left_gradient = self.runner.step.follows_loop and name.endswith(f".{GRADIENT}")
+        return max(update, size * _OF_GRADIENT) if is_left_gradient else update
 
     def case(self, signature: Signature) -> Case:
-        """Measure the noise, and return the call as a case for a signature, which may leave out idle state."""
-        self.measure_noise()
+        """Return the call as a case, by the noise measured so far. The signature may leave out idle state."""
         initial, names = self.runner.initial, [spec.name for spec in signature.results]
         inputs = zip(signature.inputs, tree.leaves(self.batch), strict=True)
         before = {spec.name: self.before[spec.name] for spec in signature.state}
@@ -144,37 +159,55 @@ class Call:
         is_fixed_output = name not in self.before and not self._saw_ties and not self._jumps[name]
         return not is_fixed_output and tolerance >= self.update(name) > 0
 
-    def measure_noise(self, pairs: int = _NUDGE_PAIRS) -> None:
-        """Repeat the call with nudged weights, until this many pairs of opposite nudges have run."""
-        is_first = not self._pairs
-        while self._pairs < pairs:
-            size = self._allowance.nudge
-            gaps = self._trial(self._pairs, size, self.expected)
-            if size != self._allowance.nudge:  # the first run has shown half precision
+    def measure_noise(self, runs: int = 1) -> None:
+        """Repeat the call with nudged weights, at least this many times in all. Every other nudge is the opposite."""
+        is_first = not self._runs
+        while self._runs < runs or self.runner.processes.anywhere(self._needs_more_runs()):
+            size, (seed, is_opposite) = self._allowance.nudge, divmod(self._runs, 2)
+            gaps = self._trial(seed, -size if is_opposite else size, self.expected)
+            if size != self._allowance.nudge and not is_opposite:  # the first run has shown half precision
                 continue
-            opposite = self._trial(self._pairs, -size, self.expected)
-            for name in gaps.keys() | opposite.keys():
-                one, other = gaps.get(name, _ZERO), opposite.get(name, _ZERO)
-                self._from_expected[name] = max(
-                    self._from_expected[name], self._size(name, one), self._size(name, other)
-                )
-                self._spread[name] = max(self._spread[name], self._size(name, one - other))
-            self._pairs += 1
-        stepwise = {name: self.expected[name] for name in self._may_jump()} if is_first else {}
-        if self.runner.processes.anywhere(bool(stepwise)):
-            for size in (self._allowance.wide_nudge, -self._allowance.wide_nudge):
-                for name, gap in self._trial(0, size, stepwise).items():
+            for name in gaps.keys() | self._last_gaps.keys():
+                gap = gaps.get(name, _ZERO)
+                self._from_expected[name] = max(self._from_expected[name], self._size(name, gap))
+                if is_opposite:
+                    spread = self._size(name, gap - self._last_gaps.get(name, _ZERO))
+                    self._spread[name] = max(self._spread[name], spread)
+            self._runs, self._last_gaps = self._runs + 1, {} if is_opposite else gaps
+        if is_first:
+            self._measure_jumps()
+
+    def _needs_more_runs(self) -> bool:
+        """Only a large step is spared any, and only if it is smooth: one pair may miss a ReLU that a runtime flips."""
+        if not self.runner.is_large or not self._is_smooth:
+            return self._runs < _RUNS
+        return self._runs == 1 and any(self._is_noisy(name) for name, gap in self._from_expected.items() if gap)
+
+    def _is_noisy(self, name: str) -> bool:
+        """Return whether noise makes up most of a result's tolerance."""
+        return not is_inexact(self.expected[name]) or self.tolerance(name) > 2 * self._without_noise(name)
+
+    def _measure_jumps(self) -> None:
+        names = self._may_jump()
+        for size in (self._allowance.wide_nudge, -self._allowance.wide_nudge):
+            if self.runner.processes.anywhere(bool(names)):
+                for name, gap in self._trial(0, size, {name: self.expected[name] for name in names}).items():
                     self._jumps[name] = max(self._jumps[name], self._size(name, gap))
+                # Small nudges often leave a loss as it is, by chance. It does not jump if wide ones move it a little.
+                smooth = [name for name in names if self._jumps[name] and not self._is_noisy(name)]
+                self.runner.smooth.update((self.variant, name) for name in smooth)
+                names = [name for name in names if name not in smooth]
 
     def _may_jump(self) -> list[str]:
         """List the outputs and buffers that small nudges did not move, or that are integers. Counters aside."""
-        specs = (spec for spec in self.signature.results if spec.kind in (None, BUFFER))
+        specs = (spec for spec in self.signature.results if spec.kind in (None, BUFFER) and spec != FAILED_CHECK)
         names = (spec.name for spec in specs if self.expected[spec.name] is not self.before.get(spec.name))
         return [
             name
             for name in names
             if (not is_inexact(self.expected[name]) or not self._from_expected[name])
             and not (name in self.before and self.expected[name].numel() == 1 and self.update(name) == 1)
+            and (self.variant, name) not in self.runner.smooth
         ]
 
     def _size(self, name: str, gap: torch.Tensor) -> float:
@@ -194,8 +227,9 @@ class Call:
                 results = runner.run(self.variant, batch, self.position, mode)
                 runner.is_half |= mode.saw_half_precision
                 self._saw_ties |= mode.saw_ties
+                self._is_smooth &= mode.is_smooth
                 return {name: _gap(results[name], value, shifts.get(name)) for name, value in expected.items()}
-            self._nudges_batch = False
+            self._nudges_batch = self._is_smooth = False
         return {}
 
 
@@ -205,10 +239,3 @@ _ZERO = torch.zeros(())
 def _gap(value: torch.Tensor, expected: torch.Tensor, shift: torch.Tensor | None) -> torch.Tensor:
     gap = sketch_of_gap(value, expected)
     return gap if shift is None else gap.sub_(shift)
-
-
-def _copies(tensors: Tensors, earlier: Tensors) -> Tensors:
-    """Copy the tensors, except those that equal their `earlier` value, which stands in for them."""
-    new = {name: value for name, value in tensors.items() if name not in earlier or not is_same(value, earlier[name])}
-    new = dict(zip(new, copies(list(new.values())), strict=True))
-    return {name: new[name] if name in new else earlier[name] for name in tensors}

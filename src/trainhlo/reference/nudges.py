@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -25,6 +27,19 @@ _SUMS = {aten.sum, aten.mean, aten.add, aten.sub, aten.rsub}
 # The third result of these is a bias's gradient: a sum of the first argument, by channel or over the leading axes.
 _BIAS_BY_CHANNEL = {aten.convolution_backward, aten.native_batch_norm_backward, aten.native_group_norm_backward}
 _BIAS_SUMS = {*_BIAS_BY_CHANNEL, aten.native_layer_norm_backward}
+# The usual ops of which neither the result nor the gradient jumps. One that is missing here only costs time.
+_CONTINUOUS = {
+    name
+    for family in (
+        "mm addmm bmm baddbmm convolution embedding scaled_dot_product_flash_attention adam adamw sgd",
+        "add sub rsub mul div neg reciprocal pow sqrt rsqrt exp log sin cos lerp addcmul addcdiv where masked_fill",
+        "tanh sigmoid silu gelu softmax safe_softmax log_softmax nll_loss mse_loss",
+        "sum mean norm linalg_vector_norm layer_norm batch_norm group_norm rms_norm avg_pool2d",
+        "clone copy to_copy cat stack unsafe_view slice select index index_select index_put gather constant_pad_nd",
+        "zero fill zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_empty_strided",
+    )
+    for name in family.split()
+}
 
 
 def _factors(like: torch.Tensor, size: float, generator: torch.Generator) -> torch.Tensor:
@@ -65,6 +80,21 @@ def _error_of_sum(result: torch.Tensor, size: torch.Tensor) -> torch.Tensor:
     return size * (8 * torch.finfo(widened(result).dtype).eps)
 
 
+def _is_continuous(op: Any, kwargs: dict[str, Any], result: Any) -> bool:
+    is_rounded = kwargs.get("rounding_mode") or (isinstance(result, torch.Tensor) and not is_inexact(result))
+    return op.namespace == "aten" and not is_rounded and (op.is_view or _stem(op) in _CONTINUOUS)
+
+
+@functools.cache
+def _stem(op: Any) -> str:
+    """Return an op's name without the parts that its other forms and its backward add."""
+    return re.sub(
+        r"^_*(foreach_|native_|fused_)?|(_for_cpu)?(_dense)?(_forward|_backward)?(_data)?_*$",
+        "",
+        op.overloadpacket.__name__,
+    )
+
+
 def _filled(tensor: torch.Tensor, sign: int) -> torch.Tensor:
     if not is_inexact(tensor):
         return tensor.fill_(sign > 0)  # a valid index
@@ -81,10 +111,14 @@ class OtherRounding(torch_private.PlainDispatchMode):
         super().__init__()
         self._seed, self._sign = seed, 1 if size > 0 else -1
         self.saw_half_precision = self.saw_ties = False
+        self.is_smooth = True  # whether no op can jump, as a ReLU's gradient does, in more than a few elements
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
+        if self.is_smooth and not _is_continuous(op, kwargs, result):
+            operands = tree.leaves(args, of=torch.Tensor)
+            self.is_smooth = not any(is_inexact(operand) and operand.numel() > FEW for operand in operands)
         if op.overloadpacket in _BIAS_SUMS and schemas.bind(op, args, kwargs)["output_mask"][2]:
             self._round_bias_otherwise(args[0], result[2], op.overloadpacket in _BIAS_BY_CHANNEL)
         first = result[0] if isinstance(result, tuple) and result else result

@@ -61,7 +61,12 @@ def reference_of(step: Step, initial_state: Mapping[str, Any], signature: Signat
     runner = EagerRunner(
         step, copy_of_state(initial_state), dict.fromkeys(step.variants, signature) if signature else {}
     )
-    take_calls(runner, lambda call, _: cases.append(call.case(call.signature)))
+
+    def record(call: Call, _: bool) -> None:
+        call.measure_noise()
+        cases.append(call.case(call.signature))
+
+    take_calls(runner, record)
     return Reference(tuple(cases))
 
 

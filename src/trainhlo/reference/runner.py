@@ -66,15 +66,19 @@ class EagerRunner:
     ) -> None:
         self.step, self.initial, self.signatures = step, initial, dict(signatures)
         self._may_vanish = {*step.entries(), *(name for name in self.initial if f"{name}.{EXISTS}" in self.initial)}
-        self._is_large = sum(tensor.nbytes for tensor in initial.values()) > _LARGE_STATE
+        self.is_large = sum(tensor.nbytes for tensor in initial.values()) > _LARGE_STATE
         self.is_half = False  # whether a call was seen to compute in half precision
+        self.smooth: set[tuple[Variant, str]] = set()  # the results that were seen not to move in jumps
+        self.gradients: Tensors = {}  # the latest copy of each weight's
         self.processes = processes or OneProcess()
+
+    def trim_heap(self) -> None:
+        """Give back the holes that PyTorch's aligned blocks leave, each just too small for the next of its size."""
+        if self.is_large and _IS_GLIBC:
+            ctypes.CDLL(None).malloc_trim(0)
 
     def run(self, variant: Variant, batch: Any, position: RunPosition, mode: Any = None) -> Tensors:
         """Call the step, under `mode` if one is given. The results may share the memory of the step's objects."""
-        if self._is_large and _IS_GLIBC:
-            # PyTorch's aligned blocks leave holes that are just too small for the next tensor of the same size.
-            ctypes.CDLL(None).malloc_trim(0)
         before = Arguments(batch)
         with contextlib.ExitStack() as stack:
             ordinals = stack.enter_context(SampleCounter(self.step.usage.spares_generator()))

@@ -23,7 +23,7 @@ from trainhlo.objects.usage import THREAD_WAY_OUT
 from trainhlo.reference.call import Call
 
 # A false alarm breaks a program that worked. So a difference must outlast more and more runs that measure the noise.
-_NUDGE_PAIRS = (2, 8)
+_NOISE_RUNS = (4, 16)
 _MARGIN = 2
 _WAY_OUT = (
     "The cause is unknown. Look for code that takes another path when it is traced (type(x) is Tensor, "
@@ -54,9 +54,9 @@ def check_call(program: Program, call: Call) -> None:
         spec.name: _error(spec, got.cpu(), call.expected[spec.name]) for spec, got in zip(specs, results, strict=True)
     }
     wrong = [name for name, error in errors.items() if error and error > call.tolerance(name)]
-    for pairs in _NUDGE_PAIRS:
+    for runs in _NOISE_RUNS:
         if call.runner.processes.anywhere(bool(wrong)):
-            call.measure_noise(pairs)
+            call.measure_noise(runs)
             wrong = [name for name in wrong if errors[name] > _MARGIN * call.tolerance(name)]
     unset = call.unset(wrong) if call.runner.processes.anywhere(bool(wrong)) else ()
     if wrong := [name for name in wrong if name not in unset]:

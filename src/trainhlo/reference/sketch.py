@@ -1,7 +1,8 @@
 """Folds the difference of two large tensors into a few thousand running sums, which keep its L2 norm.
 
 Each element is added to one sum with a fixed random sign. That is linear, so the difference of two sketches is the
-sketch of a difference, and its norm is right within about 2%.
+sketch of a difference, and its norm is right within about 2%. `artifact/sketch.py` has the form that is saved, which
+any language can compute, and which takes several times as long.
 """
 
 from __future__ import annotations

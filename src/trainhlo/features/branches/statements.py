@@ -160,7 +160,9 @@ class _Running:
         now = frame.f_locals
         self._variables = {name: now[name] for name in site.names if name in now}
         try:
-            return unreported(self._begin, frame) if self._effects is None else unreported(self._end_path, self._effects)
+            return (
+                unreported(self._begin, frame) if self._effects is None else unreported(self._end_path, self._effects)
+            )
         except Unjoinable:
             self._statements.give_up(site, has_made_slots=self._has_made_slots)
 
