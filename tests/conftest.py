@@ -13,6 +13,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 # Compiling takes much of the time, and the test workers already fill the cores. An empty XLA_FLAGS has LLVM optimize.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["TRAINHLO_CACHE"] = ""  # or a test would depend on those before it
 
 
 def pytest_configure(config):

@@ -25,6 +25,7 @@ from trainhlo.features.all import all_features
 from trainhlo.features.collectives.replicas import OneReplica, Replicas, communicates
 from trainhlo.job import ExportedJob
 from trainhlo.lower.module import check_ops, lower
+from trainhlo.objects.collector import without_full_collections
 from trainhlo.objects.constants import constants_of
 from trainhlo.objects.observers import sized_observers
 from trainhlo.objects.step import Step
@@ -159,7 +160,7 @@ class Options:
     features: MakeFeatures = lambda _: ()  # beside the usual ones
     probes: bool = True  # or else one round of eager calls is all
     records: bool = True  # whether those calls are kept as a reference
-    is_known: Callable[[list[bytes]], bool] = lambda modules: False  # then neither is needed
+    revise: Callable[[Options, list[bytes]], Options] = lambda options, modules: options  # those two, for known modules
     watches: bool = True
 
     def __post_init__(self) -> None:
@@ -185,7 +186,7 @@ def export_variants(step: Step, options: Options, as_job: bool) -> Any:
         with sized_observers(step.objects):
             return _export_step(step, options, as_job)
 
-    with _as_export_errors(), progress.shown("export"):
+    with _as_export_errors(), progress.shown("export"), without_full_collections():
         return step.run(attempt)
 
 
@@ -229,8 +230,7 @@ def _export_step(step: Step, options: Options, as_job: bool) -> ExportedStep | E
 
     initial = meta_device.stored_state(captured[0], on_whole_state[step.variants[0]])
     runner = EagerRunner(step, initial, on_whole_state, replicas.processes)
-    if options.is_known(modules):
-        options = dataclasses.replace(options, probes=False, records=False)
+    options = options.revise(options, modules)
     references = _judge(runner, whole, signatures, options) if options.reference else {}
     # To trace a step that communicates would wait for the other processes.
     trace = (lambda _: []) if isinstance(replicas, Replicas) else _tracer(options, as_job)

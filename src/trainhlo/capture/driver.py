@@ -27,7 +27,7 @@ from trainhlo.capture.session import MakeFeatures, Session
 from trainhlo.capture.stages import Stage, Stages
 from trainhlo.objects import naming
 from trainhlo.objects.attempts import TraceAgain
-from trainhlo.objects.calls import collector_paused
+from trainhlo.objects.collector import collector_paused
 from trainhlo.objects.entries import NUMBER_DTYPES
 from trainhlo.objects.step import Step
 from trainhlo.objects.variants import Variant

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from trainhlo import progress
+from trainhlo import cache, progress
 from trainhlo.artifact.state_names import GRADIENT, VARIABLE, owner_of
 from trainhlo.aten.graph import Meta
 from trainhlo.aten.source import Code
@@ -21,6 +21,7 @@ from trainhlo.capture.state import Changing
 from trainhlo.errors import ArgumentError, ExportError, VerificationError
 from trainhlo.exported import ExportedStep, Kernels
 from trainhlo.exporting import Options, export_variants
+from trainhlo.hlo.jax_private import platform_version
 from trainhlo.jitting.assignments import FindAssignments
 from trainhlo.jitting.calls import PartialVariant
 from trainhlo.jitting.effects import Activations, Effects
@@ -37,9 +38,12 @@ from trainhlo.objects.snapshot import Snapshot
 from trainhlo.objects.step import Step
 from trainhlo.objects.variants import Variant
 from trainhlo.run.protocol import Executable, Runtime, find_factory
+from trainhlo.run.xla.executable import find_device, keeping_executables
 from trainhlo.run.xla.parallel import DataParallel
 from trainhlo.tools.rounding import checked_precision
 from trainhlo.tools.verification import compare, require_judgement
+
+_PROBED = "probed"
 
 
 @dataclass
@@ -143,7 +147,7 @@ class Builder:
     def build(
         self, variant: PartialVariant, passed: dict[str, Any], varying: Collection[Route], lessons: Lessons | None
     ) -> tuple[LoopProgram, Lessons]:
-        """With `lessons`, another shape of the same step has been probed, so one eager call is enough."""
+        """One eager call is enough if another shape was probed, as with `lessons`, or this one in another process."""
         step = LoopStep([variant], self.declared, passed, varying, lessons)
         step.follows_loop, reported, found = True, dict[str, Route](), list[Effects]()
         step.variants[0].reported = reported  # type: ignore[attr-defined]
@@ -157,14 +161,16 @@ class Builder:
                 FindGradients(session, found[0], self.keeps_gradients),
             ]
 
-        def is_known(modules: list[bytes]) -> bool:
-            digests[:] = [hashlib.sha256(modules[0]).digest()]
-            return digests[0] in self._executables
+        def revise(options: Options, modules: list[bytes]) -> Options:
+            nonlocal digest, key, probes
+            digest = hashlib.sha256(modules[0]).digest()
+            key = self._key(digest, step)
+            is_new = digest not in self._executables  # another situation may have led to the same module
+            probes = is_new and lessons is None and not (key and cache.read(*key) == _PROBED)
+            return dataclasses.replace(options, probes=probes, records=is_new and self.verifies)
 
-        digests: list[bytes] = []
-        options = dataclasses.replace(
-            self.options, features=features, probes=lessons is None, records=self.verifies, is_known=is_known
-        )
+        digest, key, probes = b"", tuple[object, ...](), True
+        options = dataclasses.replace(self.options, features=features, revise=revise)
         try:
             job = export_variants(step, options, as_job=True)
         except ExportError as error:
@@ -172,9 +178,11 @@ class Builder:
                 raise step_error(str(error), [type(error.__cause__)]) from error.__cause__
             raise
         (exported,), (effects,) = job[variant.name].programs, found
-        if digests[0] not in self._executables:  # another situation may have led to the same module
-            self._executables[digests[0]] = self._compiled(exported, is_probed=lessons is None)
-        host, executable = _host(self.runtime, self.device), self._executables[digests[0]]
+        if digest not in self._executables:
+            self._executables[digest] = self._compiled(exported, is_probed=probes)
+        if key and probes:
+            cache.write(_PROBED, *key)
+        host, executable = _host(self.runtime, self.device), self._executables[digest]
         with sized_observers(step.objects) as sizes:
             sizes.pop_all()
         lazy = {
@@ -184,10 +192,26 @@ class Builder:
         }
         return LoopProgram(exported.signature, executable, host, effects, Reach(step), lazy), step.lessons(effects)
 
+    def _key(self, digest: bytes, step: Step) -> tuple[object, ...]:
+        """List all that the outcome of a program's checks follows from, or nothing if that cannot be known."""
+        is_plain_xla = self.runtime == "xla" and not self.kernels and not isinstance(self.device, DataParallel)
+        if not (is_plain_xla and self.verifies and self.options.check):
+            return ()
+        device = find_device(self.device)
+        return (
+            digest,
+            sorted(step.usage.sources),
+            torch.__version__,
+            device.device_kind,
+            platform_version(device),
+            self.precision,
+        )
+
     def _compiled(self, exported: ExportedStep, is_probed: bool) -> Executable:
         device = self.device.for_any_batch(exported.signature) if isinstance(self.device, DataParallel) else self.device
         with progress.shown("compile"):
-            executable = exported.compile(self.runtime, device, self.kernels).executable
+            with keeping_executables():
+                executable = exported.compile(self.runtime, device, self.kernels).executable
             if self.verifies:
                 report = compare(exported, self.runtime, None, None, "", self.precision, True, executable)
                 if report.mismatches:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import gc
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from trainhlo.aten.source import written_by
+from trainhlo.objects.collector import collector_paused
 from trainhlo.objects.place import Place
 
 T = TypeVar("T")
@@ -89,19 +89,6 @@ class Calls:
 def _is_generated_for_us(frame: FrameType) -> bool:
     """Return whether a function without a file, such as a dataclass's `__eq__`, belongs to the framework."""
     return frame.f_code.co_filename == "<string>" and written_by(frame.f_globals.get("__file__") or "") == "framework"
-
-
-@contextlib.contextmanager
-def collector_paused(pauses: bool = True) -> Iterator[None]:
-    """Keep the garbage collector from starting by itself."""
-    pauses &= gc.isenabled()
-    if pauses:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if pauses:
-            gc.enable()
 
 
 @contextlib.contextmanager

@@ -95,6 +95,13 @@ def _mentions(code: types.CodeType, is_framework: bool, qualified_name: str) -> 
     )
 
 
+@functools.lru_cache(maxsize=8192)
+def _source(code: types.CodeType) -> str:
+    """Return what a function does, as text that is the same in every process. Inner functions have their own."""
+    constants = (x for x in code.co_consts if not isinstance(x, types.CodeType))
+    return repr((code.co_code, code.co_names, [sorted(map(repr, x)) if type(x) is frozenset else x for x in constants]))
+
+
 def other_threads() -> dict[int, types.FrameType]:
     """Return the frame that each other thread is in."""
     return {thread: frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()}
@@ -113,6 +120,7 @@ class Usage(Listener):
         self.names_of_other_threads = {name for code in theirs for name in (*code.co_names, *code.co_freevars)}
         self.handed_over_at: tuple[Line, ...] | None = None  # where the step gives work to another thread
         self.strings: set[str] = set()
+        self.sources: set[str] = set()  # of the functions that have run, PyTorch's and Python's aside
         self._attempts = attempts
         self._has_run: set[tuple[str, int]] = set()
         self._read: set[tuple[str, str]] = set()
@@ -220,6 +228,8 @@ class Usage(Listener):
         if is_ours(code.co_filename):
             return
         self._has_run.add(_start_of(code))
+        if written_by(code.co_filename) != "framework":
+            self.sources.add(_source(code))
         mentions = _mentions(code, written_by(code.co_filename) == "framework", code.co_qualname)
         self._read |= mentions.read
         self._touched |= mentions.touched

@@ -35,6 +35,7 @@ _CONTINUOUS = {
         "add sub rsub mul div neg reciprocal pow sqrt rsqrt exp log sin cos lerp addcmul addcdiv where masked_fill",
         "tanh sigmoid silu gelu softmax safe_softmax log_softmax nll_loss mse_loss",
         "sum mean norm linalg_vector_norm layer_norm batch_norm group_norm rms_norm avg_pool2d",
+        "amp_foreach_non_finite_check_and_unscale",
         "clone copy to_copy cat stack unsafe_view slice select index index_select index_put gather constant_pad_nd",
         "zero fill zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_empty_strided",
     )

@@ -1,7 +1,8 @@
 """Lists the passes and compiler options that make a step fast on XLA's CPU back end.
 
-These were measured and bring no gain: oneDNN, elementwise ops in YNNPACK, swapped, copied or split operands for weight
-gradients, a barrier after the logits, half-precision results of matmuls, and patches for convolutions on 8x8 maps.
+These were measured on an EPYC and bring no gain: oneDNN, Eigen or OpenBLAS for matmuls, elementwise ops in YNNPACK,
+split operands for weight gradients, a barrier after the logits, half-precision results of matmuls, and patches for
+convolutions on 8x8 maps.
 """
 
 import functools
@@ -14,11 +15,13 @@ from trainhlo.hlo.conv_attributes import Convolution
 from trainhlo.passes import Pass, apply_passes, convolutions
 from trainhlo.passes.cpu.attention import attend_in_blocks
 from trainhlo.passes.cpu.channels_last import move_channels_last
+from trainhlo.passes.cpu.matmuls import rewrite_matmuls
 from trainhlo.passes.cpu.one_hot import look_up_one_hot_sums
 from trainhlo.passes.cpu.views import shorten_views
 from trainhlo.passes.fusion import compute_once, keep_kernels_vectorized
 from trainhlo.passes.inline import inline_calls, inline_composites
 from trainhlo.passes.simplify import remove_redundant_ops
+from trainhlo.run.xla.tuning import fastest_form
 
 _MAX_PATCH_BYTES = 30 << 20
 COMPILER_OPTIONS: dict[str, Any] = {
@@ -73,8 +76,10 @@ PASSES: list[Pass] = [
 
 def tune_for_cpu(bytecode: bytes, is_partitioned: bool = False) -> bytes:
     """Return the module that XLA's CPU compiler is given."""
-    # The partitioner cannot split a loop over the batch.
-    return apply_passes(bytecode, PASSES if is_partitioned else [attend_in_blocks, *PASSES])
+    # The partitioner cannot split a loop over the batch, and changes the matmuls' shapes.
+    choose = functools.partial(fastest_form, compile_kernel=compile_for_cpu)
+    on_one_device = [attend_in_blocks, *PASSES, functools.partial(rewrite_matmuls, choose=choose), inline_calls]
+    return apply_passes(bytecode, PASSES if is_partitioned else on_one_device)
 
 
 def compile_for_cpu(lowered: jax.stages.Lowered) -> jax.stages.Compiled:

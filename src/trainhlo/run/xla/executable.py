@@ -1,12 +1,15 @@
 """Compiles and runs a module on XLA, or on any PJRT plugin that JAX sees."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 
+from trainhlo import cache
 from trainhlo.errors import CompileError
 from trainhlo.hlo import ir
 from trainhlo.hlo.collectives import Replicas
@@ -144,6 +147,22 @@ def _compile_once(module: bytes, device: Any) -> XlaExecutable:
         with jax.default_device(device):
             module = gpu.with_cudnn_attention(module, functools.partial(XlaExecutable, device=device))
     return XlaExecutable(module, device)
+
+
+@contextlib.contextmanager
+def keeping_executables() -> Iterator[None]:
+    """Turn JAX's persistent cache on inside the block, unless the user has. Its key is the module and XLA's options."""
+    folder = None if jax.config.values["jax_compilation_cache_dir"] else cache.folder()
+    settings = (
+        {"jax_compilation_cache_dir": str(folder / "xla"), "jax_compilation_cache_max_size": 2**30} if folder else {}
+    )
+    with contextlib.ExitStack() as stack:
+        for name, value in settings.items():
+            stack.callback(compilation_cache.reset_cache)
+            stack.callback(jax.config.update, name, jax.config.values[name])
+            jax.config.update(name, value)
+            compilation_cache.reset_cache()
+        yield
 
 
 def _place(array: Any, sharding: Any, shape: tuple[int, ...]) -> Any:
