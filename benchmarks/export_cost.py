@@ -150,7 +150,7 @@ if __name__ == "__main__":
     print(f"| | {' | '.join(args.names)} |\n{'|---' * (len(args.names) + 1)}|")
     for row in args.rows:
         columns = [
-            {ROWS[row].__doc__: in_new_process(ROWS[row], name)} if row in ROWS else first_steps(name)
+            {str(ROWS[row].__doc__): in_new_process(ROWS[row], name)} if row in ROWS else first_steps(name)
             for name in args.names
         ]
         for title in columns[0]:

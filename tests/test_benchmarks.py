@@ -38,9 +38,9 @@ def test_memory_gives_a_row_for_each_step():
     assert re.search(r"\| SGD( \| [\d.]+){4} \|\n\n.* \d+%", output)
 
 
-def test_check_cost_gives_three_times_and_a_share(tmp_path):
-    ((_, *times, share),) = rows("check_cost.py", "mlp", folder=tmp_path)
-    assert len([float(each) for each in times]) == 3 and share.endswith("%")
+def test_export_cost_gives_ratios():
+    command = [sys.executable, BENCHMARKS / "export_cost.py", "mlp", "--rows", "full_export", "bare_export"]
+    assert len(re.findall(r"\| [\d.]+ \([\d.]+ / [\d.]+\) \|", subprocess.check_output(command, text=True))) == 2
 
 
 def test_llamas_step_has_about_as_many_ops_as_in_jax():

@@ -68,6 +68,18 @@ def test_it_ends_in_the_python_runners_state(train, tmp_path, with_check):
         np.testing.assert_allclose(saved[name], value, rtol=1e-4, atol=1e-6, err_msg=name)
 
 
+def test_it_takes_slots_that_the_artifact_leaves_out(train, tmp_path):
+    saved = Path(__file__).parent / "artifact" / "fixtures" / "format2" / "compact"
+    step = trainhlo.load(saved)
+    x = step.reference.cases[0].inputs["x"]
+    save_file({"x": x[None]}, tmp_path / "batches")
+    done = train(saved, tmp_path / "batches", tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    state, _ = step.compile()(step.initial_state, x)
+    for name, value in trainhlo.load_state(tmp_path / "out").items():
+        np.testing.assert_allclose(value, state[name], rtol=1e-4, atol=1e-6, err_msg=name)
+
+
 def test_it_names_what_is_wrong_and_writes_nothing(train, tmp_path):
     exported(False).save(tmp_path / "step")
     save_file({"x": np.zeros((2, 16, 3), np.float32), "y": np.zeros((2, 16), np.int32)}, tmp_path / "batches")

@@ -7,6 +7,7 @@ Each fault wraps XLA and spoils its arguments or results in a way that a real ru
 
 import argparse
 import os
+import tempfile
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -51,6 +52,12 @@ def transformer(rate: float = 1e-3, dropout: float = 0.0) -> Made:
     return model, optim.AdamW(model.parameters(), rate), (ids[:, :-1], ids[:, 1:])
 
 
+def large() -> Made:
+    """Its artifact has sketches, and it takes fewer runs for its noise."""
+    model = nn.Sequential(nn.Linear(64, 1200), nn.GELU(), nn.Linear(1200, 1200), nn.GELU(), nn.Linear(1200, 5))
+    return model, optim.AdamW(model.parameters()), (torch.randn(8, 64), torch.randint(5, (8,)))
+
+
 # Each with whether it runs under bfloat16 autocast.
 STEPS: dict[str, tuple[Callable[[], Made], bool]] = {
     "MLP, SGD": (regression, False),
@@ -58,6 +65,7 @@ STEPS: dict[str, tuple[Callable[[], Made], bool]] = {
     "CNN with BatchNorm, SGD": (convolutional, False),
     "Transformer, AdamW from rate 0, dropout": (lambda: transformer(0.0, 0.1), False),
     "Transformer, AdamW, bfloat16": (transformer, True),
+    "MLP of 1.5 million weights, AdamW": (large, False),
 }
 
 
@@ -75,7 +83,9 @@ def export(name: str, seed: int) -> trainhlo.ExportedStep:
         optimizer.step()
         return loss.detach(), scores.argmax(-1)
 
-    return trainhlo.export(step_fn, batch, state={"model": model, "optimizer": optimizer})
+    with tempfile.TemporaryDirectory() as folder:
+        trainhlo.export(step_fn, batch, state={"model": model, "optimizer": optimizer}).save(f"{folder}/step")
+        return trainhlo.load(f"{folder}/step")  # type: ignore[return-value]
 
 
 def faults(exported: trainhlo.ExportedStep) -> dict[str, Callable[[Arrays, Callable[[Arrays], Arrays]], Arrays]]:

@@ -3,7 +3,8 @@
 `checks` trains `Linear(3, 1)` with SGD, counts its calls, and raises if the loss is not finite. `job` trains the second
 of two linear layers: it accumulates on 8 rows or 5, applies (which raises without gradients), and evaluates with two
 losses. `job_progress.safetensors` is its state after one update, without the frozen layer. `replicas` is `checks`
-for two replicas, and `weightless` is a `Linear(3, 1)` with momentum from the meta device.
+for two replicas, and `weightless` is a `Linear(3, 1)` with momentum from the meta device. `compact` trains a
+`Linear(64, 64)` with Adam, and has the features `zeros` and `sketches`.
 """
 
 import hashlib
@@ -35,6 +36,15 @@ def test_format_2_opens_verifies_trains_and_stops():
         step(state, x, y * np.inf)
     state, second = step(caught.value.state, x, y)
     assert second < first and state["calls"] == 2
+
+
+def test_zeros_sketches_and_offsets_open_and_verify():
+    exported = trainhlo.load(SAVED.with_name("compact"))
+    assert {"zeros", "sketches"} <= set(
+        json.loads((SAVED.with_name("compact") / "signature.json").read_text())["features"]
+    )
+    assert not exported.initial_state["optimizer.state.weight.exp_avg"].any() and not trainhlo.verify(exported).unjudged
+    assert np.asarray(exported.reference.cases[1].state["optimizer.state.weight.exp_avg"]).all()
 
 
 @pytest.mark.parametrize(

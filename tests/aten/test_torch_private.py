@@ -131,6 +131,13 @@ def test_vmap_can_be_looked_through():
     assert shapes == [(4, 2)]
 
 
+def test_pack_hooks_and_zero_tangents_are_seen():
+    with torch.autograd.graph.saved_tensors_hooks(abs, abs):
+        assert torch_private.has_pack_hook()
+    assert not torch_private.has_pack_hook() and not torch_private.is_zero_tangent(torch.zeros(2))
+    assert torch_private.is_zero_tangent(aten._efficientzerotensor([2]))
+
+
 def test_switches_exist():
     assert all(hasattr(holder, name) for holder, name, _ in torch_private.file_writers())
     assert all(hasattr(holder, name) for holder, name, _ in torch_private.as_if_unwatched(print))

@@ -124,7 +124,8 @@ def from_packed(
 
     with _reading_notes():
         programs = zip(json.loads(metadata[_NOTES]), signatures, initials, strict=True)
-        return [Reference(tuple(case(x, *rest) for x in entries)) if entries else None for entries, *rest in programs]
+        cases = ([case(entry, signature, initial) for entry in entries] for entries, signature, initial in programs)
+        return [Reference(tuple(of_program)) if of_program else None for of_program in cases]
 
 
 def _with_notes(case: Case, notes: dict[str, Any]) -> Case:

@@ -59,6 +59,11 @@ def without_function_modes() -> contextlib.AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 
 
+def have_subclasses_a_say() -> bool:
+    """Return False once a subclass's `__torch_function__` has passed a call on to that of `Tensor`."""
+    return torch._C._is_torch_function_enabled()
+
+
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
     """Turn off function and dispatch modes, so that our own calls of PyTorch are not recorded."""

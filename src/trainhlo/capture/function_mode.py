@@ -71,6 +71,7 @@ class FunctionMode(TorchFunctionMode):
         interrupts.check()
         # A region sees plain tensors only, so a real subclass must have its say first too, as a causal mask does.
         is_region = any(wraps(function) for wraps in self._wraps)
+        types = types if torch_private.have_subclasses_a_say() else ()  # a method lists its tensor's class anyway
         if handlers := [
             kind for kind in types if hasattr(kind, "stands_for") or (is_region and eager_paths.has_own_rules(kind))
         ]:

@@ -161,6 +161,8 @@ class Builder:
                 FindGradients(session, found[0], self.keeps_gradients),
             ]
 
+        digest, key, probes = b"", tuple[object, ...](), True
+
         def revise(options: Options, modules: list[bytes]) -> Options:
             nonlocal digest, key, probes
             digest = hashlib.sha256(modules[0]).digest()
@@ -169,7 +171,6 @@ class Builder:
             probes = is_new and lessons is None and not (key and cache.read(*key) == _PROBED)
             return dataclasses.replace(options, probes=probes, records=is_new and self.verifies)
 
-        digest, key, probes = b"", tuple[object, ...](), True
         options = dataclasses.replace(self.options, features=features, revise=revise)
         try:
             job = export_variants(step, options, as_job=True)

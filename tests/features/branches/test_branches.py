@@ -508,6 +508,41 @@ def test_a_loop_of_unknown_length_is_refused():
         trainhlo.export(step, (torch.ones(4),))
 
 
+def traces_to_refuse(step, message):
+    def export():
+        with pytest.raises(trainhlo.ExportError, match=message):
+            trainhlo.export(step, (torch.ones(5),))
+
+    return count_traces(export)
+
+
+def test_a_loop_whose_test_is_a_function_is_refused_in_a_few_traces():
+    def goes_on(is_done):
+        if is_done:
+            return 0
+        return 1
+
+    def step(x):
+        is_done = False
+        while goes_on(is_done):
+            x = x / 2
+            is_done = bool(x.norm() < 1)
+        return x
+
+    assert traces_to_refuse(step, "the length of this loop") < 12
+
+
+def test_a_refusal_that_no_fallback_cures_is_not_traced_along_every_path():
+    def step(x):
+        for index in range(5):
+            if x[index] > 0:
+                x = x + 1
+        print(x)
+        return x
+
+    assert traces_to_refuse(step, "prints") < 10
+
+
 def test_too_many_paths_are_refused():
     def step(x):
         word = ""

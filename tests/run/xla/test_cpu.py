@@ -54,6 +54,23 @@ def test_slices_in_a_loop_and_padded_half_floats_get_kernels_of_their_own():
     assert found == [("stablehlo.dynamic_slice", "float32"), ("stablehlo.pad", "bfloat16")]
 
 
+def test_the_code_for_dropped_layers_grows_in_step_with_them():
+    def kernel_lines(layers):
+        model = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(layers))
+
+        def step(x):
+            for layer in model:
+                if torch.rand([]) > 0.2:
+                    x = x + layer.bias.detach().tanh() * x
+            return x
+
+        return (
+            trainhlo.export(step, (torch.ones(4),), reference=False).compile().executable.compiled.as_text().count("\n")
+        )
+
+    assert kernel_lines(12) < 3.5 * kernel_lines(4)
+
+
 def test_xla_knows_our_options():
     assert jax.jit(jnp.negative).lower(np.float32(1)).compile(cpu.COMPILER_OPTIONS)(np.float32(3)) == -3
 

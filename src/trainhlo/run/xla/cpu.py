@@ -78,7 +78,12 @@ def tune_for_cpu(bytecode: bytes, is_partitioned: bool = False) -> bytes:
     """Return the module that XLA's CPU compiler is given."""
     # The partitioner cannot split a loop over the batch, and changes the matmuls' shapes.
     choose = functools.partial(fastest_form, compile_kernel=compile_for_cpu)
-    on_one_device = [attend_in_blocks, *PASSES, functools.partial(rewrite_matmuls, choose=choose), inline_calls]
+    on_one_device: list[Pass] = [
+        attend_in_blocks,
+        *PASSES,
+        functools.partial(rewrite_matmuls, choose=choose),
+        inline_calls,
+    ]
     return apply_passes(bytecode, PASSES if is_partitioned else on_one_device)
 
 
