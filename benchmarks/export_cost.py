@@ -117,7 +117,7 @@ def bare_export(name: str) -> tuple[float, float]:
 
 def first_step(name: str, is_ours: bool, caches: str) -> float:
     """Time the first call in a new process, which keeps its caches in a folder."""
-    os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, XDG_CACHE_HOME=caches)
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, TRAINHLO_CACHE=caches)
     work = new_work(name)
     model, batch, optimizer = work.model, work.batch, work.make_optimizer(work.model.parameters())
     if is_ours:

@@ -8,6 +8,7 @@ Both run the same program in turns. The overhead is the median difference in the
 import argparse
 import copy
 import gc
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -89,6 +90,7 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", metavar="WORK", default=["mlp", "resnet50_224", "gpt2"])
     parser.add_argument("--seconds", type=float, default=10, help="of steps, for each")
     args = parser.parse_args()
+    os.environ["TRAINHLO_CACHE"] = ""  # so that each run is a first one
     print("| Work | Overhead, µs | / a step | Tensors' memory / state | First call, s | A second shape / the first |")
     print("|---|---|---|---|---|---|")
     for name in args.names:

@@ -47,6 +47,7 @@ class Worker:
         cache = str(folder / f"{name}-{mode}")
         settings = {"TORCHINDUCTOR_CACHE_DIR": cache, "JAX_COMPILATION_CACHE_DIR": cache, "PJRT_DEVICE": "CPU"}
         settings |= {"JAX_ENABLE_COMPILATION_CACHE": str(cached), "JAX_PLATFORMS": device}  # off, as it is for users
+        settings |= {"TRAINHLO_CACHE": f"{cache}-trainhlo"}
         settings |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # the modes share a card
         self.process = subprocess.Popen(
             [sys.executable, __file__, name, mode, device, folder / name],

@@ -6,12 +6,11 @@ They lie in `$TRAINHLO_CACHE`, by default `~/.cache/trainhlo`. If that is set an
 import contextlib
 import functools
 import hashlib
+import importlib.metadata
 import os
 import platform
 import re
 from pathlib import Path
-
-import jaxlib
 
 from trainhlo.version import __version__
 
@@ -52,4 +51,4 @@ def _machine() -> tuple[object, ...]:
     lines = (
         re.findall(r"(?m)^(?:model name|flags|CPU part|Features)\s*:.*", about.read_text()) if about.exists() else ()
     )
-    return __version__, jaxlib.__version__, os.cpu_count(), sorted(set(lines)) or platform.node()
+    return __version__, importlib.metadata.version("jaxlib"), os.cpu_count(), sorted(set(lines)) or platform.node()

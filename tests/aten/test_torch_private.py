@@ -131,10 +131,15 @@ def test_vmap_can_be_looked_through():
     assert shapes == [(4, 2)]
 
 
-def test_pack_hooks_and_zero_tangents_are_seen():
+def test_hooks_subclasses_and_zero_tangents_are_seen():
     with torch.autograd.graph.saved_tensors_hooks(abs, abs):
-        assert torch_private.has_pack_hook()
-    assert not torch_private.has_pack_hook() and not torch_private.is_zero_tangent(torch.zeros(2))
+        assert torch_private.has_hooks_on_ops()
+    with torch.device("cpu"):
+        assert torch_private.has_hooks_on_ops()
+    with torch._C.DisableTorchFunctionSubclass():
+        assert not torch_private.have_subclasses_a_say()
+    assert torch_private.have_subclasses_a_say()
+    assert not torch_private.has_hooks_on_ops() and not torch_private.is_zero_tangent(torch.zeros(2))
     assert torch_private.is_zero_tangent(aten._efficientzerotensor([2]))
 
 

@@ -29,7 +29,7 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
 @trainhlo.jit
 def step(x):
     optimizer.zero_grad()
-    if x.dtype not in {torch.int8, "a", "b"} and "c" not in {"d", "e", "f"}:
+    if x.dtype not in {torch.int8, "a", "b"} and "c" not in {"d", "e", "f"} and x.sum() > 0:
         (FACTOR * model(x).sum()).backward()
     optimizer.step()
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import trainhlo
 from trainhlo.capture.driver import capture
@@ -49,7 +50,19 @@ def with_pack_hook(x):
         return x.requires_grad_().sin()
 
 
-@pytest.mark.parametrize("step_fn", [with_pack_hook, lambda x: x[: Size()], lambda x: x.as_subclass(Scaled).sin()])
+class Mode(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return Size.named_by_user_code and op(*args, **kwargs or {})
+
+
+def with_mode(x):
+    with Mode():
+        return x.sin()
+
+
+@pytest.mark.parametrize(
+    "step_fn", [with_pack_hook, with_mode, lambda x: x[: Size()], lambda x: x.as_subclass(Scaled).sin()]
+)
 def test_the_users_code_under_a_torch_function_is_heard(step_fn):
     step = Step([Variant.of(step_fn, (torch.ones(4),), None)], None)
     step.run(lambda: capture(step))

@@ -237,9 +237,10 @@ def sparse_adam_home() -> tuple[Any, str]:
     return sys.modules["torch.optim._functional"], "sparse_adam"
 
 
-def has_pack_hook() -> bool:
-    """Return whether autograd hands the tensors that it saves to a Python function, as for checkpointing."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+def has_hooks_on_ops() -> bool:
+    """Return whether an op would meet a function mode, two dispatch modes, or a hook on what autograd saves."""
+    has_modes = torch._C._len_torch_function_stack() > 0 or torch._C._len_torch_dispatch_stack() > 1
+    return has_modes or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def is_in_custom_function() -> bool:

@@ -226,8 +226,10 @@ class FunctionMode(TorchFunctionMode):
 
 
 def _runs_no_user_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Return whether a call is of a function written in C, on data alone, and with no hook to save its operands."""
-    return type(function) in _WRITTEN_IN_C and _is_data((*args, *kwargs.values())) and not torch_private.has_pack_hook()
+    """Return whether a call is of a function written in C, on data alone, and with no other mode or hook below."""
+    return (
+        type(function) in _WRITTEN_IN_C and _is_data((*args, *kwargs.values())) and not torch_private.has_hooks_on_ops()
+    )
 
 
 def _is_data(value: Any) -> bool:

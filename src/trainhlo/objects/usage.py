@@ -98,7 +98,7 @@ def _mentions(code: types.CodeType, is_framework: bool, qualified_name: str) -> 
 @functools.lru_cache(maxsize=8192)
 def _source(code: types.CodeType) -> str:
     """Return what a function does, as text that is the same in every process. Inner functions have their own."""
-    constants = (x for x in code.co_consts if not isinstance(x, types.CodeType))
+    constants = (x for x in code.co_consts if is_plain(x) or type(x) in (tuple, frozenset))
     return repr((code.co_code, code.co_names, [sorted(map(repr, x)) if type(x) is frozenset else x for x in constants]))
 
 

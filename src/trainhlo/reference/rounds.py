@@ -92,7 +92,8 @@ class Rounds:
 
     def _call(self, variant: Variant, seed: int | None) -> Call:
         """Take a call from a state that is cheap to store, unless the step needs its weights just as it left them."""
-        if self._moment.calls and self.runner.processes.may_fail_alone and (old := coarsen(self.runner, self._copies)):
+        may_round = self.runner.processes.may_fail_alone and not self.runner.step.follows_loop  # `jit` stores no case
+        if may_round and self._moment.calls and (old := coarsen(self.runner, self._copies)):
             with contextlib.suppress(Exception, SystemExit):
                 if self.spoils_nothing(call := self._call_on_batch(variant, seed)):
                     return call

@@ -92,6 +92,11 @@ def test_without_a_cache_nothing_is_timed(monkeypatch, tmp_path, is_off):
     assert barriers(step_with((0, 0))[0]) == 0 and not timings
 
 
+def test_a_huge_matmul_is_not_timed(monkeypatch):
+    timings, huge = pretend(monkeypatch, "swapped"), jax.ShapeDtypeStruct((2**15, 2**15), np.float32)
+    assert barriers(portable(lambda a: a @ a, huge)) == 0 and not timings
+
+
 def test_real_timings_end_in_a_choice(monkeypatch):
     monkeypatch.setattr(tuning, "_GOOD_SHARE", np.inf)
     with jax.default_device(jax.devices("cpu")[0]):

@@ -15,6 +15,7 @@ from trainhlo.passes.splice import Splicer
 
 PLAIN = "plain"
 LARGE = 2**29  # floating-point operations, from which on a matmul is worth a choice
+_MAX_FLOPS, _MAX_ELEMENTS = 2**37, 2**27  # past which a trial would take too long, or too much memory
 _MAX_COPY = 2**25  # bytes, since a copy adds to the step's memory
 
 
@@ -80,4 +81,5 @@ def _large_matmul(op: ir.Op) -> Matmul | None:
     if len(axes) != 2 or "algorithm" in op.attributes or set(dtypes) not in ({"float32"}, {"bfloat16"}):
         return None
     matmul = Matmul(shapes, axes, dtypes[0], ir.shape_and_dtype(op.result.type)[1])
-    return matmul if matmul.flops >= LARGE else None
+    elements = sum(math.prod(value.type.shape) for value in (*op.operands, op.result))
+    return matmul if LARGE <= matmul.flops <= _MAX_FLOPS and elements <= _MAX_ELEMENTS else None
