@@ -101,7 +101,7 @@ def artifact(name: str) -> tuple[float, float]:
 
 def full_export(name: str) -> tuple[float, float]:
     """The export of the full step / of the plain one, in seconds"""
-    return best_ratio(lambda: export_seconds(full_step(name)), lambda: export_seconds(plain_step(name)), rounds=1)
+    return best_ratio(lambda: export_seconds(full_step(name)), lambda: export_seconds(plain_step(name)), rounds=2)
 
 
 def bare_export(name: str) -> tuple[float, float]:

@@ -12,8 +12,6 @@ import platform
 import re
 from pathlib import Path
 
-from trainhlo.version import __version__
-
 
 def folder() -> Path | None:
     """Return the folder for this processor and these versions, or None if there is none to write to."""
@@ -21,7 +19,7 @@ def folder() -> Path | None:
     root = os.environ.get("TRAINHLO_CACHE", default)
     with contextlib.suppress(OSError, RuntimeError):  # the latter, if there is no home
         if root:
-            path = Path(root).expanduser() / _name(_machine(), os.environ.get("XLA_FLAGS"))
+            path = Path(root).expanduser() / _name(_installation(), os.environ.get("XLA_FLAGS"))
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             return path if os.access(path, os.W_OK) else None
     return None
@@ -45,10 +43,11 @@ def _name(*key: object) -> str:
 
 
 @functools.cache
-def _machine() -> tuple[object, ...]:
-    """A home folder may be shared by machines that cannot run each other's code."""
+def _installation() -> tuple[object, ...]:
+    """Describe trainhlo's source, jaxlib and the processor. A home folder may be shared by unlike machines."""
+    source = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))).digest()
     about = Path("/proc/cpuinfo")
     lines = (
         re.findall(r"(?m)^(?:model name|flags|CPU part|Features)\s*:.*", about.read_text()) if about.exists() else ()
     )
-    return __version__, importlib.metadata.version("jaxlib"), os.cpu_count(), sorted(set(lines)) or platform.node()
+    return source, importlib.metadata.version("jaxlib"), os.cpu_count(), sorted(set(lines)) or platform.node()

@@ -43,7 +43,7 @@ from trainhlo.run.xla.parallel import DataParallel
 from trainhlo.tools.rounding import checked_precision
 from trainhlo.tools.verification import compare, require_judgement
 
-_PROBED = "probed"
+_PASSED = "passed"
 
 
 @dataclass
@@ -167,9 +167,10 @@ class Builder:
             nonlocal digest, key, probes
             digest = hashlib.sha256(modules[0]).digest()
             key = self._key(digest, step)
-            is_new = digest not in self._executables  # another situation may have led to the same module
-            probes = is_new and lessons is None and not (key and cache.read(*key) == _PROBED)
-            return dataclasses.replace(options, probes=probes, records=is_new and self.verifies)
+            # Another situation may have led to the same module, or another process.
+            has_passed = digest in self._executables or bool(key and cache.read(*key) == _PASSED)
+            probes = not has_passed and lessons is None
+            return dataclasses.replace(options, probes=probes, records=self.verifies and not has_passed)
 
         options = dataclasses.replace(self.options, features=features, revise=revise)
         try:
@@ -182,7 +183,7 @@ class Builder:
         if digest not in self._executables:
             self._executables[digest] = self._compiled(exported, is_probed=probes)
         if key and probes:
-            cache.write(_PROBED, *key)
+            cache.write(_PASSED, *key)
         host, executable = _host(self.runtime, self.device), self._executables[digest]
         with sized_observers(step.objects) as sizes:
             sizes.pop_all()
@@ -213,7 +214,7 @@ class Builder:
         with progress.shown("compile"):
             with keeping_executables():
                 executable = exported.compile(self.runtime, device, self.kernels).executable
-            if self.verifies:
+            if exported.reference is not None:
                 report = compare(exported, self.runtime, None, None, "", self.precision, True, executable)
                 if report.mismatches:
                     raise VerificationError(f"{report}\nThis program has not trained. verify=False would let it.")
