@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import trainhlo
 from trainhlo.aten.randomness import gamma
-from trainhlo.aten.randomness.threefry import threefry
+from trainhlo.aten.randomness.threefry import draw_key, first_rng, threefry, uniform
 
 COUNT = 20_000
 WEIGHTS = torch.tensor([1.0, 0.0, 2.0, 5.0])
@@ -183,3 +183,9 @@ def test_step_that_rewinds_the_generator_is_refused():
 def test_a_normal_draw_needs_only_stablehlo_1_0():
     exported = trainhlo.export(lambda x: x + torch.randn(4) + x.erfinv(), (torch.zeros(4),), reference=False)
     assert exported.stablehlo_version == "1.0.0"
+
+
+@pytest.mark.parametrize("shape", [(), (0, 2), (300, 400)])
+def test_numpy_draws_in_pieces_what_jax_draws_at_once(shape):
+    key = draw_key(np, first_rng(3), 1)
+    np.testing.assert_array_equal(uniform(np, key, shape), uniform(jax.numpy, jax.numpy.asarray(key), shape))

@@ -36,8 +36,9 @@ def test_a_small_step_has_four_runs_for_each_call():
     assert 15 <= export_and_count(nn.GELU())[1] <= 16
 
 
-def test_a_smooth_step_has_one(all_are_large):
-    assert 6 <= export_and_count(nn.GELU())[1] <= 7
+@pytest.mark.parametrize("activation", [nn.GELU(), nn.Dropout()], ids=str)
+def test_a_smooth_step_has_one(all_are_large, activation):
+    assert 6 <= export_and_count(activation)[1] <= 7
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU(), nn.Hardtanh(), nn.PReLU(), nn.Softshrink(0.1)], ids=str)

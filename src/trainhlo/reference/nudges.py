@@ -35,7 +35,7 @@ _CONTINUOUS = {
         "add sub rsub mul div neg reciprocal pow sqrt rsqrt exp log sin cos lerp addcmul addcdiv where masked_fill",
         "tanh sigmoid silu gelu softmax safe_softmax log_softmax nll_loss mse_loss",
         "sum mean norm linalg_vector_norm layer_norm batch_norm group_norm rms_norm avg_pool2d",
-        "amp_foreach_non_finite_check_and_unscale",
+        "dropout amp_foreach_non_finite_check_and_unscale",
         "clone copy to_copy cat stack unsafe_view slice select index index_select index_put gather constant_pad_nd",
         "zero fill zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_empty_strided",
     )
@@ -83,7 +83,8 @@ def _error_of_sum(result: torch.Tensor, size: torch.Tensor) -> torch.Tensor:
 
 def _is_continuous(op: Any, kwargs: dict[str, Any], result: Any) -> bool:
     is_rounded = kwargs.get("rounding_mode") or (isinstance(result, torch.Tensor) and not is_inexact(result))
-    return op.namespace == "aten" and not is_rounded and (op.is_view or _stem(op) in _CONTINUOUS)
+    is_dropout = op is aten.bernoulli_.float  # whose mask depends on no tensor's values
+    return op.namespace == "aten" and not is_rounded and (op.is_view or is_dropout or _stem(op) in _CONTINUOUS)
 
 
 @functools.cache

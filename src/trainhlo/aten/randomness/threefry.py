@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PIECE = 2**15
 
 
 def threefry(key: Any, left: Any, right: Any) -> tuple[Any, Any]:
@@ -40,5 +41,12 @@ def draw_key(xp: Any, rng: Any, ordinal: Any) -> Any:
 
 def uniform(xp: Any, key: Any, shape: tuple[int, ...]) -> Any:
     """Draw float32 multiples of 2**-24 in [0, 1)."""
-    bits, _ = threefry(key, xp.arange(int(np.prod(shape)), dtype=np.uint32), np.zeros(1, np.uint32))
-    return ((bits >> np.uint32(8)).astype(np.float32) * np.float32(2**-24)).reshape(shape)
+
+    def at(positions: Any) -> Any:
+        bits, _ = threefry(key, positions, np.zeros(1, np.uint32))
+        return (bits >> np.uint32(8)).astype(np.float32) * np.float32(2**-24)
+
+    positions = xp.arange(int(np.prod(shape)), dtype=np.uint32)
+    if xp is np:  # which makes a hundred passes, so it is several times as fast on pieces that stay in the cache
+        return np.concatenate(list(map(at, np.array_split(positions, len(positions) // _PIECE + 1)))).reshape(shape)
+    return at(positions).reshape(shape)
