@@ -160,7 +160,8 @@ class Options:
     features: MakeFeatures = lambda _: ()  # beside the usual ones
     probes: bool = True  # or else one round of eager calls is all
     records: bool = True  # whether those calls are kept as a reference
-    revise: Callable[[Options, list[bytes]], Options] = lambda options, modules: options  # those two, for known modules
+    # May change those two, given the modules and the frozen values.
+    revise: Callable[[Options, list[bytes], dict[str, Any]], Options] = lambda options, *_: options
     watches: bool = True
 
     def __post_init__(self) -> None:
@@ -230,7 +231,7 @@ def _export_step(step: Step, options: Options, as_job: bool) -> ExportedStep | E
 
     initial = meta_device.stored_state(captured[0], on_whole_state[step.variants[0]])
     runner = EagerRunner(step, initial, on_whole_state, replicas.processes)
-    options = options.revise(options, modules)
+    options = options.revise(options, modules, constants)
     references = _judge(runner, whole, signatures, options) if options.reference else {}
     # To trace a step that communicates would wait for the other processes.
     trace = (lambda _: []) if isinstance(replicas, Replicas) else _tracer(options, as_job)

@@ -78,6 +78,18 @@ def test_other_code_with_the_same_module_is_probed(eager_calls):
         eager_calls(late, torch.ones(2))
 
 
+def test_another_frozen_value_with_the_same_module_is_probed(eager_calls):
+    total, factor = torch.zeros(()), 1
+
+    def step_fn(x):
+        total.add_(x.sum() * (factor if type(x) is torch.Tensor and x.sum() != 2 else 1))
+
+    assert eager_calls(step_fn, torch.ones(2)) >= 3 and eager_calls(step_fn, torch.ones(2)) == 1
+    factor = 2
+    with pytest.raises(trainhlo.ExportError, match="differs from eager PyTorch in call 2"):
+        eager_calls(step_fn, torch.ones(2))
+
+
 @pytest.mark.filterwarnings("ignore:.*wrapped anew")
 @pytest.mark.parametrize("options", [{"verify": False}, {"check": False}, {"runtime": compile_for_xla}])
 def test_a_weaker_check_or_a_runtime_of_ones_own_leaves_no_mark(eager_calls, options):

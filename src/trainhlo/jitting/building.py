@@ -163,10 +163,10 @@ class Builder:
 
         digest, key, probes = b"", tuple[object, ...](), True
 
-        def revise(options: Options, modules: list[bytes]) -> Options:
+        def revise(options: Options, modules: list[bytes], constants: dict[str, Any]) -> Options:
             nonlocal digest, key, probes
             digest = hashlib.sha256(modules[0]).digest()
-            key = self._key(digest, step)
+            key = self._key(digest, step, constants)
             # Another situation may have led to the same module, or another process.
             has_passed = digest in self._executables or bool(key and cache.read(*key) == _PASSED)
             probes = not has_passed and lessons is None
@@ -194,20 +194,14 @@ class Builder:
         }
         return LoopProgram(exported.signature, executable, host, effects, Reach(step), lazy), step.lessons(effects)
 
-    def _key(self, digest: bytes, step: Step) -> tuple[object, ...]:
+    def _key(self, digest: bytes, step: Step, constants: dict[str, Any]) -> tuple[object, ...]:
         """List all that the outcome of a program's checks follows from, or nothing if that cannot be known."""
         is_plain_xla = self.runtime == "xla" and not self.kernels and not isinstance(self.device, DataParallel)
         if not (is_plain_xla and self.verifies and self.options.check):
             return ()
         device = find_device(self.device)
-        return (
-            digest,
-            sorted(step.usage.sources),
-            torch.__version__,
-            device.device_kind,
-            platform_version(device),
-            self.precision,
-        )
+        of_step = digest, sorted(step.usage.sources), sorted(constants.items())
+        return *of_step, torch.__version__, device.device_kind, platform_version(device), self.precision
 
     def _compiled(self, exported: ExportedStep, is_probed: bool) -> Executable:
         device = self.device.for_any_batch(exported.signature) if isinstance(self.device, DataParallel) else self.device
