@@ -315,7 +315,6 @@ def _judge(
         if options.check:
             check_call(programs[call.variant], call)
         if is_worth_recording and options.records and not isinstance(supplied, Reference):
-            call.measure_noise()
             cases[call.variant].append(call.case(signatures[call.variant]))
 
     if options.check or not isinstance(supplied, Reference):

@@ -132,7 +132,8 @@ class Call:
         return max(update, size * _OF_GRADIENT) if is_left_gradient else update
 
     def case(self, signature: Signature) -> Case:
-        """Return the call as a case, by the noise measured so far. The signature may leave out idle state."""
+        """Measure the noise, and return the call as a case for a signature, which may leave out idle state."""
+        self.measure_noise()
         initial, names = self.runner.initial, [spec.name for spec in signature.results]
         inputs = zip(signature.inputs, tree.leaves(self.batch), strict=True)
         before = {spec.name: self.before[spec.name] for spec in signature.state}

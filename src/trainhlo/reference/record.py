@@ -61,12 +61,7 @@ def reference_of(step: Step, initial_state: Mapping[str, Any], signature: Signat
     runner = EagerRunner(
         step, copy_of_state(initial_state), dict.fromkeys(step.variants, signature) if signature else {}
     )
-
-    def record(call: Call, _: bool) -> None:
-        call.measure_noise()
-        cases.append(call.case(call.signature))
-
-    take_calls(runner, record)
+    take_calls(runner, lambda call, _: cases.append(call.case(call.signature)))
     return Reference(tuple(cases))
 
 
