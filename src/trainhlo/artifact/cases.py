@@ -144,5 +144,6 @@ def are_equal(first: Any, second: Any) -> bool:
     """Compare bit by bit, so that a NaN equals itself. Only a result that has changed has a sketch."""
     if first is second or isinstance(first, Sketch) or isinstance(second, Sketch):
         return first is second
-    bits = f"u{first.dtype.itemsize}"
-    return np.array_equal(np.asarray(first).view(bits), np.asarray(second).view(bits))
+    first, second, bits = np.asarray(first), np.asarray(second), f"u{first.dtype.itemsize}"
+    is_one_memory = first.__array_interface__ == second.__array_interface__  # as a frozen weight is in every case
+    return is_one_memory or np.array_equal(first.view(bits), second.view(bits))
