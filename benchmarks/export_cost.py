@@ -18,18 +18,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
-from work import WORK, Batch, Work, adamw, make_step
+from work import WORK, Batch, Work, adamw, make_step, seconds_of
 
 import trainhlo
 
 ROUNDS = 3
 StepFn = Callable[..., Any]
-
-
-def seconds(work: Callable[[], Any], clock: Callable[[], float] = time.perf_counter) -> float:
-    began = clock()
-    work()
-    return clock() - began
 
 
 def new_work(name: str) -> Work:
@@ -72,7 +66,7 @@ def full_step(name: str) -> tuple[StepFn, Batch]:
 
 
 def export_seconds(made: tuple[StepFn, Batch], clock: Callable[[], float] = time.perf_counter, **options: Any) -> float:
-    return seconds(lambda: trainhlo.export(*made, **options), clock)
+    return seconds_of(lambda: trainhlo.export(*made, **options), clock)
 
 
 def best_ratio(ours: Callable[[], float], peer: Callable[[], float], rounds: int = ROUNDS) -> tuple[float, float]:
@@ -86,7 +80,7 @@ def default_export(name: str) -> tuple[float, float]:
     step_fn, batch = plain_step(name)
 
     def eager_step() -> float:
-        return min(seconds(lambda: step_fn(*batch), time.process_time) for _ in range(4))
+        return min(seconds_of(lambda: step_fn(*batch), time.process_time) for _ in range(4))
 
     return best_ratio(lambda: export_seconds(plain_step(name), time.process_time), eager_step)
 
@@ -110,7 +104,7 @@ def bare_export(name: str) -> tuple[float, float]:
     def trace() -> float:
         step_fn, batch = plain_step(name)
         step_fn(*batch)  # so that the slots exist
-        return seconds(lambda: make_fx(step_fn, _error_on_data_dependent_ops=False)(*batch))  # Adam reads its count
+        return seconds_of(lambda: make_fx(step_fn, _error_on_data_dependent_ops=False)(*batch))  # Adam reads its count
 
     return best_ratio(lambda: export_seconds(plain_step(name), reference=False), trace)
 
@@ -121,8 +115,8 @@ def first_step(name: str, is_ours: bool, caches: str) -> float:
     work = new_work(name)
     model, batch, optimizer = work.model, work.batch, work.make_optimizer(work.model.parameters())
     if is_ours:
-        return seconds(lambda: trainhlo.jit(make_step(model, optimizer, autocast=False))(*batch))
-    return seconds(lambda: make_step(torch.compile(model), optimizer, autocast=False)(*batch))
+        return seconds_of(lambda: trainhlo.jit(make_step(model, optimizer, autocast=False))(*batch))
+    return seconds_of(lambda: make_step(torch.compile(model), optimizer, autocast=False)(*batch))
 
 
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:

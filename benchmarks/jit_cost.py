@@ -16,7 +16,7 @@ from typing import Any
 
 import jax
 import torch
-from work import WORK, make_step
+from work import WORK, make_step, seconds_of
 
 import trainhlo
 from trainhlo.run.xla.executable import compile_for_xla
@@ -37,12 +37,6 @@ class TimedXla:
             return results
 
         return run
-
-
-def seconds_of(work: Callable[[], Any]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
 
 
 def bytes_in_tensors() -> int:

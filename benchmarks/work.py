@@ -1,5 +1,6 @@
 """The training steps that the benchmarks time. Plain PyTorch, with random weights and data."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -172,6 +173,12 @@ def make_step(model: Any, optimizer: torch.optim.Optimizer, autocast: bool) -> C
         return loss.detach()
 
     return step_fn
+
+
+def seconds_of(work: Callable[[], Any], clock: Callable[[], float] = time.perf_counter) -> float:
+    began = clock()
+    work()
+    return clock() - began
 
 
 def count_flops(work: Work) -> int:

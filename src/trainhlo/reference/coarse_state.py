@@ -9,7 +9,7 @@ from trainhlo.artifact.arrays import to_numpy
 from trainhlo.artifact.cases import WORTH_PACKING, is_large
 from trainhlo.artifact.state_names import GRADIENT, PARAMETER, SLOT
 from trainhlo.aten.convert import to_torch
-from trainhlo.objects.tensors import copies, is_same, may_repeat, plain
+from trainhlo.objects.tensors import copies_by_name, is_same, may_repeat, plain
 from trainhlo.reference.runner import EagerRunner, Tensors
 
 
@@ -29,8 +29,8 @@ def coarsen(runner: EagerRunner, earlier: Tensors) -> list[tuple[torch.Tensor, t
                 changed[name] = value
     if sum(value.nbytes for value in changed.values()) <= WORTH_PACKING:
         return []
-    old = [(x, earlier[name] if is_same(x.cpu(), earlier[name]) else copies([x])[0]) for name, x in changed.items()]
+    old = copies_by_name({name: value.cpu() for name, value in changed.items()}, earlier)
     for name, value in changed.items():
         if (coarse := offsets.rounded(to_numpy(value), to_numpy(runner.initial[name]))) is not None:
             value.copy_(to_torch(coarse))
-    return old
+    return [(value, old[name]) for name, value in changed.items()]
