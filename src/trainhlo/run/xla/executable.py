@@ -152,15 +152,13 @@ def _compile_once(module: bytes, device: Any) -> XlaExecutable:
 @contextlib.contextmanager
 def keeping_executables() -> Iterator[None]:
     """Turn JAX's persistent cache on inside the block, unless the user has. Its key is the module and XLA's options."""
-    folder = None if jax.config.values["jax_compilation_cache_dir"] else cache.folder()
-    settings = (
-        {"jax_compilation_cache_dir": str(folder / "xla"), "jax_compilation_cache_max_size": 2**30} if folder else {}
-    )
     with contextlib.ExitStack() as stack:
-        for name, value in settings.items():
+        if not jax.config.values["jax_compilation_cache_dir"] and (folder := cache.folder()):
             stack.callback(compilation_cache.reset_cache)
-            stack.callback(jax.config.update, name, jax.config.values[name])
-            jax.config.update(name, value)
+            settings = {"jax_compilation_cache_dir": str(folder / "xla"), "jax_compilation_cache_max_size": 2**30}
+            for name, value in settings.items():
+                stack.callback(jax.config.update, name, jax.config.values[name])
+                jax.config.update(name, value)
             compilation_cache.reset_cache()
         yield
 
