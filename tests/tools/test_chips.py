@@ -8,6 +8,7 @@ import bring_up
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 import toy_steps
 from jax import lax
 from toy_chip import chip
@@ -16,8 +17,14 @@ import trainhlo
 from trainhlo.cli import main
 from trainhlo.run.xla.executable import XlaExecutable
 
-rung = functools.cache(bring_up.export)
 SEVERAL = chip(lacks=("tanh", "power"), wrong={"rsqrt": 1.05})
+
+
+@functools.cache
+def rung(name):
+    # With these weights tf32's rounding is twice the tolerance. With many others it is just within it.
+    torch.manual_seed(2)
+    return bring_up.export(name)
 
 
 def names(faults):
