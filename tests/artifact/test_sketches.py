@@ -17,7 +17,8 @@ from trainhlo.run.xla.executable import compile_for_xla
 from trainhlo.tools.verification import compare
 
 
-def export(after_update=lambda model: None):
+@pytest.fixture(scope="module")
+def whole():
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(600, 900), torch.nn.Tanh(), torch.nn.Linear(900, 64))
     optimizer = torch.optim.AdamW(model.parameters())
@@ -26,18 +27,12 @@ def export(after_update=lambda model: None):
         optimizer.zero_grad()
         (loss := torch.nn.functional.mse_loss(model(x), y)).backward()
         optimizer.step()
-        after_update(model)
         return loss
 
     before = [weight.clone() for weight in model.parameters()]
     exported = trainhlo.export(step, (torch.randn(8, 600), torch.randn(8, 64)))
     assert all(map(torch.equal, before, model.parameters()))
     return exported
-
-
-@pytest.fixture(scope="module")
-def whole():
-    return export()
 
 
 @pytest.fixture(scope="module")
