@@ -2,7 +2,7 @@
 
 Run: python examples/bring_up.py --runtime my_runtime:make [--precision bf16] [--supported ops.txt]
 
-Each rung is exported once, into --folder. The exit status is 1 if a rung fails.
+Each rung is exported once, into --folder, and its faults are saved there. The exit status is 1 if a rung fails.
 """
 
 import argparse
@@ -66,6 +66,7 @@ LADDER: dict[str, tuple[Callable[[], nn.Module], Callable[..., optim.Optimizer],
 
 def export(name: str) -> trainhlo.ExportedStep:
     make_model, make_optimizer, x, y = LADDER[name]
+    torch.manual_seed(0)
     model = make_model()
     optimizer = make_optimizer(model.parameters(), lr=0.01)
     loss_fn = F.mse_loss if y.is_floating_point() else F.cross_entropy
@@ -96,10 +97,15 @@ def climb(names: list[str], args: argparse.Namespace) -> int:
         step = trainhlo.load(path)
         ops = {op.removeprefix("stablehlo.") for op in step.op_counts()}
         rung = f"{list(LADDER).index(name) + 1}. {name}"
-        if faults := trainhlo.find_faults(step, args.runtime, args.device, precision=args.precision):
+        if faults := trainhlo.find_faults(
+            step, args.runtime, args.device, precision=args.precision, timeout=args.timeout
+        ):
             print(f"{rung:16}fails", *(fault.text("Fault") for fault in faults), sep="\n")
+            for number, fault in enumerate(faults, 1):
+                fault.save(args.folder / "faults" / f"{name}-{number}")
             needed = (f"{'add' if x.is_rejected else 'fix'} {' with '.join(x.ops)}" for x in faults)
             print(f"To unlock {name}: {', '.join(needed)}. The step is in {path}.")
+            print(f"The reproducers are in {args.folder / 'faults'}.")
             return 1
         print(f"{rung:16}passes" + f", with {', '.join(sorted(ops - met))}" * bool(ops - met), flush=True)
         met |= ops
@@ -108,9 +114,10 @@ def climb(names: list[str], args: argparse.Namespace) -> int:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--runtime", default="xla", help="xla, iree, reference or package.module:factory")
+    parser.add_argument("--runtime", default="xla", help="xla, iree, package.module:factory or a PJRT plugin.so")
     parser.add_argument("--device", help="the runtime's device")
     parser.add_argument("--precision", choices=("bf16", "tf32"), help="if the chip rounds the operands of products")
+    parser.add_argument("--timeout", type=float, default=600, help="seconds for one compilation or run (default: 600)")
     parser.add_argument("--supported", type=Path, metavar="FILE", help="the chip's ops: rewrite the others first")
     parser.add_argument(
         "--rungs", nargs="+", choices=LADDER, default=list(LADDER), metavar="RUNG", help=", ".join(LADDER)

@@ -2,9 +2,11 @@ import collections
 import gc
 import importlib.util
 import os
+import random
 import sys
 import types
 
+import numpy as np
 import pytest
 
 # Without these, torch_xla and JAX may probe for a cloud TPU.
@@ -48,6 +50,18 @@ def freeze_the_heap(frozen_functions):
         if type(item) is types.FunctionType:
             frozen_functions[id(item.__code__)].append(item)
     gc.freeze()
+
+
+def seed():
+    """So that no test hangs on the tests before it."""
+    random.seed(0)
+    np.random.seed(0)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(0)
+
+
+seed_the_modules_fixtures = pytest.fixture(autouse=True, scope="module", name="seed_the_modules_fixtures")(seed)
+seed_the_test = pytest.fixture(autouse=True, name="seed_the_test")(seed)
 
 
 @pytest.fixture(autouse=True)

@@ -20,13 +20,22 @@ pytestmark = pytest.mark.skipif(
 SOURCE = Path(__file__).parents[1] / "examples" / "cpp" / "train.cc"
 
 
+def plugin_folder():
+    return Path(importlib.metadata.distribution("xla-cpu-pjrt").locate_file("xla_plugins/xla_cpu_pjrt"))
+
+
 @pytest.fixture(scope="module")
 def train(tmp_path_factory):
-    plugin = Path(importlib.metadata.distribution("xla-cpu-pjrt").locate_file("xla_plugins/xla_cpu_pjrt"))
     program = tmp_path_factory.mktemp("cpp") / "train"
-    flags = "-std=c++17", "-Wall", "-Werror", "-isystem", plugin / "include"
-    subprocess.run(["g++", *flags, SOURCE, "-o", program, "-ldl"], check=True)
-    return lambda *paths: subprocess.run([program, plugin / "xla_cpu_pjrt.so", *paths], capture_output=True, text=True)
+    flags = "-std=c++17", "-Wall", "-Werror", "-isystem", plugin_folder() / "include"
+    subprocess.run(["g++", *flags, SOURCE, "-o", program, "-ldl", "-pthread"], check=True)
+
+    def run(*paths, plugin=None):
+        return subprocess.run(
+            [program, plugin or plugin_folder() / "xla_cpu_pjrt.so", *paths], capture_output=True, text=True
+        )
+
+    return run
 
 
 def exported(with_check):
@@ -91,3 +100,27 @@ def test_it_names_what_is_wrong_and_writes_nothing(train, tmp_path):
     ):
         done = train(tmp_path / "step", tmp_path / data, tmp_path / "out")
         assert done.returncode == 1 and message in done.stderr and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ("api.PJRT_Event_Await = nullptr", ""),
+        ("api.pjrt_api_version.major_version = 1", "has version 1."),
+        ("api.pjrt_api_version.minor_version = 20", "has version 0.20 of PJRT's API"),
+        ("api.PJRT_Client_Compile = nullptr", "the plugin lacks PJRT_Client_Compile"),
+    ],
+)
+def test_it_needs_no_await_and_refuses_another_version(train, tmp_path, edit, message):
+    (tmp_path / "edited.cc").write_text(
+        '#include <dlfcn.h>\n#include "pjrt_c_api.h"\nextern "C" const PJRT_Api* GetPjrtApi() {\n'
+        f'void* library = dlopen("{plugin_folder()}/xla_cpu_pjrt.so", RTLD_NOW);\n'
+        'auto real = (const PJRT_Api* (*)())dlsym(library, "GetPjrtApi");\n'
+        f"static PJRT_Api api = *real(); {edit}; return &api; }}"
+    )
+    flags = "-shared", "-fPIC", "-isystem", plugin_folder() / "include", "-o", tmp_path / "edited.so"
+    subprocess.run(["g++", tmp_path / "edited.cc", *flags], check=True)
+    saved = Path(__file__).parent / "artifact" / "fixtures" / "format2" / "compact"
+    save_file({"x": trainhlo.load(saved).reference.cases[0].inputs["x"][None]}, tmp_path / "batches")
+    done = train(saved, tmp_path / "batches", tmp_path / "out", plugin=tmp_path / "edited.so")
+    assert done.returncode == bool(message) and message in done.stderr and (tmp_path / "out").exists() != bool(message)

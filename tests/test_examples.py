@@ -1,6 +1,7 @@
 """The examples run as scripts, from another directory."""
 
 import csv
+import os
 import re
 import runpy
 import shutil
@@ -8,8 +9,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+import toy_steps
+
+import trainhlo
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -207,3 +212,16 @@ def test_the_ladder_says_what_unlocks_a_rung(tmp_path):
     ops = (EXAMPLES.with_name("tools") / "toy_ops.txt").read_text()
     (tmp_path / "ops.txt").write_text(ops.replace(", log\n", "\n"))
     assert run("bring_up.py", *flags, "--supported=ops.txt", cwd=tmp_path).count("passes") == 3
+
+
+def test_a_command_line_compiler_is_a_runtime(monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+
+    def step(state, x, mask):
+        return {"w": state["w"] * x, "count": state["count"] + mask.sum()}, (x.astype("bfloat16"), ~mask)
+
+    state = {"w": np.ones((2, 3), "f"), "count": np.array(2**40)}
+    exported = toy_steps.from_jax(step, state, np.float32([1, 2, 3]), np.array([True, False]))
+    arguments, results = trainhlo.module_types(exported.module)
+    assert (tuple(arguments), tuple(results)) == (exported.signature.arguments, exported.signature.results)
+    trainhlo.verify(exported, "command_line_runtime:make")

@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <cstdint>
+#include <future>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -11,7 +12,10 @@
 #include "pjrt_c_api.h"
 
 // Every function takes one struct, which begins with its own size.
-#define PJRT_CALL(function, ...) Call(api_->function, function##_Args{function##_Args_STRUCT_SIZE, __VA_ARGS__})
+#define PJRT_CALL(function, ...) \
+  Call(#function, api_->function, function##_Args{function##_Args_STRUCT_SIZE, __VA_ARGS__})
+
+constexpr int kOldestMinorVersion = 29;  // the oldest that JAX itself loads
 
 class Device {
  public:
@@ -21,6 +25,7 @@ class Device {
     auto get_api = reinterpret_cast<const PJRT_Api* (*)()>(dlsym(library, "GetPjrtApi"));
     if (!get_api) throw std::runtime_error(plugin + " is no PJRT plugin");
     api_ = get_api();
+    RequireVersion(plugin);
     PJRT_CALL(PJRT_Plugin_Initialize, nullptr);
     client_ = PJRT_CALL(PJRT_Client_Create, nullptr).client;
     device_ = PJRT_CALL(PJRT_Client_AddressableDevices, nullptr, client_).addressable_devices[0];
@@ -67,17 +72,41 @@ class Device {
   void Free(PJRT_Buffer* buffer) { PJRT_CALL(PJRT_Buffer_Destroy, nullptr, buffer); }
 
  private:
+  // Within a major version, the table of functions and their structs only grow at their ends.
+  void RequireVersion(const std::string& plugin) {
+    const PJRT_Api_Version& version = api_->pjrt_api_version;
+    if (version.major_version != PJRT_API_MAJOR || version.minor_version < kOldestMinorVersion)
+      throw std::runtime_error(plugin + " has version " + std::to_string(version.major_version) + "." +
+                               std::to_string(version.minor_version) + " of PJRT's API, and this program needs " +
+                               std::to_string(PJRT_API_MAJOR) + "." + std::to_string(kOldestMinorVersion) +
+                               " or a later minor version");
+  }
+
   template <typename Args>
-  Args Call(PJRT_Error* (*function)(Args*), Args args) {
-    PJRT_Error* error = function(&args);
-    if (!error) return args;
+  Args Call(const std::string& name, PJRT_Error* (*function)(Args*), Args args) {
+    if (!function) throw std::runtime_error("the plugin lacks " + name);
+    Check(function(&args));
+    return args;
+  }
+
+  void Check(PJRT_Error* error) {
+    if (!error) return;
     PJRT_Error_Message_Args message{PJRT_Error_Message_Args_STRUCT_SIZE, nullptr, error};
     api_->PJRT_Error_Message(&message);
     throw std::runtime_error(std::string(message.message, message.message_size));
   }
 
+  // Not PJRT_Event_Await, which IREE's plugin lacks. The callback may come at once, or on another thread.
   void Await(PJRT_Event* event) {
-    PJRT_CALL(PJRT_Event_Await, nullptr, event);
+    auto* promise = new std::promise<PJRT_Error*>;
+    std::future<PJRT_Error*> outcome = promise->get_future();
+    PJRT_Event_OnReadyCallback callback = [](PJRT_Error* error, void* argument) {
+      auto* promise = static_cast<std::promise<PJRT_Error*>*>(argument);
+      promise->set_value(error);
+      delete promise;
+    };
+    PJRT_CALL(PJRT_Event_OnReady, nullptr, event, callback, promise);
+    Check(outcome.get());
     PJRT_CALL(PJRT_Event_Destroy, nullptr, event);
   }
 

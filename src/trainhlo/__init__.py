@@ -35,6 +35,7 @@ if TYPE_CHECKING:  # so that editors and type checkers see what `__getattr__` gi
     from trainhlo.objects.variants import Example as Example
     from trainhlo.reference.record import record_reference as record_reference
     from trainhlo.restoring import restore as restore
+    from trainhlo.run.protocol import module_types as module_types
     from trainhlo.run.xla.parallel import DataParallel as DataParallel
     from trainhlo.schedules import step_scheduler as step_scheduler
     from trainhlo.tools.bisection import bisect as bisect
@@ -70,6 +71,7 @@ _HOMES = {
     "keyed_draws": "tools.routes.keyed_draws",
     "load": "job",
     "load_state": "artifact.state",
+    "module_types": "run.protocol",
     "named_state": "objects.naming",
     "record_reference": "reference.record",
     "restore": "restoring",

@@ -12,30 +12,61 @@ from pathlib import Path
 from typing import Any
 
 import trainhlo
-from trainhlo.errors import printable
+from trainhlo.errors import CRASHED, HUNG, printable
 
 # The commands import what they need, so that --help and a mistyped flag answer at once.
 
+_TIMEOUT = 600.0  # seconds
 
-def _load(args: argparse.Namespace) -> Any:
-    exported = trainhlo.load(args.path)
+
+def _load(args: argparse.Namespace, path: Path | None = None) -> Any:
+    exported = trainhlo.load(path := path or args.path)
     if args.step is not None and not isinstance(exported, trainhlo.ExportedJob):
-        raise trainhlo.ArgumentError(f"{args.path} holds one step and no job: leave out --step")
+        raise trainhlo.ArgumentError(f"{path} holds one step and no job: leave out --step")
     return exported if args.step is None else exported[args.step]
 
 
+def _checking_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Return what `verify` and `bisect` share. XLA's own device needs no process of its own, nor its memory."""
+    is_trusted = args.runtime == "xla" and args.device in (None, "cpu")
+    timeout = _TIMEOUT if args.timeout is None and not is_trusted else args.timeout
+    return {name: getattr(args, name) for name in ("precision", "steps", "batches")} | {"timeout": timeout}
+
+
 def _verify(args: argparse.Namespace) -> int:
-    exported = _make_room_for_replicas(_load(args))
-    print(trainhlo.verify(exported, args.runtime, args.device, precision=args.precision))
-    return 0
+    from trainhlo.tools.suite import verdicts
+
+    if args.plot and args.paths[1:]:
+        raise trainhlo.ArgumentError("--plot draws the run of one artifact: name only one")
+    artifacts = [(path, _load(args, path)) for path in args.paths]
+    _make_room_for_replicas([exported for _, exported in artifacts])
+    options = _checking_options(args) | {"plot": args.plot}
+    if not args.json and not artifacts[1:]:
+        print(trainhlo.verify(artifacts[0][1], args.runtime, args.device, **options))
+        return 0
+    found = []
+    try:
+        for entry in verdicts(artifacts, args.runtime, args.device, **options):
+            found.append(entry)
+            if not args.json:
+                print(printable(f"{entry['path']}: {entry['verdict']}\n{entry['report']}", keep="\n"), flush=True)
+    finally:  # also if the runtime has stopped working
+        if args.json:
+            print(json.dumps(found, indent=2))
+    return int(any(entry["verdict"] != "passed" for entry in found))
 
 
 def _inspect(args: argparse.Namespace) -> int:
-    from trainhlo.tools import inspection, supported
+    from trainhlo.tools import inspection, layer_costs, supported
 
-    if args.mlir and args.supported:
-        raise trainhlo.ArgumentError("--mlir prints the module alone: leave out --supported")
+    if args.mlir and (args.supported or args.by_layer):
+        other = "--supported" if args.supported else "--by-layer"
+        raise trainhlo.ArgumentError(f"--mlir prints the module alone: leave out {other}")
     exported = _load(args)
+    if args.by_layer:
+        rows = [row for target in exported.targets() for row in layer_costs.by_layer(target)]
+        print(json.dumps(rows, indent=2) if args.json else layer_costs.format_rows(rows))
+        return 0
     if args.mlir:
         # MLIR's tools split their input at this line.
         texts = (
@@ -74,7 +105,7 @@ def _convert(args: argparse.Namespace) -> int:
     if args.replicas is not None and not args.shardy:  # first, or a lookup's mask would be that of the whole batch
         exported = exported.rewritten(lambda each: replicas.for_replicas(each, args.replicas, args.replicate))
     if has:
-        _make_room_for_replicas(exported, at_most=fitting.MAX_CHECKED_REPLICAS)
+        _make_room_for_replicas([exported], at_most=fitting.MAX_CHECKED_REPLICAS)
         exported = exported.rewritten(lambda each: fitting.fitted(each, has))
     annotated = {
         f"module{f'.{target.number}' * bool(target.step)}.shardy.mlir": replicas.with_shardy(
@@ -90,12 +121,12 @@ def _convert(args: argparse.Namespace) -> int:
     return 0
 
 
-def _make_room_for_replicas(exported: Any, at_most: float = math.inf) -> Any:
+def _make_room_for_replicas(artifacts: Sequence[Any], at_most: float = math.inf) -> None:
     from trainhlo.run.xla.replicas import ask_for_cpu_devices
 
-    if 1 < (count := max(target.program.signature.replicas for target in exported.targets())) <= at_most:
+    count = max(target.program.signature.replicas for exported in artifacts for target in exported.targets())
+    if 1 < count <= at_most:
         ask_for_cpu_devices(count)
-    return exported
 
 
 def _compile(args: argparse.Namespace) -> int:
@@ -117,7 +148,7 @@ def _compile(args: argparse.Namespace) -> int:
 def _bisect(args: argparse.Namespace) -> int:
     output = args.output or Path("faulty-ops" if args.all else "faulty-op")
     trainhlo.check_destination(output / "0" if args.all else output)
-    subject, options = (_load(args), args.runtime, args.device), {"against": args.against, "precision": args.precision}
+    subject, options = (_load(args), args.runtime, args.device), _checking_options(args) | {"against": args.against}
     found = trainhlo.find_faults(*subject, **options) if args.all else [trainhlo.bisect(*subject, **options)]
     faults = {output / _folder_name(fault.ops) if args.all else output: fault for fault in found if fault}
     for number, fault in enumerate(() if args.json else faults.values(), 1):
@@ -127,7 +158,8 @@ def _bisect(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps([fault.as_dict() | {"reproducer": str(path)} for path, fault in faults.items()], indent=2))
     elif not faults:
-        print(f"{args.runtime} matches eager PyTorch: there is no fault to find")
+        passed = f"follows XLA for {args.steps} steps" if args.steps else "matches eager PyTorch"
+        print(f"{args.runtime} {passed}: there is no fault to find")
     else:
         what, where = "each" if args.all else "it", ", ".join(map(str, faults))
         print(f"Wrote {what} with its inputs and expected outputs to {where}; trainhlo verify runs it there.")
@@ -148,19 +180,24 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(run: object, name: str, summary: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary)
-        sub.add_argument("path", type=Path, metavar="PATH", help="the artifact's folder")
+        if run is _verify:
+            sub.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="the folder of each artifact")
+        else:
+            sub.add_argument("path", type=Path, metavar="PATH", help="the artifact's folder")
         sub.add_argument("--step", metavar="NAME", help="one step of a job (default: all)")
         sub.set_defaults(run=run)
         return sub
 
     verify = command(_verify, "verify", "compare a runtime's results with eager PyTorch's")
     inspect = command(_inspect, "inspect", "show the signature, peak memory, FLOPs, composites and ops")
-    bisect = command(_bisect, "bisect", "find the ops that a runtime rejects or gets wrong")
+    bisect = command(_bisect, "bisect", "find the ops that a runtime rejects, gets wrong, crashes on or hangs on")
     compile_ = command(_compile, "compile", "compile the step to an IREE .vmfb file")
     convert = command(_convert, "convert", "save the step again, for a chip that lacks ops or types, or for replicas")
 
-    runtimes = "xla, iree, reference or package.module:factory"
+    runtimes = "xla, iree, reference, package.module:factory or a PJRT plugin.so"
     verify.add_argument("--runtime", default="xla", help=f"{runtimes} (default: xla)")
+    verify.add_argument("--json", action="store_true", help="print a JSON list with each path and its verdict")
+    verify.add_argument("--plot", type=Path, metavar="FILE", help="with --steps: draw the losses of two free runs")
     bisect.add_argument("--runtime", required=True, help=runtimes)
     bisect.add_argument("--against", metavar="RUNTIME", help="the runtime to trust (default: xla, on the CPU)")
     bisect.add_argument("--all", action="store_true", help="go on, and list every kind of op that is at fault")
@@ -169,11 +206,21 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (verify, bisect):
         sub.add_argument("--device", help="the runtime's device, such as cpu or cuda:1")
         sub.add_argument("--precision", help="bf16 or tf32, for a chip that rounds the operands of matmuls to that")
+        sub.add_argument(
+            "--timeout",
+            type=float,
+            metavar="SECONDS",
+            help=f"for one compilation or run, or inf (default: {_TIMEOUT:g})",
+        )
+        sub.add_argument("--steps", type=int, metavar="N", help="also follow XLA through a run of this length")
+        sub.add_argument("--batches", type=Path, metavar="FILE", help="that run's batches, as safetensors")
 
     form = inspect.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
     form.add_argument("--mlir", action="store_true", help="print the module as text")
-    inspect.add_argument("--supported", type=Path, metavar="FILE", help="a runtime's ops: say which are missing")
+    view = inspect.add_mutually_exclusive_group()
+    view.add_argument("--by-layer", action="store_true", help="show each layer's FLOPs and bytes")
+    view.add_argument("--supported", type=Path, metavar="FILE", help="a runtime's ops: say which are missing")
 
     compile_.add_argument(
         "-o",
@@ -200,7 +247,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. Return 0 for success, 1 for a mismatch or a missing op, and 2 if it cannot do its work."""
+    """Run a command. Return 0 for success, 1 for a fault or a missing op, and 2 if it cannot do its work."""
     args = _parser().parse_args(argv)
     if ":" in f"{getattr(args, 'runtime', '')}{getattr(args, 'against', '')}":
         sys.path.append(os.getcwd())  # `python -m trainhlo` finds a runtime beside the user, and so does `trainhlo`
@@ -210,7 +257,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except trainhlo.Error as error:
         print(f"trainhlo: {error}", file=sys.stderr)
-        return 1 if isinstance(error, trainhlo.VerificationError) else 2
+        if has_died := getattr(error, "verdict", None) in (CRASHED, HUNG) and args.run is _verify:
+            print("trainhlo bisect, with the same options, names the op.", file=sys.stderr)
+        return 1 if has_died or isinstance(error, trainhlo.VerificationError) else 2
     except BrokenPipeError:  # the reader was `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

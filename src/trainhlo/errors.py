@@ -2,10 +2,18 @@
 
 from typing import Any
 
+# The verdicts on a runtime that has not passed.
+WRONG, REJECTED, CRASHED, HUNG = "wrong", "rejected", "crashed", "hung"
+_LINES_SHOWN = 8  # of a runtime's stderr
+
 
 def printable(text: str, keep: str = "") -> str:
     """Escape the characters with which a name from an artifact could steer a terminal, but for those in `keep`."""
     return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
+
+
+def last_lines(output: str) -> list[str]:
+    return [line[:300] for line in output.splitlines() if line.strip()][-_LINES_SHOWN:]
 
 
 class Error(Exception):
@@ -34,11 +42,32 @@ class UnknownStepError(ArgumentError, KeyError):
 
 
 class CompileError(Error):
-    """A runtime is unavailable, or rejects the module."""
+    """A runtime is unavailable, or fails to compile or run the module.
+
+    Attributes:
+        verdict: "rejected" if it has raised, "crashed" or "hung".
+        stderr: What it printed meanwhile, if it ran in a child process.
+    """
+
+    def __init__(self, message: str, verdict: str = REJECTED, stderr: str = "") -> None:
+        super().__init__(message)
+        self.verdict, self.stderr = verdict, stderr
+
+    def __str__(self) -> str:
+        printed = (f"\n  stderr: {printable(line)}" for line in last_lines(self.stderr))
+        return super().__str__() + "".join(printed)
 
 
 class VerificationError(Error):
-    """A runtime's results differ from eager PyTorch's, or there is no reference to compare with."""
+    """A runtime's results are wrong, or there is nothing to judge them by.
+
+    Attributes:
+        verdict: "wrong", or None if the runtime could not be judged.
+    """
+
+    def __init__(self, message: str, verdict: str | None = None) -> None:
+        super().__init__(message)
+        self.verdict = verdict
 
 
 class StepError(Error):

@@ -28,7 +28,7 @@ from trainhlo.artifact.state_names import HYPER_PARAMETER
 from trainhlo.errors import ArgumentError, ArtifactError
 from trainhlo.hlo import ir, location, portable
 from trainhlo.hlo.collectives import Replicas
-from trainhlo.hlo.jax_private import mlir, tensor_type
+from trainhlo.hlo.jax_private import tensor_type
 from trainhlo.passes import apply_passes
 from trainhlo.passes.kernels import check_kernels, composite_names
 from trainhlo.passes.narrowing import narrow_types
@@ -298,8 +298,9 @@ class ExportedStep(Exported):
         with ir.opened(self.module) as module:
             ops = ir.walk(module)
             names = location.full_names(ops)
+            spelled_out = {name: location.written(name, shares_stacks=False) for name in set(names)}
             for op, name in zip(ops, names, strict=True):
-                op.location = mlir.Location.name(name) if name else op.location
+                op.location = spelled_out[name] if name else op.location
             return module.operation.get_asm(enable_debug_info=any(name.startswith("{") for name in names))
 
     def op_counts(self) -> dict[str, int]:
@@ -351,7 +352,7 @@ class ExportedStep(Exported):
 
         Args:
             runtime: "xla", "iree", "reference", or your own: a function from the module's bytes to a callable on
-                arrays, or that function's name as "package.module:factory".
+                arrays, that function's name as "package.module:factory", or the path of a PJRT plugin.
             device: A device of that runtime, such as "cuda:1", or a `DataParallel`. By default, the runtime's choice.
             kernels: JAX functions to run in place of composites, by the composites' names.
 

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from loops import Loop, adam, assert_follows_eager
 from torch import nn
 
+import trainhlo
+
 CONDITIONS = [
     "x[{i}, 0] > 0",
     "y[{i}, 1].item() < 0.3",
@@ -100,3 +102,17 @@ def loop_of(seed):
 def test_a_random_step_follows_eager(seed):
     print(source_of(seed))
     assert_follows_eager(lambda: loop_of(seed), resumes_after=(3,))
+
+
+@pytest.mark.parametrize("sizes", [(2,), (1, 2, 4)])
+def test_a_random_index_picks_from_a_list(sizes):
+    def step(x):
+        return x[: sizes[int(torch.empty(1).uniform_(0.0, float(len(sizes))).item())]].sum()
+
+    exported = trainhlo.export(step, (torch.ones(4),))
+    run, state, sums = exported.compile(), exported.initial_state, set()
+    for _ in range(40):
+        state, total = run(state, torch.ones(4))
+        sums.add(float(total))
+    assert sums == set(sizes)
+    trainhlo.verify(exported)

@@ -68,7 +68,7 @@ def test_what_repeats_is_stored_once_and_printed_in_full():
     plain, located = (supervised(deep(12)).export(export_node_metadata=x, reference=False) for x in (False, True))
     assert len(located.module) < 4 * len(plain.module)
     with ir.opened(located.mlir_module()) as module:
-        printed = [ir.location_name(op.location) for op in ir.walk(module) if op.name not in ir.STRUCTURE]
+        printed = [ir.location_name(op.location.child_loc) for op in ir.walk(module) if op.name not in ir.STRUCTURE]
     assert printed == [json.dumps(fields) + aten for aten, fields in locations(located)]
     assert max(len(fields["nn_module_stack"]) for _, fields in locations(located)) == 25
 
@@ -84,7 +84,7 @@ def test_what_repeats_is_stored_once_and_printed_in_full():
 )
 def test_any_name_comes_back_as_it_was(name):
     with ir.opened("module {}"):
-        assert location.full_name(location.shared(name)) == name
+        assert location.full_name(location.written(name, shares_stacks=True)) == name
 
 
 def test_no_paths_without_the_option(tmp_path):
@@ -92,3 +92,12 @@ def test_no_paths_without_the_option(tmp_path):
     for file in (tmp_path / "step").iterdir():
         content = file.read_bytes()
         assert os.path.dirname(__file__).encode() not in content and b".py" not in content
+
+
+def test_a_location_begins_with_a_path_that_viewers_fold():
+    exported = supervised(Block(Net())).export(export_node_metadata=True, reference=False)
+    for source in (exported.module, exported.mlir_module()):
+        with ir.opened(source) as module:
+            paths = {ir.location_name(op.location) for op in ir.walk(module)}
+        layer = f"model/inner/layers.{ODD_NAME.replace('/', '_')}"
+        assert {f"forward/{layer}/aten.addmm", f"backward/{layer}/aten.mm", "optimizer/aten.add"} <= paths

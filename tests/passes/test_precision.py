@@ -41,9 +41,18 @@ def test_half_precision_convolutions_get_half_precision_results():
             alike = {"stablehlo.convolution": (*op.operands, *op.results), "stablehlo.dot_general": op.operands}
             assert len({value.type.element_type for value in alike.get(op.name, ())}) <= 1
     module = tune_for_gpu(exported.module)
-    assert result_types(module, "convolution") == ["bfloat16"] * 5
+    assert result_types(exported.module, "convolution") == result_types(module, "convolution") == ["bfloat16"] * 5
     assert result_types(module, "dot_general") == ["float32", "bfloat16", "bfloat16"]  # the first has a bias to add
     trainhlo.verify(exported, runtime=lambda _: XlaExecutable(module))
+
+
+@pytest.mark.parametrize("runtime", ["xla", "iree", "reference"])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_the_built_in_runtimes_sum_a_half_precision_convolution_in_float32(runtime, groups):
+    ones = torch.ones(2, 2 // groups, 600, dtype=torch.bfloat16), torch.ones(1, 2, 600, dtype=torch.bfloat16)
+    exported = trainhlo.export(lambda weight, x: F.conv1d(x, weight, groups=groups), ones, reference=False)
+    _, sums = exported.compile(runtime)({}, *ones)
+    assert np.asarray(sums, np.float32).ravel().tolist() == [1200 / groups] * 2  # in bfloat16, they would stop at 256
 
 
 def test_a_float32_result_that_is_used_stays():

@@ -107,7 +107,7 @@ def test_no_op_is_blamed_for_what_is_not_its_fault(chain):
 def test_the_command_writes_the_op_with_its_real_inputs(chain, tmp_path, capsys):
     chain.save(tmp_path / "step")
     assert (
-        main(["bisect", str(tmp_path / "step"), "--runtime", "test_bisection:NO_COSINE", "-o", str(tmp_path / "op")])
+        main(["bisect", str(tmp_path / "step"), "--runtime", "rough_runtimes:wrong_cosine", "-o", str(tmp_path / "op")])
         == 1
     )
     assert "First fault: stablehlo.cosine (float32[3]) -> (float32[3])" in capsys.readouterr().out
@@ -164,3 +164,22 @@ def test_a_fault_planted_in_resnet18(resnet18, phase):
     fault = trainhlo.bisect(resnet18, runtime, against=replacing("nothing", None))
     assert (fault.ops, fault.origin.phase, fault.origin.layer) == ((op,), phase, layer)
     assert code in fault.origin.code and fault.origin.source in str(fault)
+
+
+def test_a_branch_is_not_blamed_for_a_sum_in_it_that_cancels():
+    def fn(state):
+        w = state["w"]
+        return {"w": jnp.tanh(w)}, jax.lax.cond(w[0] > 0, lambda: (w - w.mean()).sum(), lambda: w[0])
+
+    def backwards(op):
+        total = op.clone()
+        with mlir.InsertionPoint(total):
+            total.operands[0] = stablehlo.reverse(op.operands[0], [0])
+        return total.result
+
+    def runtime(bytecode):
+        rejecting("tanh")(bytecode)
+        return replacing("reduce", backwards)(bytecode)
+
+    exported = toy_steps.from_jax(fn, {"w": np.random.default_rng(0).uniform(1, 9, 99).astype("f")}, tolerance=1e-3)
+    assert [fault.ops for fault in trainhlo.find_faults(exported, runtime)] == [("stablehlo.tanh",)]

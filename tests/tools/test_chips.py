@@ -8,7 +8,6 @@ import bring_up
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 import toy_steps
 from jax import lax
 from toy_chip import chip
@@ -17,13 +16,9 @@ import trainhlo
 from trainhlo.cli import main
 from trainhlo.run.xla.executable import XlaExecutable
 
-SEVERAL = chip(lacks=("tanh", "power"), wrong={"rsqrt": 1.05})
-
 
 @functools.cache
 def rung(name):
-    # With these weights tf32's rounding is twice the tolerance. With many others it is just within it.
-    torch.manual_seed(2)
     return bring_up.export(name)
 
 
@@ -85,7 +80,13 @@ def test_what_rounding_decides_is_excused_or_not_judged():
 
 def test_one_run_lists_each_kind_once_with_its_reproducer(tmp_path, capsys):
     rung("layer_norm").save(tmp_path / "step")
-    command = ["bisect", str(tmp_path / "step"), "--runtime=test_chips:SEVERAL", "--all", f"--output={tmp_path}/ops"]
+    command = [
+        "bisect",
+        str(tmp_path / "step"),
+        "--runtime=rough_runtimes:several",
+        "--all",
+        f"--output={tmp_path}/ops",
+    ]
     assert main([*command, "--json"]) == 1
     found = {fault["ops"][0]: fault for fault in json.loads(capsys.readouterr().out)}
     verdicts = {name.removeprefix("stablehlo."): fault["verdict"] for name, fault in found.items()}
@@ -126,3 +127,39 @@ def test_convert_rewrites_what_the_chip_lacks_or_says_what_it_cannot(tmp_path, c
     (tmp_path / "ops").write_text("\n".join(has - lacks))
     assert main(command) == 0 and main(["inspect", *command[3:]]) == 0
     trainhlo.verify(trainhlo.load(tmp_path / "fitted"), chip("bf16", lacks), precision="bf16")
+
+
+def test_inspect_and_convert_honour_element_types(tmp_path, capsys):
+    def fn(state, x):
+        half = jnp.tanh(state["w"] @ x) * jnp.bfloat16(0.3)
+        return {"w": jnp.where(half > 0, half, x)}, (half.max(), (x > 0).T.any(0), x.astype(jnp.int64) * 2)
+
+    x = np.random.default_rng(0).normal(size=(4, 4)).astype(jnp.bfloat16)
+    exported = toy_steps.from_jax(fn, {"w": x.T.copy()}, x, tolerance=0.02)
+    exported.save(tmp_path / "step")
+    limited = {
+        "tanh": "f32",
+        "constant": "f32 i1 i64",
+        "reduce": "f32 i32",
+        "transpose": "f32 i32",
+        "multiply": "f32 i64",
+    }
+    everything = {name.removeprefix("stablehlo."): "" for name in exported.op_counts()}
+
+    def command(*words, **types):
+        (tmp_path / "ops").write_text("\n".join(map(" ".join, (everything | limited | types).items())))
+        return main([*words, f"--supported={tmp_path}/ops"]), capsys.readouterr()
+
+    status, printed = command("inspect", f"{tmp_path}/step", "--json")
+    missing = {
+        name.removeprefix("stablehlo."): entry["dtypes"] for name, entry in json.loads(printed.out)["missing"].items()
+    }
+    assert status == 1 and missing == {name: ["bfloat16"] for name in ("tanh", "constant", "multiply")} | {
+        "reduce": ["bfloat16", "bool"],
+        "transpose": ["bool"],
+    }
+    convert = "convert", f"{tmp_path}/step", "-o", f"{tmp_path}/fitted"
+    status, printed = command(*convert, multiply="f32 i32")
+    assert status == 2 and "stablehlo.multiply int64" in printed.err and "--narrow" in printed.err
+    assert command(*convert)[0] == 0 and command("inspect", f"{tmp_path}/fitted")[0] == 0
+    trainhlo.verify(trainhlo.load(tmp_path / "fitted"))

@@ -3,14 +3,14 @@
 import pytest
 
 import trainhlo
-from trainhlo.tools.op_list import read_op_list
+from trainhlo.tools.op_list import key_of, read_op_list
 
 OPS = {"add", "sqrt", "not", "tanh"}
 
 
 def read(tmp_path, text):
     (tmp_path / "ops").write_text(text, encoding="utf-8")
-    return {name for name in read_op_list(tmp_path / "ops", OPS) if name in OPS}
+    return {name for name, _ in read_op_list(tmp_path / "ops", OPS) if name in OPS}
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,12 @@ def test_tables(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("op,f32,bf16\nadd,yes,yes\nsqrt,yes,no", "line 3: 'sqrt yes no' does not give one yes or no"),
+        ("op,chip1,chip2\nadd,yes,yes\nsqrt,yes,no", "line 3: 'sqrt yes no' does not give one yes or no"),
+        ("op,f32,bf16\nadd,yes,yes\nsqrt,yes,soon", "line 3: 'sqrt yes soon'"),
+        ("add, sqrt f32", "line 1: .* does not say if its types are for the last op or for all"),
+        ("f32:\nadd", "line 1: .* has a type before any op"),
+        ("add f33", "line 1: .* 'f33', which is no op and no element type"),
+        ("add,,yes\nadd,bf16,no", "add is marked yes for all types, and no for one"),
         ("add,yes\nsqrt,partly", "line 2: 'sqrt partly' has no yes or no"),
         ("add,yes\nadd,no", "line 2: add is marked both"),
         ("add;ja\nsqrt;nein", "line 1: 'add;ja' has 'ja', which is no op"),
@@ -64,3 +69,25 @@ def test_tables(tmp_path, text):
 def test_what_would_take_a_guess_is_refused(tmp_path, text, message):
     with pytest.raises(trainhlo.ArgumentError, match=message):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "add f32 bf16\nsqrt f32",
+        "ADD: FP32, BF16; sqrt: float32",
+        "- stablehlo.add (f32, bfloat16)\n- sqrt [f32]",
+        "add,f32,bf16\nsqrt,f32,\n",
+        "add f32\nadd bf16\nsqrt f32",
+        "op,f32,bf16\nadd,yes,yes\nsqrt,yes,no\ntanh,no,no",
+        "Our chip\n| op | F32 | BF16 |\n|---|---|---|\n| add | ✅ | ✅ |\n| sqrt | ✅ | |",
+        "op;done;types\nadd;yes;f32, bf16\nsqrt;yes;f32\ntanh;no;f32",
+        "add,f32,yes\nadd,bf16,yes\nsqrt,f32,yes\nsqrt,bf16,no",
+        '{"add": ["f32", "bf16"], "sqrt": ["f32"], "tanh": []}',
+        '["add f32 bf16", "sqrt f32"]',
+    ],
+)
+def test_element_types(tmp_path, text):
+    (tmp_path / "ops").write_text(text, encoding="utf-8")
+    found = {(key_of(name), dtype) for name, dtype in read_op_list(tmp_path / "ops", OPS)}
+    assert found == {("add", "float32"), ("add", "bfloat16"), ("sqrt", "float32")}

@@ -7,6 +7,17 @@ import numpy as np
 from trainhlo.artifact.arrays import is_exact
 from trainhlo.artifact.sketch import Sketch, sums_of
 
+NOISE_FACTOR = 4  # a tolerance has this many times the noise that was measured
+
+
+def share_of_update(is_half: bool) -> float:
+    return 3e-2 if is_half else 1e-3
+
+
+def tolerance_without_noise(update: float, size: float, is_half: bool) -> float:
+    """Return the least tolerance of a result, given the norms of its update and of its value."""
+    return share_of_update(is_half) * update + 2**-22 * size + 1e-12
+
 
 def distance(got: np.ndarray, expected: np.ndarray | Sketch) -> float:
     """Return the L2 norm of the difference, or infinity if NaNs and infinities are not in the same places."""

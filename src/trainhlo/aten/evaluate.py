@@ -33,6 +33,8 @@ _NEEDS_DENSE = {
     aten.view.dtype,
     aten.view_as_complex.default,
 }
+_MONOTONIC = {aten.add, aten.sub, aten.mul, aten.floor, aten.ceil, aten.round, aten.trunc}  # beside a constant
+_MONOTONIC |= {aten._to_copy, aten.copy, aten.view, aten.squeeze, aten.select}
 # `torch.distributed`'s name for each of StableHLO's combiners.
 REDUCTIONS = {"add": "SUM", "multiply": "PRODUCT", "minimum": "MIN", "maximum": "MAX"}
 REDUCTIONS |= {"and": "BAND", "or": "BOR", "xor": "BXOR"}
@@ -43,6 +45,22 @@ def settled(node: g.Node) -> bool | None:
     if node.target is aten.lt.Scalar and node.args[0].target == g.UNIFORM and node.args[1] <= 0:
         return False
     return None
+
+
+def ends_of_sample(node: g.Node) -> list[int] | None:
+    """Return the least and the most that an integer such as `int(torch.rand(1) * 3)` can be. For others, None."""
+    sample = node
+    while sample.target != g.UNIFORM:
+        varying = [operand for operand in sample.operands if not operand.is_constant]
+        if len(varying) != 1 or getattr(sample.target, "overloadpacket", None) not in _MONOTONIC:
+            return None
+        if not (sample.meta.dtype.is_floating_point or sample.meta.dtype in (torch.int32, torch.int64)):
+            return None  # it may wrap around
+        sample = varying[0]
+    if node.meta.dtype.is_floating_point:
+        return None
+    ends = (torch.full(sample.meta.shape, end, dtype=torch.float32) for end in (0, 1 - 2**-24))
+    return sorted(int(evaluate(node, {sample: end})) for end in ends)
 
 
 def evaluate(result: g.Node, known: Mapping[g.Node, torch.Tensor]) -> torch.Tensor:

@@ -18,7 +18,7 @@ import torch
 from trainhlo.artifact import tree
 from trainhlo.aten import graph as g
 from trainhlo.aten import torch_private
-from trainhlo.aten.evaluate import evaluate, settled
+from trainhlo.aten.evaluate import ends_of_sample, evaluate, settled
 from trainhlo.aten.graph import Node
 from trainhlo.aten.source import RefusalScope, calling_frame, note, step_frames
 from trainhlo.capture.feature import Feature
@@ -133,7 +133,7 @@ class Assumptions:
         return few_valued
 
     def _cases(self, node: Node) -> Sequence[Any]:
-        """List the values that a boolean, a small remainder, or a number that was found equal to another can have."""
+        """List the values that a boolean, a small remainder or random index, or a number found equal to another has."""
         if not isinstance(node.meta, g.Meta) or math.prod(node.meta.shape) != 1:
             return ()
         if node.meta.dtype is torch.bool:
@@ -142,6 +142,8 @@ class Assumptions:
             is_equal = answer and condition.target is aten.eq.Tensor and condition.args[0] is node
             if is_equal and (other := g.number_in(condition.args[1])) is not None:
                 return (other,)
+        if (ends := ends_of_sample(node)) and ends[1] - ends[0] < _MAX_CASES:
+            return range(ends[0], ends[1] + 1)
         is_remainder = getattr(node.target, "overloadpacket", None) is aten.remainder
         divisor = g.number_in(node.args[1]) if is_remainder and not node.meta.dtype.is_floating_point else None
         return range(divisor) if isinstance(divisor, int) and divisor <= _MAX_CASES else ()

@@ -25,21 +25,33 @@ def values_read(ops: Sequence[ir.Op]) -> list[ir.Value]:
 
 def cut(ops: Sequence[ir.Op], outputs: Sequence[ir.Value], functions: dict[str, ir.Op]) -> Excerpt:
     """Copy the ops with the functions that they call. Constants stay constants, as a compiler may rely on that."""
-    read = values_read(ops)
-    constants = [value.owner.operation for value in read if ir.producer(value) == "stablehlo.constant"]
-    inputs = [value for value in read if ir.producer(value) != "stablehlo.constant"]
+    return _copied([(ops, outputs)], functions)
+
+
+def side_by_side(ops: Sequence[ir.Op], functions: dict[str, ir.Op]) -> Excerpt:
+    """Copy each op as `cut` would alone, but all into one module. None of them reads what another computes."""
+    return _copied([([op], list(op.results)) for op in ops], functions)
+
+
+def _copied(parts: Sequence[tuple[Sequence[ir.Op], Sequence[ir.Value]]], functions: dict[str, ir.Op]) -> Excerpt:
+    reads = [values_read(ops) for ops, _ in parts]
+    inputs = [value for read in reads for value in read if ir.producer(value) != "stablehlo.constant"]
+    outputs = [value for _, returned in parts for value in returned]
     module = mlir.Module.create()
     with mlir.InsertionPoint(module.body):
         main: ir.Op = func.FuncOp("main", ([value.type for value in inputs], [value.type for value in outputs]))
-        for name in _called(ops, functions):
+        for name in _called([op for ops, _ in parts for op in ops], functions):
             functions[name].clone()
     block = main.add_entry_block()
-    copies = dict(zip(inputs, block.arguments, strict=True))
+    arguments, results = iter(block.arguments), []
     with mlir.InsertionPoint(block):
-        ir.clone_ops((*constants, *ops), copies)
-        func.ReturnOp([copies[value] for value in outputs])
+        for (ops, returned), read in zip(parts, reads, strict=True):
+            copies = {value: next(arguments) for value in read if ir.producer(value) != "stablehlo.constant"}
+            ir.clone_ops((*(value.owner.operation for value in read if value not in copies), *ops), copies)
+            results += [copies[value] for value in returned]
+        func.ReturnOp(results)
     ir.run_passes(module, "strip-debuginfo")
-    return Excerpt(ir.serialize(module), inputs, list(outputs))
+    return Excerpt(ir.serialize(module), inputs, outputs)
 
 
 def _called(ops: Sequence[ir.Op], functions: dict[str, ir.Op]) -> list[str]:

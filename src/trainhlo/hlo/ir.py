@@ -19,6 +19,7 @@ Value = Any
 
 ALIAS, NAME = "tf.aliasing_output", "trainhlo.name"  # attributes of the arguments of `@main`
 STRUCTURE = ("builtin.module", "func.func", "func.return", "stablehlo.return")
+CONTROL_FLOW = ("func.func", "stablehlo.while", "stablehlo.if", "stablehlo.case")  # other regions work on elements
 ELEMENTWISE = frozenset(
     f"stablehlo.{name}"
     for family in (
@@ -36,7 +37,7 @@ MOVES_VALUES = frozenset(
 PRODUCTS = ("stablehlo.dot_general", "stablehlo.dot", "stablehlo.convolution")
 _BYTECODE = b"ML\xefR"
 # NumPy's name for each of MLIR's element types.
-_DTYPES = {
+DTYPES = {
     "i1": "bool",
     **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -192,7 +193,14 @@ def shape_and_dtype(tensor_type: Any) -> tuple[tuple[int, ...], str]:
     if not isinstance(tensor_type, mlir.RankedTensorType):
         return (), str(tensor_type)  # a tuple or a token
     element = str(tensor_type.element_type)
-    return tuple(tensor_type.shape), _DTYPES.get(element, element)
+    return tuple(tensor_type.shape), DTYPES.get(element, element)
+
+
+def computed_dtypes(op: Op) -> set[str]:
+    """Return the dtypes for which an op needs a kernel. Indices, predicates and a matmul's wider sums do not count."""
+    by_operands = op.name in (*PRODUCTS, "stablehlo.compare", "stablehlo.is_finite")
+    values = [*op.operands, *op.results] if op.name.endswith("convert") else op.operands if by_operands else op.results
+    return {shape_and_dtype(value.type)[1] for value in values}
 
 
 def is_float(value: Value) -> bool:

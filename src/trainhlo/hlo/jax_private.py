@@ -5,13 +5,17 @@ from here. tests/hlo/test_jax_private.py fails when one of these APIs moves.
 """
 
 import contextlib
+import zlib
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.backend import get_compile_options
 from jax.extend.core import Primitive
 from jax.interpreters import mlir as jax_mlir
+from jaxlib import xla_client
 from jaxlib.mlir import ir as mlir
 from jaxlib.mlir.dialects import chlo, func, stablehlo
 from jaxlib.mlir.passmanager import PassManager
@@ -93,3 +97,19 @@ def constants_embedded() -> Iterator[None]:
 def platform_version(device: Any) -> str:
     """Return how a device's back end describes itself, which tells a CUDA GPU from a ROCm one."""
     return device.client.platform_version
+
+
+def plugin_devices(path: Path) -> list[Any]:
+    """Load a PJRT plugin and return its devices. JAX's own list of platforms, and its default one, stay as they are."""
+    name = f"trainhlo_{zlib.crc32(bytes(path)):08x}"
+    if not xla_client.pjrt_plugin_loaded(name):
+        xla_client.load_pjrt_plugin_dynamically(name, str(path))
+    if not xla_client.pjrt_plugin_initialized(name):
+        xla_client.initialize_pjrt_plugin(name)
+    return xla_client.make_c_api_client(name).local_devices()
+
+
+def compile_on(device: Any, module: bytes) -> Callable[[list[jax.Array]], list[jax.Array]]:
+    """Hand a module straight to the compiler behind a device, and return the function that runs it there."""
+    options = get_compile_options(1, 1, np.array([[device.id]]))
+    return device.client.compile_and_load(module, [device], options).execute

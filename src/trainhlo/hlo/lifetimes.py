@@ -26,6 +26,21 @@ def size_of(value: ir.Value) -> int:
     return math.prod(shape) * width if hasattr(value.type, "shape") else 0
 
 
+def bytes_moved(op: ir.Op) -> int:
+    """Return the bytes that an op reads and writes if it is not fused. Views and broadcasts move none."""
+    if op.name in _FREE or op.name in ir.CONTROL_FLOW or ir.callee(op):
+        return 0
+    written = sum(map(size_of, op.results))
+    sources = []
+    for value in op.operands:
+        while ir.producer(value) in _FREE and len(value.owner.operands) == 1:
+            value = value.owner.operands[0]
+        sources.append(size_of(value))
+    if op.name in ("stablehlo.gather", "stablehlo.slice", "stablehlo.dynamic_slice"):
+        sources[0] = min(sources[0], written)  # a lookup does not read its whole table
+    return sum(sources) + written
+
+
 def peak_bytes(block: Any, in_place: Collection[ir.Value] = ()) -> int:
     """Return the most bytes that a block's values take at once. Those `in_place` go where an argument was."""
     ops = [op.operation for op in block.operations]

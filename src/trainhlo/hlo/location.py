@@ -2,7 +2,8 @@
 
 In full that is one name, a JSON object and the ATen op, as `lower/metadata.py` and torch_xla write it. Most of it is
 two stacks, which differ from op to op only at their ends. So a saved location has each stack as a chain of names,
-innermost first, and MLIR stores each link once.
+innermost first, and MLIR stores each link once. Around it all is a path, such as `backward/model/mlp/aten.mm`, by
+which viewers fold the graph.
 """
 
 import functools
@@ -57,8 +58,25 @@ def _parse(name: str) -> Origin:
     return Origin(layer, str(layer_type), file and f"{file}:{line}", code, str(metadata.get("phase") or ""), aten)
 
 
-def shared(name: str) -> Any:
-    """Return the location for a full name, with its stacks as chains."""
+def path_of(name: str) -> str:
+    """Return the phase, the layers and the op in a full name, between slashes. Another name has no path."""
+    metadata, aten = _fields(name)
+    layers, parts, outer = metadata.get(_LAYERS), [str(metadata.get("phase") or "")], ""
+    for layer in layers if isinstance(layers, dict) else ():
+        parts.append(layer.removeprefix(f"{outer}."))
+        outer = layer
+    parts.append(aten.replace("__", ".", 1))
+    return "/".join(re.sub("[/;]", "_", part) for part in parts if part) if metadata else ""
+
+
+def written(name: str, shares_stacks: bool) -> Any:
+    """Return the location for a full name."""
+    location = _shared(name) if shares_stacks else mlir.Location.name(name)
+    path = path_of(name).encode(errors="replace").decode()
+    return mlir.Location.name(path, location) if path else location
+
+
+def _shared(name: str) -> Any:
     metadata, aten = _fields(name)
     frames, layers = metadata.get(_FRAMES), metadata.get(_LAYERS)
     if not (isinstance(frames, str) and isinstance(layers, dict)):
@@ -74,8 +92,10 @@ def shared(name: str) -> Any:
 
 
 def full_name(location: Any) -> str:
-    """Return a location as one name, whether or not it is `shared`."""
+    """Return a location as one name, however it was `written`."""
     location = ir.innermost(location)
+    if ir.location_name(location) and ir.location_name(location.child_loc).startswith("{"):
+        location = location.child_loc
     name = ir.location_name(location)
     chains = getattr(location.child_loc, "locations", ()) if name.startswith("{") else ()
     if list(map(ir.location_name, chains)) != [_FRAMES, _LAYERS]:

@@ -28,6 +28,7 @@ from trainhlo.hlo import collectives
 from trainhlo.lower import loops
 from trainhlo.lower.conditionals import Side, scheduled
 from trainhlo.lower.decompositions import find_decomposition
+from trainhlo.lower.folding import folded
 from trainhlo.lower.ops.registry import LOWERINGS, Unsupported
 
 SCOPE = "trainhlo_node_"
@@ -110,6 +111,8 @@ class Interpreter:
             return _conform(own(*args, **kwargs), out)
         if all(0 in spec.shape for spec in tree.leaves(out, of=jax.ShapeDtypeStruct)):
             return _zeros(out)
+        if (value := folded(node)) is not None:
+            return _conform(jnp.broadcast_to(value, out.shape), out)
         reason = f"{op} has no lowering" if depth else "no lowering"
         if lowering := LOWERINGS.get(op) or LOWERINGS.get(op.overloadpacket):
             try:

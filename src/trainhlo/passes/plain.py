@@ -43,7 +43,7 @@ def _strip(module: ir.Module) -> None:
     """Drop the tracer's own attributes, and all of a location but its name: the rest holds the user's paths."""
     ops = ir.walk(module)
     names = location.full_names(ops)
-    locations = {name: location.shared(name) for name in set(names) if name}
+    locations = {name: location.written(name, shares_stacks=True) for name in set(names) if name}
     ir.run_passes(module, "strip-debuginfo")
     for op, full_name in zip(ops, names, strict=True):
         if full_name:

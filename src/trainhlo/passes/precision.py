@@ -1,29 +1,28 @@
 """Changes the precision in which matmuls and sums are computed, where a back end's own choice is poor."""
 
 import math
+from collections.abc import Mapping
 
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import mlir, stablehlo, tensor_type
 
 _MOVES_VALUES = ("stablehlo.reshape", "stablehlo.transpose", "stablehlo.slice", "stablehlo.pad")
-# What may stand between a matmul and its rounding. PyTorch's GPU convolution rounds before its bias too.
-_MAY_FOLLOW = {"stablehlo.dot_general": _MOVES_VALUES, "stablehlo.convolution": (*_MOVES_VALUES, "stablehlo.add")}
+_HALF = ("float16", "bfloat16")
 _LONG_SUM = 64
 
 
 def round_products_at_once(module: ir.Module) -> ir.Module:
     """Give a half-precision matmul a half-precision result, where its float32 result would only be rounded.
 
-    A GPU's libraries sum in float32 either way. For a float32 result, XLA would run a whole convolution in float32.
+    A GPU's libraries sum in float32 either way.
     """
     for op in ir.walk(module):
-        if op.name not in _MAY_FOLLOW:
+        if op.name != "stablehlo.dot_general":
             continue
-        # A convolution's operands are widened first, since StableHLO gives its result their type.
         operands = [x.owner.operands[0] if _is_widened(x) else x for x in op.operands]
         (_, left), (_, right), (shape, wide) = (ir.shape_and_dtype(v.type) for v in (*operands, op.result))
-        is_half = left == right and left in ("float16", "bfloat16") and wide == "float32"
-        if is_half and "algorithm" not in op.attributes and _is_only_rounded(op.result, left, _MAY_FOLLOW[op.name]):
+        is_half = left == right and left in _HALF and wide == "float32"
+        if is_half and "algorithm" not in op.attributes and _is_only_rounded(op.result, left):
             op.operands[0], op.operands[1] = operands
             op.result.set_type(tensor_type(shape, left))
             with mlir.InsertionPoint.after(op), op.location:
@@ -48,13 +47,40 @@ def _is_widened(value: ir.Value) -> bool:
     return ir.producer(value) == "stablehlo.convert" and ir.shape_and_dtype(value.type)[1] == "float32"
 
 
-def _is_only_rounded(value: ir.Value, dtype: str, may_follow: tuple[str, ...]) -> bool:
+def _is_only_rounded(value: ir.Value, dtype: str) -> bool:
     def rounds(user: ir.Op) -> bool:
         if user.name == "stablehlo.convert":
             return ir.shape_and_dtype(user.result.type)[1] == dtype
-        return user.name in may_follow and _is_only_rounded(user.result, dtype, may_follow)
+        return user.name in _MOVES_VALUES and _is_only_rounded(user.result, dtype)
 
     return all(rounds(use.owner.operation) for use in value.uses)
+
+
+def compute_in(op: ir.Op, wider: Mapping[str, str]) -> ir.Op:
+    """Have an op and its regions compute in other dtypes, between converts, and return the new op."""
+
+    def convert(value: ir.Value, dtype: str) -> ir.Value:
+        shape, own = ir.shape_and_dtype(value.type)
+        return value if dtype == own else stablehlo.convert(tensor_type(shape, dtype), value)
+
+    def widened(value: ir.Value) -> str:
+        return wider.get(dtype := ir.shape_and_dtype(value.type)[1], dtype)
+
+    with mlir.InsertionPoint(op), op.location:
+        (wide,) = ir.clone_ops([op], {value: convert(value, widened(value)) for value in op.operands})
+        for value in (*ir.block_arguments(wide), *(result for inner in ir.walk(wide) for result in inner.results)):
+            value.set_type(tensor_type(value.type.shape, widened(value)))
+        pairs = zip(wide.results, op.results, strict=True)
+        ir.replace(op, [convert(new, ir.shape_and_dtype(old.type)[1]) for new, old in pairs])
+    return wide
+
+
+def convolve_in_float32(module: ir.Module) -> ir.Module:
+    """Widen half-precision convolutions, for a back end that would round after each term of their sums."""
+    for op in ir.walk(module):
+        if op.name == "stablehlo.convolution" and ir.computed_dtypes(op) & set(_HALF):
+            compute_in(op, dict.fromkeys(_HALF, "float32"))
+    return module
 
 
 def sum_in_float64(module: ir.Module) -> ir.Module:
@@ -62,17 +88,9 @@ def sum_in_float64(module: ir.Module) -> ir.Module:
 
     On a CPU, IREE adds one value after the other, which rounds several times worse than PyTorch's sums do.
     """
-
-    def convert(value: ir.Value, dtype: str) -> ir.Value:
-        return stablehlo.convert(tensor_type(value.type.shape, dtype), value)
-
     for reduce in ir.walk(module):
         if reduce.name == "stablehlo.reduce" and _is_long_float32_sum(reduce):
-            with mlir.InsertionPoint(reduce), reduce.location:
-                (wide,) = ir.clone_ops([reduce], {value: convert(value, "float64") for value in reduce.operands})
-                for value in (*ir.block_arguments(wide), *(result for op in ir.walk(wide) for result in op.results)):
-                    value.set_type(tensor_type(value.type.shape, "float64"))
-                ir.replace(reduce, [convert(wide.results[0], "float32")])
+            compute_in(reduce, {"float32": "float64"})
     return module
 
 

@@ -14,6 +14,7 @@ import torch
 
 from trainhlo.artifact import tree
 from trainhlo.artifact.arrays import to_numpy
+from trainhlo.artifact.distance import NOISE_FACTOR, share_of_update, tolerance_without_noise
 from trainhlo.artifact.reference import Case
 from trainhlo.artifact.signature import FAILED_CHECK, Signature
 from trainhlo.artifact.state_names import BUFFER, GRADIENT
@@ -32,16 +33,13 @@ class _Allowance:
 
     nudge: float  # how far each weight is moved, relative to its size, to see eager's own noise
     wide_nudge: float  # the same for results that move in jumps, such as an argmax
-    of_update: float
 
 
 # The nudge is several times a runtime's rounding error, and is tried in both directions. A ReLU that a runtime could
 # flip is thus flipped here too, and what that does to a gradient counts as noise.
-_FULL_PRECISION = _Allowance(2**-19, 2**-13, 1e-3)
-_HALF_PRECISION = _Allowance(2**-8, 2**-5, 3e-2)
+_FULL_PRECISION = _Allowance(2**-19, 2**-13)
+_HALF_PRECISION = _Allowance(2**-8, 2**-5)
 _RUNS = 4
-_NOISE_FACTOR = 4
-_OF_VALUE = 2**-22
 _OF_GRADIENT = 2**-8
 
 
@@ -118,12 +116,12 @@ class Call:
         if not is_inexact(value):
             return min(max(2 * noise, jump) + 2, value.numel()) if noise or jump else 0
         update = self._counted_update(name)
-        if self._saw_ties and value.numel() <= nudges.FEW and noise > self._allowance.of_update * update:
+        if self._saw_ties and value.numel() <= nudges.FEW and noise > share_of_update(self.runner.is_half) * update:
             noise = max(noise, update)  # four runs say too little about a few numbers that hang on a tie
-        return self._without_noise(name) + _NOISE_FACTOR * max(noise, jump / 2)
+        return self._without_noise(name) + NOISE_FACTOR * max(noise, jump / 2)
 
     def _without_noise(self, name: str) -> float:
-        return self._allowance.of_update * self._counted_update(name) + _OF_VALUE * self._norms(name)[1] + 1e-12
+        return tolerance_without_noise(self._counted_update(name), self._norms(name)[1], self.runner.is_half)
 
     def _counted_update(self, name: str) -> float:
         update, size = self._norms(name)

@@ -1,7 +1,8 @@
 """Changes the hyper-parameters between the calls of a reference, so that a runtime cannot ignore them unseen.
 
 A rate of 0, as at the start of a warm-up, or a tiny one leaves the weights as they are, and usual weight decay is lost
-in rounding. The *probe* is a call for which both are raised.
+in rounding. The *probe* is a call for which both are raised. It also stands late in a run, where Adam's bias
+correction takes large powers.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainhlo.artifact.state_names import HYPER_PARAMETER, PARAMETER
+from trainhlo.artifact.state_names import HYPER_PARAMETER, PARAMETER, SLOT
 from trainhlo.objects import naming
 from trainhlo.objects.step import Step
 from trainhlo.objects.tensors import norm, plain, widened
@@ -22,6 +23,7 @@ MAX_ATTEMPTS = 4
 _MAX_MOVE = 1 / 8  # of a group's weights, in one call
 _NOISE = 2**-6
 _FIRST_RATE = 1e-3  # for a group that has not moved at all
+_SKIPPED_STEPS = 2520  # a multiple of 1 to 10, so that what an optimizer does every few steps stays in phase
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -69,6 +71,17 @@ def halve_rates(step: Step, state: Collection[str]) -> None:
     for name, entry in naming.entries(step.objects).items():
         if entry.kind == HYPER_PARAMETER and entry.key == "lr" and name in state:
             set_value(entry.place.holder, "lr", float(entry.get()) / 2)
+
+
+def skip_steps(step: Step, before: Tensors, after: Tensors) -> None:
+    """Move on each optimizer's step count that is in the state, if a call from `before` to `after` has counted."""
+    for name, entry in naming.entries(step.objects).items():
+        is_count = entry.kind in (SLOT, HYPER_PARAMETER) and entry.key == "step" and name in before
+        # A narrower type would not count that far.
+        if is_count and before[name].numel() == 1 and before[name].itemsize >= 4 and after[name] > before[name]:
+            value = entry.get()
+            count = after[name].item() if isinstance(value, torch.Tensor) else value
+            set_value(entry.place.holder, "step", count + _SKIPPED_STEPS)
 
 
 def break_ties(step: Step, initial: Tensors) -> None:

@@ -147,7 +147,7 @@ def in_eager(step: Step, copies: Tensors) -> Iterator[None]:
 
 
 def _probe(rounds: Rounds, previous: Round) -> Round:
-    """Take a round in which each update and each weight decay stands clear of rounding, if eager bears that."""
+    """Take a late round in which each update and each weight decay stands clear of rounding, if eager bears it."""
     runner, taken = rounds.runner, previous
     may_fail = runner.processes.may_fail_alone
     with contextlib.suppress(Exception, SystemExit) if may_fail else contextlib.nullcontext():
@@ -156,6 +156,7 @@ def _probe(rounds: Rounds, previous: Round) -> Round:
             is_last |= not may_fail
             if is_last:
                 probe.raise_weight_decay(runner.step, *taken.before_and_after)
+                probe.skip_steps(runner.step, *taken.before_and_after)
                 probe.break_ties(runner.step, runner.initial)
                 probe.share_settings(runner.step, runner.processes)
             taken = rounds.take(seed=2, with_branches=is_last)

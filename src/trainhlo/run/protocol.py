@@ -7,17 +7,20 @@ its results. The built-in runtimes follow the same protocol as a user's.
 import contextlib
 import functools
 import pkgutil
+import re
+import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from trainhlo.artifact.arrays import describe
+from trainhlo.artifact.arrays import describe, is_array, to_numpy
 from trainhlo.artifact.signature import TensorSpec
-from trainhlo.errors import ArgumentError, CompileError, Error
-from trainhlo.hlo import portable
+from trainhlo.errors import CRASHED, HUNG, REJECTED, ArgumentError, CompileError, Error
+from trainhlo.hlo import ir, portable
 from trainhlo.passes import apply_passes
 from trainhlo.passes.kernels import use_kernels
+from trainhlo.run.plugin import load_plugin
 from trainhlo.run.stacked import Stacked
 
 Executable = Callable[..., Sequence[Any]]
@@ -40,7 +43,11 @@ BUILT_IN = {
 }
 
 
+_PLUGIN = re.compile(r"(?i)\.(so(\.\d+)*|dylib)$")
+
+
 def runtime_name(runtime: Runtime) -> str:
+    runtime = getattr(runtime, "stands_for", runtime)
     return runtime if isinstance(runtime, str) else getattr(runtime, "__name__", type(runtime).__name__)
 
 
@@ -53,15 +60,34 @@ def blaming(runtime: Runtime, what: str, passing: Any = ()) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:  # a compiler's `main` may exit, and with 0 that would look like success
         reason = f"{type(error).__name__}: {str(error)[:2000]}"
-        raise CompileError(f"the runtime {runtime_name(runtime)} {what}: {reason}") from error
+        raise CompileError(f"the runtime {runtime_name(runtime)} {what}: {reason}", *_fate_of_tool(error)) from error
+
+
+def _fate_of_tool(error: BaseException) -> tuple[str, str]:
+    """Return the verdict and the stderr behind an error, if it is that of a command which the runtime has run."""
+    if not isinstance(error, subprocess.CalledProcessError | subprocess.TimeoutExpired):
+        return REJECTED, ""
+    stderr = error.stderr.decode(errors="replace") if isinstance(error.stderr, bytes) else error.stderr or ""
+    if isinstance(error, subprocess.TimeoutExpired):
+        return HUNG, stderr
+    is_signal = error.returncode < 0 or 128 < error.returncode < 160  # as a shell reports one
+    return CRASHED if is_signal else REJECTED, stderr
+
+
+def check_name(runtime: Runtime) -> None:
+    is_name = isinstance(runtime, str) and (runtime in BUILT_IN or ":" in runtime or _PLUGIN.search(runtime))
+    if not is_name and not callable(runtime):
+        forms = "package.module:factory or the path of a PJRT plugin, as a str"
+        raise ArgumentError(f"unknown runtime {runtime!r}: use {', '.join(BUILT_IN)}, {forms}")
 
 
 def find_factory(runtime: Runtime) -> Factory:
-    """Return a runtime's factory, given the factory itself, a built-in name or "package.module:factory"."""
+    """Return a runtime's factory, given that itself, a built-in name, "package.module:factory" or a plugin's path."""
+    check_name(runtime)
     if callable(runtime):
         return runtime
-    if not isinstance(runtime, str) or (runtime not in BUILT_IN and ":" not in runtime):
-        raise ArgumentError(f"unknown runtime {runtime!r}: use {', '.join(BUILT_IN)} or package.module:factory")
+    if _PLUGIN.search(runtime):
+        return load_plugin(runtime)
     with blaming(runtime, "fails as it is imported", passing=Error):
         try:
             factory = pkgutil.resolve_name(BUILT_IN.get(runtime, runtime))
@@ -80,18 +106,56 @@ def compile_module(
     replicas: int = 1,
 ) -> Executable:
     """Return a module's executable, with `kernels` in place of composites. Raises `CompileError` on failure."""
-    factory = find_factory(runtime)
     if kernels:
         module = portable.oldest_form(apply_passes(module, [functools.partial(use_kernels, kernels=kernels)]))
     options = {} if device is None else {"device": device}
-    is_stacked = replicas > 1 and runtime != "xla"
-    if is_stacked and runtime in ("iree", "reference"):
-        raise CompileError(f"{runtime} runs one replica, and the step has {replicas}: use xla or a runtime of your own")
+    named = getattr(runtime, "stands_for", runtime)
+    if replicas == 1 or named == "xla":
+        return call_factory(runtime, module, **options)
+    if named in ("iree", "reference"):
+        raise CompileError(f"{named} runs one replica, and the step has {replicas}: use xla or a runtime of your own")
+    return Stacked(module, call_factory(runtime, module, **options, replicas=replicas))
+
+
+def call_factory(runtime: Runtime, module: bytes, **options: Any) -> Executable:
+    factory = find_factory(runtime)
     with blaming(runtime, "cannot compile the module", passing=Error):
-        executable = factory(module, **options, **({"replicas": replicas} if is_stacked else {}))
+        executable = factory(module, **options)
     if not callable(executable):
         raise CompileError(f"the runtime {runtime_name(runtime)} returned {executable!r}, not a callable")
-    return Stacked(module, executable) if is_stacked else executable
+    return executable
+
+
+def run_once(executable: Executable, arguments: Sequence[np.ndarray], runtime: Runtime) -> Sequence[Any]:
+    """Call an executable on copies of the arguments. Its failure becomes a `CompileError`."""
+    with blaming(runtime, "fails to run the module", passing=Error):
+        results = executable(*(np.array(array, order="C") for array in arguments))
+        # A lazy runtime fails only when its results are read.
+        return [to_numpy(x) if is_array(x) else x for x in results] if isinstance(results, list | tuple) else results
+
+
+def module_types(module: bytes) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    """Tell a runtime what the module that it is given takes and returns.
+
+    Args:
+        module: The bytes that a runtime's factory gets.
+
+    Returns:
+        The arguments of `@main` and its results, each with its `shape`, `dtype`, `nbytes` and `name`. In the parts of
+            a step that `bisect` cuts out, the names are "argument 0", "result 0" and so on.
+
+    Raises:
+        ArtifactError: The bytes are no module.
+    """
+    with ir.opened(module) as parsed:
+        main, (arguments, results) = ir.main_function(parsed), ir.main_types(parsed)
+
+        def specs(types: Sequence[Any], key: str, noun: str) -> list[TensorSpec]:
+            entries = enumerate(main.attributes[key]) if key in main.attributes else ()
+            names = {i: entry[ir.NAME].value for i, entry in entries if ir.NAME in entry}
+            return [TensorSpec(names.get(i, f"{noun} {i}"), *kind) for i, kind in enumerate(types)]
+
+        return specs(arguments, "arg_attrs", "argument"), specs(results, "res_attrs", "result")
 
 
 def check_results(results: Any, specs: Sequence[TensorSpec]) -> None:

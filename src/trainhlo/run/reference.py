@@ -8,8 +8,9 @@ from trainhlo.errors import ArgumentError, CompileError
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import mlir, stablehlo, to_attribute
 from trainhlo.passes.legalize import put_batch_first, replace_deprecated_ops, return_readable_types
+from trainhlo.passes.precision import convolve_in_float32
 
-PASSES = [replace_deprecated_ops, put_batch_first, return_readable_types]
+PASSES = [replace_deprecated_ops, convolve_in_float32, put_batch_first, return_readable_types]
 
 # The interpreter ends the process when it meets one of these, so they are refused first.
 _UNSUPPORTED = {

@@ -1,4 +1,4 @@
-"""Describes an op that a runtime rejects or gets wrong, and holds the step that reproduces it."""
+"""Describes an op on which a runtime fails, and holds the step that reproduces it."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import numpy as np
 from trainhlo.artifact.disk import files
 from trainhlo.artifact.reference import Case, Reference
 from trainhlo.artifact.signature import Signature
-from trainhlo.errors import printable
+from trainhlo.errors import REJECTED, WRONG, last_lines, printable
 from trainhlo.exported import ExportedStep
 from trainhlo.hlo.location import Origin
 from trainhlo.tools.verification import advice_on_precision
@@ -19,7 +19,7 @@ from trainhlo.tools.verification import advice_on_precision
 
 @dataclass(frozen=True, repr=False)
 class Fault:
-    """The op, or the run of ops, that a runtime rejects or gets wrong. Print it for a summary.
+    """The op, or the run of ops, on which a runtime fails. Print it for a summary.
 
     Attributes:
         ops: The ops' names.
@@ -27,7 +27,9 @@ class Fault:
         origin: The layer and source line of the last op.
         reproducer: A step made of these ops alone, with their real inputs and expected outputs as its reference.
         program: In a job, the step's name and the call that the faulty program takes.
-        is_rejected: Whether the runtime raises on it. Otherwise its result is wrong.
+        verdict: "wrong" for its result, "rejected" if the runtime raises, "crashed" or "hung".
+        stderr: What the runtime printed as it failed, if it ran in a child process.
+        at_step: With `steps=`, the step of the run in which it showed, counted from 1.
         passes_with: The `precision=` with which the whole step would pass, if there is one.
     """
 
@@ -36,14 +38,21 @@ class Fault:
     origin: Origin
     reproducer: ExportedStep
     program: str = ""
-    is_rejected: bool = False
+    verdict: str = WRONG
+    stderr: str = ""
+    at_step: int | None = None
     passes_with: str | None = None
 
     def __repr__(self) -> str:
-        return f"<Fault: {self._what} is {'rejected' if self.is_rejected else 'wrong'}>"
+        return f"<Fault: {self._what} {'is' if self.verdict in (WRONG, REJECTED) else 'has'} {self.verdict}>"
 
     def __str__(self) -> str:
         return self.text("First fault")
+
+    @property
+    def is_rejected(self) -> bool:
+        """Whether the runtime raises on it."""
+        return self.verdict == REJECTED
 
     @property
     def _what(self) -> str:
@@ -63,6 +72,7 @@ class Fault:
         facts = {
             "step": self.program,
             "problem": " ".join(self.problem.splitlines()),
+            "when": self.at_step and f"in step {self.at_step} of the run",
             "layer": origin.layer and f"{origin.layer} ({origin.layer_type})",
             "line": f"{origin.source} {origin.code}".strip(),
             "phase": origin.phase,
@@ -70,6 +80,7 @@ class Fault:
             "note": "" if origin else "export with export_node_metadata=True to see its layer and line",
         }
         lines = [f"  {label + ':':9}{fact}" for label, fact in facts.items() if fact]
+        lines += [f"  stderr:  {line}" for line in last_lines(self.stderr)]
         lines += [advice_on_precision(self.passes_with)] if self.passes_with else []
         return "\n".join(map(printable, [f"{heading}: {self._what} ({inputs}) -> ({outputs})", *lines]))
 
@@ -82,8 +93,10 @@ class Fault:
         signature = self.reproducer.signature
         return {
             "ops": list(self.ops),
-            "verdict": "rejected" if self.is_rejected else "wrong",
+            "verdict": self.verdict,
             "problem": self.problem,
+            "stderr": self.stderr,
+            "at_step": self.at_step,
             "operands": list(map(str, signature.inputs)),
             "results": list(map(str, signature.outputs)),
             "step": self.program,
@@ -93,7 +106,7 @@ class Fault:
         }
 
     def save(self, path: files.PathLike) -> None:
-        """Write the reproducer as an artifact, with its module also as text in `module.mlir`.
+        """Write the reproducer as an artifact, with its module also as text in `module.mlir`, and `stderr.txt`.
 
         Args:
             path: The folder, as for `ExportedStep.save`.
@@ -102,8 +115,9 @@ class Fault:
             ArtifactError: The path holds something else, or cannot be written.
         """
         self.reproducer.save(path)
-        with files.replacing(Path(path, "module.mlir")) as staging:
-            staging.write_text(self.reproducer.mlir_module(), encoding="utf-8")
+        for name, text in {"module.mlir": self.reproducer.mlir_module(), "stderr.txt": self.stderr}.items():
+            with files.replacing(Path(path, name)) as staging:
+                staging.write_text(text, encoding="utf-8")
 
 
 def reproducer(

@@ -30,6 +30,6 @@ def _cannot_rewrite(lacking: Lacking, has: OpList) -> str:
         for name, needs in sorted(lacking.items())
     ]
     ignored = [f"Ignored in the list, as no ops: {', '.join(has.unknown)}"] if has.unknown else []
-    return "\n".join(
-        [f"these ops are not in {has.path}, and cannot be written with those that are:", *table(rows), *ignored]
-    )
+    advice = ["--narrow replaces the 64-bit types."] if any(name.endswith("64") for name in lacking) else []
+    heading = f"these ops are not in {has.path}, and cannot be written with those that are:"
+    return "\n".join([heading, *table(rows), *ignored, *advice])

@@ -22,16 +22,14 @@ _CONSTANTS_SHOWN = 24
 
 
 def executed_ops(
-    module: ir.Module, has_kernel: Callable[[str], bool] = lambda name: False
+    module: ir.Module, has_kernel: Callable[[ir.Op], bool] = lambda op: False
 ) -> Iterator[tuple[ir.Op, Origin]]:
     """Yield the ops that `@main` runs, a function's once for each call. Skip composites that have a kernel."""
     bodies = {name: ir.walk(function) for name, function in ir.functions(module).items()}
 
     def visit(name: str, caller: Origin) -> Iterator[tuple[ir.Op, Origin]]:
         for op in bodies[name]:
-            if op.name in ir.STRUCTURE or (
-                op.name == "stablehlo.composite" and has_kernel(op.attributes["name"].value)
-            ):
+            if op.name in ir.STRUCTURE or (op.name == "stablehlo.composite" and has_kernel(op)):
                 continue
             # Layers share functions, so only the call knows which layer this is.
             origin = caller or Origin.of(op)
@@ -51,7 +49,7 @@ def summarize(exported: ExportedStep) -> dict[str, Any]:
     with ir.opened(exported.module) as module:
         for op, _ in executed_ops(module):
             ops[op.name][_dtype_label(op)] += 1
-            flops += _flops(op) * repetitions(op) if op.name in ir.PRODUCTS else 0
+            flops += flops_of(op) * repetitions(op) if op.name in ir.PRODUCTS else 0
             if op.name == "stablehlo.composite":
                 attributes = str(ir.composite_attributes(op))
                 composites[op.attributes["name"].value, attributes, _types(op.operands), _types(op.results)] += 1
@@ -145,7 +143,7 @@ def _dtype_label(op: ir.Op) -> str:
     return (result or operand or ["none"])[0]
 
 
-def _flops(op: ir.Op) -> int:
+def flops_of(op: ir.Op) -> int:
     if op.name == "stablehlo.convolution":
         return Convolution.of(op).flops
     if op.name == "stablehlo.dot_general":

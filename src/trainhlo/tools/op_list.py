@@ -1,4 +1,4 @@
-"""Reads the ops that a runtime has from a plain list, a table with a yes/no column, or JSON.
+"""Reads the ops that a runtime has from a plain list, a table with a yes/no column, or JSON. Each may name dtypes.
 
 Whatever else a file holds may turn its meaning round, as a heading "Not supported" does, so it is refused.
 """
@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from trainhlo.artifact.disk import files
 from trainhlo.errors import ArgumentError
+from trainhlo.hlo.ir import DTYPES
 
 MAX_BYTES = 2**20
 _YES = {"yes", "y", "true", "1", "1.0", "ok", "supported", "done", "implemented", "✓", "✔", "✅", "☑"}
@@ -21,10 +22,15 @@ _NO |= {"missing", "todo", "✗", "✘", "❌", "☐"}
 _NEGATION = re.compile(r"(?i)(?<![a-z])(not|no|un(supp|impl|avail)\w*|missing|todo|planned|broken|lack\w*)(?![a-z])")
 _HEADING = re.compile(r"(?i)((supported|implemented|stablehlo|ops?|operations?|names?)\W*)+")
 _NAME, _BULLET = re.compile(r"[^\W\d][\w.:/-]*(?<=\w)"), re.compile(r"^\s*([-*•]|\d+[.),])(\s+|(?<=,))")
+_DTYPES = DTYPES | {name: name for name in DTYPES.values()} | {"pred": "bool", "c64": "complex64", "c128": "complex128"}
+_DTYPES |= {"float": "float32", "half": "float16", "double": "float64"}
+_SHORT = {"fp": "float", "s": "int", "si": "int", "u": "uint"}
+_PUNCTUATION = re.compile(r"[()\[\]{}=/]|(?<!:):(?!:)")  # that may stand around dtypes
 _QUOTES = "\"'`"
 _FIX = "List only the ops that you have, or give each a yes or a no in a table. A comment begins with #."
 
 Rows = dict[str, list[str]]  # by their places in the file, such as "line 3"
+Entry = tuple[str, str | None]  # an op, and one dtype that it has or None for all
 
 
 def key_of(name: str) -> str:
@@ -33,8 +39,27 @@ def key_of(name: str) -> str:
     return re.sub(r"[-_]", "", name).removesuffix("op")
 
 
-def read_op_list(path: Path, known: Collection[str]) -> list[str]:
-    """Return the names that a file gives as supported. `known` has the keys of all ops."""
+def _dtype(word: str) -> str | None:
+    """Return NumPy's name for a word such as `bf16`, `FP32` or `int8`, or None if it is no dtype."""
+    word = word.strip(_QUOTES).lower()
+    if re.fullmatch(r"(fp?|float)[468](_?e\dm\d\w*)?|(u?i|[su]|u?int)[24]|tf32", word):
+        return word  # a type that a chip may have, and that no step has
+    return _DTYPES.get(re.sub(r"^(fp|si?|u)(?=\d)", lambda prefix: _SHORT[prefix[0]], word))
+
+
+def _words(text: str) -> list[str]:
+    parts = re.findall(r"[^,;|\s]+", _PUNCTUATION.sub(" ", text))
+    return parts if any(map(_dtype, parts)) else re.findall(r"[^,;|\s]+", text)
+
+
+def _dtypes_in(text: str) -> list[str | None]:
+    """Return the dtypes in a text that has nothing else."""
+    dtypes = list(map(_dtype, _words(text)))
+    return dtypes if all(dtypes) else []
+
+
+def read_op_list(path: Path, known: Collection[str]) -> list[Entry]:
+    """Return what a file gives as supported. `known` has the keys of all ops."""
     with files.reporting("read", path), files.located(path).open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
@@ -55,7 +80,7 @@ def _verdict(cell: str) -> bool | None:
     return True if word in _YES else False if word in _NO else None
 
 
-def _from_lines(text: str, known: Collection[str]) -> Iterator[str]:
+def _from_lines(text: str, known: Collection[str]) -> Iterator[Entry]:
     lines = {}
     for number, line in enumerate(text.splitlines(), 1):
         content, *comment = re.split(r"#+|//", line, maxsplit=1)
@@ -83,15 +108,24 @@ def _verdict_columns(rows: list[list[str]]) -> list[int]:
     return sorted(columns - {0} if counts else columns)
 
 
-def _from_list(lines: dict[str, str], known: Collection[str]) -> Iterator[str]:
+def _from_list(lines: dict[str, str], known: Collection[str]) -> Iterator[Entry]:
     for place, line in lines.items():
         if _HEADING.fullmatch(line.strip(_QUOTES)) or not line.strip(",;|-=\t "):
             continue
-        for word in re.findall(r"[^,;|\s]+", _BULLET.sub("", line)):
+        ops: list[tuple[str, list[str | None]]] = []
+        for word in _words(_BULLET.sub("", line)):
             name = word.strip(_QUOTES)
-            if key_of(name) not in known and not _could_be_op(name, known):
-                _refuse(place, line.strip(), f"has {word!r:.40}, which is no op")
-            yield name
+            if dtype := _dtype(name):
+                if not ops:
+                    _refuse(place, line.strip(), "has a type before any op: write 'add f32 bf16'")
+                ops[-1][1].append(dtype)
+            elif key_of(name) in known or _could_be_op(name, known):
+                ops.append((name, []))
+            else:
+                _refuse(place, line.strip(), f"has {word!r:.40}, which is no op and no element type")
+        if ops[1:] and ops[-1][1] and not any(dtypes for _, dtypes in ops[:-1]):
+            _refuse(place, line.strip(), "does not say if its types are for the last op or for all: give each a line")
+        yield from ((name, dtype) for name, dtypes in ops for dtype in dtypes or [None])
 
 
 def _could_be_op(name: str, known: Collection[str]) -> bool:
@@ -100,27 +134,37 @@ def _could_be_op(name: str, known: Collection[str]) -> bool:
     return bool(is_name and (re.search("[._]|::", name) or difflib.get_close_matches(key_of(name), known, cutoff=0.85)))
 
 
-def _from_table(rows: Rows, known: Collection[str]) -> Iterator[str]:
+def _from_table(rows: Rows, known: Collection[str]) -> Iterator[Entry]:
     rows = {place: row for place, row in rows.items() if "".join(row).strip("-=: ")}
     with_ops = [row for row in rows.values() if any(key_of(cell) in known for cell in row)]
     places = [index for row in with_ops for index, cell in enumerate(row) if key_of(cell) in known]
     op_column, columns = max(sorted(set(places)), key=places.count), _verdict_columns(with_ops)
-    verdicts: dict[str, bool] = {}
+    verdicts: dict[Entry, bool] = {}
+    dtype_columns: dict[int, str] = {}
     for place, row in rows.items():
-        name, *marks = ((row[index : index + 1] or [""])[0] for index in (op_column, *columns))
-        found, shown = set(map(_verdict, marks)), " ".join(filter(None, row))
+        cells, shown = dict(enumerate(row)), " ".join(filter(None, row))
+        name, marks = cells.get(op_column, ""), [cells.get(i, "") for i in columns if i not in dtype_columns]
         if not verdicts and not any(key_of(cell) in known for cell in row) and not _could_be_op(name, known):
             if name and any(map(_NEGATION.search, marks)):
                 _refuse(place, shown, "is a header under which yes may mean missing")
+            dtype_columns = {i: dtype for i, cell in cells.items() for dtype in map(_dtype, _words(cell)) if dtype}
+            dtype_columns = {i: dtype for i, dtype in dtype_columns.items() if i in columns}
             continue  # a title or the header
-        if len(found) != 1 or None in found:
+        found = set(map(_verdict, marks)) or {True}
+        by_dtype = {dtype: _verdict(cells.get(i, "").strip("-") or "no") for i, dtype in dtype_columns.items()}
+        if len(found) != 1 or None in found or None in by_dtype.values():
             _refuse(place, shown, "has no yes or no" if found == {None} else "does not give one yes or no")
-        if verdicts.setdefault(name, True in found) not in found:
-            raise ArgumentError(f"{place}: {name} is marked both yes and no")
-    return (name for name, has in verdicts.items() if has)
+        named = [dtype for cell in row for dtype in _dtypes_in(cell)] or [None]
+        for dtype, mark in by_dtype.items() or ((dtype, True) for dtype in named):
+            has = bool(mark) and True in found
+            if verdicts.setdefault((name, dtype), has) != has:
+                raise ArgumentError(f"{place}: {name} is marked both yes and no")
+    if unclear := [name for (name, _), has in verdicts.items() if not has and verdicts.get((name, None))]:
+        raise ArgumentError(f"{unclear[0]} is marked yes for all types, and no for one")
+    return (entry for entry, has in verdicts.items() if has)
 
 
-def _from_json(text: str) -> Iterator[str]:
+def _from_json(text: str) -> Iterator[Entry]:
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
@@ -134,10 +178,17 @@ def _from_json(text: str) -> Iterator[str]:
     for key, item in value.items() if isinstance(value, dict) else [("ops", value)]:
         has_names = isinstance(item, list) and all(isinstance(part, str) for part in item)
         if has_names and _HEADING.fullmatch(key):
-            yield from item
+            for entry in item:
+                name, *rest = _words(entry) or [""]
+                dtypes = _dtypes_in(" ".join(rest))
+                yield from ((name, dtype) for dtype in dtypes) if dtypes else [(entry, None)]
         elif has_names and _verdict(key.replace("_", " ")) is False:
             continue
+        elif has_names and all(map(_dtype, item)):
+            yield from ((key, _dtype(word)) for word in item)
         elif (verdict := _verdict(str(item))) is None:
-            _refuse(place(key), {key: item}, "is neither a list of supported ops, nor an op with true or false")
+            _refuse(
+                place(key), {key: item}, "is neither a list of supported ops, nor an op with its types, true or false"
+            )
         elif verdict:
-            yield key
+            yield key, None

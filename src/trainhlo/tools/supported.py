@@ -1,7 +1,7 @@
 """Compares a step's ops with a user's list of the ops that a runtime has."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from trainhlo.errors import ArgumentError, printable
 from trainhlo.exported import ExportedStep
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import stablehlo
+from trainhlo.passes.fitting.search import has_kernel
 from trainhlo.passes.kernels import composite_names
 from trainhlo.tools.inspection import executed_ops, table
 from trainhlo.tools.op_list import key_of, read_op_list
@@ -17,7 +18,7 @@ _LAYERS_SHOWN = 4
 
 
 class OpList:
-    """A user's file of the ops and composites that a runtime has. Call it with a name."""
+    """A user's file of the ops and composites that a runtime has. Call it with a name, and perhaps with dtypes."""
 
     def __init__(self, path: Path, programs: Sequence[ExportedStep]) -> None:
         known = {key_of(cls.OPERATION_NAME) for cls in vars(stablehlo).values() if hasattr(cls, "OPERATION_NAME")}
@@ -25,31 +26,40 @@ class OpList:
         for program in programs:
             with ir.opened(program.module) as module:
                 known |= set(map(key_of, composite_names(module)))
-        names = read_op_list(path, known)
-        self.path, self._listed = path, set(map(key_of, names))
-        self.unknown = [name for name in dict.fromkeys(names) if key_of(name) not in known]
-        if not self._listed & known:
+        entries = read_op_list(path, known)
+        self.path, self._dtypes = path, defaultdict[str, set[str | None]](set)
+        for name, dtype in entries:
+            self._dtypes[key_of(name)].add(dtype)
+        self.unknown = list(dict.fromkeys(name for name, _ in entries if key_of(name) not in known))
+        if not self._dtypes.keys() & known:
             raise ArgumentError(f"{path} names no StableHLO op: list them as in 'add, dot_general, stablehlo.reduce'")
 
-    def __call__(self, name: str) -> bool:
-        return key_of(name) in self._listed
+    def __call__(self, name: str, dtypes: Collection[str] = ()) -> bool:
+        listed = self._dtypes.get(key_of(name), set())
+        return bool(listed) and (None in listed or listed.issuperset(dtypes))
 
 
 def find_missing(programs: Sequence[ExportedStep], path: Path) -> dict[str, Any]:
     """Find the ops that the programs need and the list lacks. A listed composite needs no decomposition."""
     has, counts, composites = OpList(path, programs), Counter[str](), Counter[str]()
     layers: dict[str, dict[str, None]] = defaultdict(dict)
+    dtypes: dict[str, set[str]] = defaultdict(set)  # that a listed op lacks
     for program in programs:
         with ir.opened(program.module) as module:
-            for op, origin in executed_ops(module, has_kernel=has):
+            for op, origin in executed_ops(module, has_kernel=lambda op: has_kernel(has, op)):
                 if op.name == "stablehlo.composite":
                     composites[op.attributes["name"].value] += 1
-                if not has(op.name):
+                if not has(op.name, needed := ir.computed_dtypes(op)):
                     counts[op.name] += 1
+                    dtypes[op.name] |= {dtype for dtype in needed if has(op.name) and not has(op.name, [dtype])}
                     if place := origin.layer or origin.source or origin.phase:
                         layers[op.name][place] = None
     return {
-        "missing": {name: {"count": count, "layers": list(layers[name])} for name, count in sorted(counts.items())},
+        "missing": {
+            name: {"count": count, "layers": list(layers[name])}
+            | ({"dtypes": sorted(dtypes[name])} if dtypes[name] else {})
+            for name, count in sorted(counts.items())
+        },
         "composites": dict(sorted(composites.items())),
         "unknown": has.unknown,
     }
@@ -64,7 +74,12 @@ def format_missing(found: dict[str, Any]) -> str:
 
     missing = found["missing"]
     lines = [f"Missing from the list: {len(missing)}" if missing else "The list has every op that the step needs."]
-    lines += table([(name, entry["count"], some(entry["layers"])) for name, entry in missing.items()])
+    lines += table(
+        [
+            (" ".join([name, *entry.get("dtypes", ())]), entry["count"], some(entry["layers"]))
+            for name, entry in missing.items()
+        ]
+    )
     if missing and not any(entry["layers"] for entry in missing.values()):
         lines.append("Export with export_node_metadata=True to see which layers need them.")
     if missing:

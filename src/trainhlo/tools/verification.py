@@ -1,11 +1,10 @@
 """Judges a runtime by one step from the same state as eager PyTorch, tensor by tensor.
 
-Whole runs cannot be compared: training amplifies rounding errors, so two correct runs drift apart.
+Two free runs cannot be compared: training amplifies rounding errors, so they drift apart. `long_run.py` follows one.
 """
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,47 +12,23 @@ from typing import Any
 import numpy as np
 
 from trainhlo import progress
-from trainhlo.artifact.arrays import is_array, is_exact, to_numpy
+from trainhlo.artifact.arrays import is_exact
 from trainhlo.artifact.cases import are_equal
-from trainhlo.artifact.distance import distance
+from trainhlo.artifact.disk.files import PathLike
 from trainhlo.artifact.reference import Case
-from trainhlo.artifact.signature import Signature, TensorSpec
 from trainhlo.artifact.state_names import PARAMETER, RNG, SLOT
-from trainhlo.errors import CompileError, VerificationError, printable
-from trainhlo.exported import Exported, ExportedStep, Kernels
+from trainhlo.errors import WRONG, CompileError, VerificationError, printable
+from trainhlo.exported import Exported, ExportedStep, Kernels, Target
 from trainhlo.job import checked
-from trainhlo.run.protocol import Executable, Runtime, blaming, check_results, runtime_name
+from trainhlo.run.child import isolated
+from trainhlo.run.protocol import Executable, Runtime, run_once, runtime_name
+from trainhlo.tools.batches import Batches
+from trainhlo.tools.comparison import Comparison, compare_case
+from trainhlo.tools.long_run import LongRun
+from trainhlo.tools.loss_plot import LossPlot
 from trainhlo.tools.rounding import DROPPED_BITS, Emulator, checked_precision, widened
 
 _SHOWN = 10
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """How far a runtime's result is from eager's, for one tensor of one reference case."""
-
-    case: int
-    name: str
-    error: float  # the L2 norm of the difference or, if `is_count`, the number of elements that differ
-    tolerance: float
-    is_count: bool = False
-    program: str = ""  # in a job: the step's name, and the call that the program takes
-
-    @property
-    def share(self) -> float:
-        """The part of the tolerance that is used; above 1 is a mismatch."""
-        if self.error == 0:
-            return 0.0
-        return self.error / self.tolerance if self.tolerance else math.inf
-
-    def __str__(self) -> str:
-        if math.isinf(self.error):
-            return f"{self.name} has NaN or infinity in other places than PyTorch"
-        if self.is_count:
-            return f"{self.name} differs in {self.error:.0f} elements, and ties explain {self.tolerance:.0f}"
-        if not self.tolerance:
-            return f"{self.name} is off by {self.error:.3g}, and must be exact"
-        return f"{self.name} is off by {self.error:.3g}, {self.share:.3g} times its tolerance of {self.tolerance:.3g}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,6 +40,7 @@ class Report:
     unjudged: tuple[str, ...] = ()  # the results in which the reference could not have shown a fault
     precision: str | None = None  # that was allowed for
     passes_with: str | None = None  # after a mismatch: the finest precision that would explain all of it
+    steps: int = 0  # of the run in which it has followed XLA
 
     @property
     def mismatches(self) -> list[Comparison]:
@@ -96,6 +72,8 @@ class Report:
         if self.unjudged:
             noise = "PyTorch's own noise" + f" or {self.precision}'s rounding" * bool(self.precision)
             lines.append(f"  not judged, being NaN or within {noise}: {_some(self.unjudged)}")
+        if self.steps and self.comparisons:
+            lines.append(f"  it follows XLA for {self.steps} steps")
         if self.passes_with:
             lines.append(advice_on_precision(self.passes_with))
         return "\n".join(map(printable, lines))
@@ -103,11 +81,14 @@ class Report:
     def __repr__(self) -> str:
         worst = max((comparison.share for comparison in self.comparisons), default=0.0)
         unjudged = f", {len(self.unjudged)} not judged" if self.unjudged else ""
-        return f"<Report: {self._verdict} in {len(self._cases)} cases, at most {worst:.1%} of a tolerance{unjudged}>"
+        cases = f" in {len(self._cases)} cases, at most {worst:.1%} of a tolerance" if self.comparisons else ""
+        return f"<Report: {self._verdict}{cases}{unjudged}>"
 
     @property
     def _verdict(self) -> str:
         allowing = f", allowing for {self.precision} matmuls" * bool(self.precision)
+        if self.steps and not self.comparisons:
+            return f"{self.runtime} follows XLA for {self.steps} steps{allowing}"
         return f"{self.runtime} {'differs from' if self.mismatches else 'matches'} eager PyTorch{allowing}"
 
     @property
@@ -134,15 +115,27 @@ def verify(
     kernels: Kernels = None,
     *,
     precision: str | None = None,
+    timeout: float | None = None,
+    steps: int | None = None,
+    batches: Batches = None,
+    plot: PathLike | None = None,
 ) -> Report:
-    """Check that a runtime computes what eager PyTorch computed at export.
+    """Check that a runtime computes what eager PyTorch computed at export and, with `steps`, that it keeps up with XLA.
 
     Args:
-        exported: A step, a job, or one step of a job. It must have a reference.
-        runtime: The runtime to check, as for `ExportedStep.compile`.
+        exported: A step, a job, or one step of a job. Without `steps`, it must have a reference.
+        runtime: The runtime to check, as for `ExportedStep.compile`. One of your own that is given by its name runs in
+            a child process.
         device: A device of that runtime, or a `DataParallel`.
         kernels: JAX functions to run in place of composites, by the composites' names.
         precision: "bf16" or "tf32", for a chip that rounds the operands of matmuls to that.
+        timeout: The seconds that one compilation or one run may take. Any runtime then runs in a child process, so it
+            must be given by its name.
+        steps: Train for this many steps on XLA, and have the runtime take each of them from XLA's state.
+        batches: The batches of that run, which are used again once they are used up. Either an iterable of the step's
+            arguments, or a safetensors file with one more axis in front of each input. By default, the reference's.
+        plot: A `.png`, `.svg` or `.pdf` file for the losses of two free runs of that length, the runtime's and XLA's.
+            It is written also if a tensor differs.
 
     Returns:
         A report to print, which says how much of its tolerance the worst tensor uses, and which tensors the
@@ -150,24 +143,45 @@ def verify(
 
     Raises:
         VerificationError: A tensor differs, or there is no reference or none that can judge anything. The message
-            names the tensors.
-        CompileError: The runtime is missing, or cannot compile or run the module.
+            names the tensors, and in a long run the step.
+        CompileError: The runtime is missing, or it rejects the module, crashes or hangs.
         ArgumentError: An argument is wrong.
     """
-    with progress.shown("verify"):
-        precision, programs = checked_precision(precision), checked(exported).targets(device, kernels)
-        reports = [compare(x.program, runtime, x.device, x.kernels, x.label, precision, True) for x in programs]
+    precision, targets = checked_precision(precision), checked(exported).targets(device, kernels)
+    run = LongRun.planned(exported, targets, steps, batches)
+    figure = None if plot is None else LossPlot(run, plot)
+    with progress.shown("verify"), isolated(runtime, device, timeout) as runtime:
+        if run is None:
+            return _against_eager([(target, None) for target in targets], runtime, precision)
+        executables, failure = run.on(runtime), None
+        try:
+            recorded = [pair for pair in zip(targets, executables, strict=True) if pair[0].program.reference]
+            report = _against_eager(recorded, runtime, precision)
+            if departure := run.follow(executables, runtime, precision):
+                raise departure.error()
+        except VerificationError as error:
+            failure = error
+        if figure:
+            figure.draw(executables, runtime, precision)
+    if failure:
+        raise failure
+    return dataclasses.replace(report, steps=run.steps)
+
+
+def _against_eager(
+    programs: Sequence[tuple[Target, Executable | None]], runtime: Runtime, precision: str | None
+) -> Report:
+    reports = [
+        compare(target.program, runtime, target.device, target.kernels, target.label, precision, True, executable)
+        for target, executable in programs
+    ]
     comparisons = tuple(comparison for report in reports for comparison in report.comparisons)
     unjudged = tuple(dict.fromkeys(name for report in reports for name in report.unjudged))
     needed = {report.passes_with for report in reports if report.mismatches}
-    passes_with = (
-        None
-        if None in needed
-        else next((precision for precision in reversed(DROPPED_BITS) if precision in needed), None)
-    )
+    passes_with = None if None in needed else next((name for name in reversed(DROPPED_BITS) if name in needed), None)
     if (whole := Report(runtime_name(runtime), comparisons, unjudged, precision, passes_with)).mismatches:
-        raise VerificationError(str(whole))
-    for target, report in zip(programs, reports, strict=True):
+        raise VerificationError(str(whole), WRONG)
+    for (target, _), report in zip(programs, reports, strict=True):
         require_judgement(target.program, report, target.label)
     return whole
 
@@ -264,26 +278,3 @@ def case_allowing(exported: ExportedStep, index: int, precision: str | None) -> 
     progress.note(f"emulating {precision} matmuls")
     arguments = case.arguments(exported.signature, exported.contents.state)
     return widened(case, exported.signature, arguments, _emulator(exported.module).allowances(arguments, precision))
-
-
-def run_once(executable: Executable, arguments: Sequence[np.ndarray], runtime: Runtime) -> Sequence[Any]:
-    """Call an executable on copies of the arguments. Its failure becomes a `CompileError`."""
-    with blaming(runtime, "fails to run the module"):
-        results = executable(*(np.array(array, order="C") for array in arguments))
-        # A lazy runtime fails only when its results are read.
-        return [to_numpy(x) if is_array(x) else x for x in results] if isinstance(results, list | tuple) else results
-
-
-def compare_case(signature: Signature, case: Case, index: int, results: Sequence[Any]) -> list[Comparison]:
-    """Compare the results of `@main` with those of reference case number `index`."""
-    check_results(results, signature.results)
-
-    def compared(spec: TensorSpec, result: np.ndarray) -> Comparison:
-        name, expected = spec.name, case.expected[spec.name]
-        if is_exact(spec.dtype) and case.leeway.get(name):
-            return Comparison(index, name, float(np.sum(result != expected)), case.leeway[name], is_count=True)
-        return Comparison(
-            index, name, distance(result, expected), 0.0 if is_exact(spec.dtype) else case.tolerance[name]
-        )
-
-    return list(map(compared, signature.results, map(to_numpy, results)))

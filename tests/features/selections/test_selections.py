@@ -31,6 +31,16 @@ def layers_on_the_selected_rows():
 
 
 @loop
+def targets_of_ctc_that_follow_one_another():
+    def loss(model, x, y, mask):
+        marks, letters = mask.view(2, 4), torch.tensor([[1, 2, 2, 1], [2, 1, 2, 1]])
+        scores = model(x.nan_to_num()).view(2, 4, 3)[:, :2].log_softmax(2).transpose(0, 1)
+        return F.ctc_loss(scores, letters.masked_select(marks), torch.tensor([2, 2]), marks.sum(1), zero_infinity=True)
+
+    return selecting(loss, model=nn.Linear(3, 3))
+
+
+@loop
 def logarithm_that_zeros_would_spoil():
     return selecting(
         lambda model, x, y, mask: (model(x[mask] / x[mask].norm(dim=1, keepdim=True)) * y[mask].abs().log()).sum()

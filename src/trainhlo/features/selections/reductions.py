@@ -99,13 +99,10 @@ def loss(paddings: Paddings, run: Callable[..., Any], function: Any, args: Any, 
     bound.apply_defaults()
     named, how = bound.arguments, bound.arguments["reduction"]
     is_weighted = named.get("weight") is not None and function in (F.mse_loss, F.l1_loss, F.huber_loss)
-    if (
-        named.get("size_average") is not None
-        or named.get("reduce") is not None
-        or is_weighted
-        or function is F.ctc_loss
-    ):
+    if named.get("size_average") is not None or named.get("reduce") is not None or is_weighted:
         refuse_use(function.__name__)
+    if function is F.ctc_loss:
+        return run(function, **named | _targets_in_rows(paddings, **named))
     losses = run(function, **named | {"reduction": "none"})
     if how == "none":
         return losses
@@ -120,3 +117,18 @@ def loss(paddings: Paddings, run: Callable[..., Any], function: Any, args: Any, 
             weight = (counts if named["weight"] is None else named["weight"][classes] * counts).sum()
             return total / weight
         return total if how == "sum" else reduce(paddings, Tensor.mean, (losses,), {})
+
+
+def _targets_in_rows(paddings: Paddings, targets: Tensor, target_lengths: Any, **others: Any) -> dict[str, Tensor]:
+    """Turn CTC's targets, which follow one another in a selection, into its other form: a padded row for each."""
+    if targets.ndim != 1 or others["log_probs"].ndim != 3 or any(map(paddings.of, (target_lengths, *others.values()))):
+        refuse_use("ctc_loss")
+    with paddings.handled():
+        padding = paddings.required(targets, "ctc_loss")
+        lengths = torch.as_tensor(target_lengths, device=targets.device).reshape(-1, 1)
+        paddings.require(lengths.sum() == paddings.count(padding), "the targets' lengths are not their number in all")
+        # A target that is longer than the input has no path, however long it is.
+        width = min(len(targets), len(others["log_probs"]) + 1)
+        places = lengths.cumsum(0) - lengths + torch.arange(width, device=targets.device)
+        rows = targets[places.clamp(0, len(targets) - 1)]
+        return {"targets": rows, "target_lengths": lengths.clamp(max=width).flatten()}

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import lax
 
-from trainhlo.lower.ops.arrays import Array, Ints, Out, along, aten, cast, compute_dtype, pad_last, widen, zeros
+from trainhlo.lower.ops.arrays import Array, Ints, Out, along, aten, cast, pad_last, widen, zeros
 from trainhlo.lower.ops.registry import lowering
 
 
@@ -38,7 +38,7 @@ class _Geometry:
             size + p - (n - 1) * s - 1
             for size, p, n, s in zip(shape[2:], self.padding, small.shape[2:], self.stride, strict=True)
         ]
-        result = _in_compute_dtype(
+        result = _in_own_dtype(
             small,
             lax.rev(swapped, spatial),
             (1,) * len(kernel),
@@ -56,11 +56,11 @@ class _Geometry:
         )
 
 
-def _in_compute_dtype(x: Array, kernel: Array, *geometry: Any, **options: Any) -> Array:
-    """Convolve with sums in float32 at least. StableHLO wants one element type for the operands and the result."""
+def _in_own_dtype(x: Array, kernel: Array, *geometry: Any, **options: Any) -> Array:
+    """Convolve in the operands' dtype, which StableHLO gives the result too. A bias comes after that rounding."""
     # A device that rounds the operands to bfloat16 loses nothing on those that were bfloat16.
     options["precision"] = lax.Precision.DEFAULT if x.dtype.name == "bfloat16" else None
-    return lax.conv_general_dilated(widen(x), widen(kernel), *geometry, **options)
+    return lax.conv_general_dilated(x, cast(kernel, x.dtype), *geometry, **options)
 
 
 def _convolve(
@@ -74,9 +74,9 @@ def _convolve(
     # Keep the padding symmetric where that changes nothing: vendor kernels prefer it.
     high = [p if 0 <= p - h < s else h for p, h, s in zip(low, high, stride, strict=True)]
     if any(n + h <= 0 for n, h in zip(x.shape[2:], high, strict=True)):
-        return lax.full(tuple(shape), 0, compute_dtype(x.dtype))  # only padding is read
+        return lax.full(tuple(shape), 0, x.dtype)  # only padding is read
     layout = (*leading, *range(2, x.ndim))
-    return _in_compute_dtype(
+    return _in_own_dtype(
         pad_last(x, [(0, min(h, 0), 0) for h in high]),
         kernel,
         stride,

@@ -1,9 +1,9 @@
 """Replaces each op that a chip lacks by the first rule whose own ops it has, or can be given by further rules."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Collection, Hashable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 
@@ -12,14 +12,24 @@ from trainhlo.hlo.jax_private import func, mlir
 from trainhlo.passes.fitting import elementwise, lookups, movement, windows  # noqa: F401  (they fill the table)
 from trainhlo.passes.fitting.loops import unroll
 from trainhlo.passes.fitting.rules import RULES, Unfit
+from trainhlo.passes.fitting.widening import widen
 from trainhlo.passes.inline import inline_calls
 from trainhlo.passes.legalize import fold_empty_operands, replace_deprecated_ops
 from trainhlo.passes.simplify import simplify
 from trainhlo.passes.splice import as_module, specs_of
 
-Has = Callable[[str], bool]  # takes the name of an op or of a composite
 Lacking = dict[str, set[str]]  # for each op that stays, what each of its rules would need
 _TIDY_MAY_ADD = [f"stablehlo.{name}" for name in ("reshape", "transpose", "broadcast_in_dim", "constant")]
+
+
+class Has(Protocol):
+    """Says whether a chip has an op or a composite, for all of some dtypes."""
+
+    def __call__(self, name: str, dtypes: Collection[str] = ()) -> bool: ...
+
+
+def has_kernel(has: Has, composite: ir.Op) -> bool:
+    return has(composite.attributes["name"].value, ir.computed_dtypes(composite))
 
 
 def fit(module: ir.Module, has: Has) -> Lacking:
@@ -28,7 +38,7 @@ def fit(module: ir.Module, has: Has) -> Lacking:
         replace_deprecated_ops(module)
     search, lacking = _Search(has), defaultdict[str, set[str]](set)
     for op in ir.walk(fold_empty_operands(module)):
-        if op.name == "stablehlo.composite" and not (has(op.name) or has(op.attributes["name"].value)):
+        if op.name == "stablehlo.composite" and not (has(op.name, ir.computed_dtypes(op)) or has_kernel(has, op)):
             with mlir.InsertionPoint(op), op.location:
                 types = [result.type for result in op.results]
                 ir.replace(op, func.CallOp(types, op.attributes["decomposition"], list(op.operands)).results)
@@ -39,11 +49,12 @@ def fit(module: ir.Module, has: Has) -> Lacking:
     for name in needed:  # the list grows by the decompositions that the chip will run
         search.rewrite(functions[name], frozenset(), lacking)
         composites = (op for op in ir.walk(functions[name]) if op.name == "stablehlo.composite")
-        callees = (ir.callee(op) or "" for op in composites if not has(op.attributes["name"].value))
+        callees = (ir.callee(op) or "" for op in composites if not has_kernel(has, op))
         needed += dict.fromkeys(callee for callee in callees if callee not in needed)
     for name in functions.keys() - needed:  # the chip has a kernel for these, but may look inside all the same
         search.rewrite(functions[name], frozenset(), defaultdict(set))
-    if all(map(has, _TIDY_MAY_ADD)):
+    dtypes = {dtype for op in ir.walk(module) for dtype in ir.computed_dtypes(op)}
+    if all(has(name, dtypes) for name in _TIDY_MAY_ADD):
         simplify(module)
     return dict(lacking)
 
@@ -64,11 +75,16 @@ class _Search:
     def rewrite(self, parent: ir.Op, pending: frozenset[str], lacking: Lacking) -> None:
         """Rewrite the ops in a function or in an op's regions. Those in `pending` are being rewritten further out."""
         for op in [op.operation for region in parent.regions for op in region.blocks[0].operations]:
-            if op.name not in (*ir.STRUCTURE, "stablehlo.composite") and not self._has(op.name):
+            dtypes = ir.computed_dtypes(op)
+            if op.name not in (*ir.STRUCTURE, "stablehlo.composite") and not self._has(op.name, dtypes):
+                if wide := widen(op, self._has):
+                    self.rewrite(wide, pending, lacking)
+                    continue
+                absent = sorted(dtype for dtype in dtypes if self._has(op.name) and not self._has(op.name, [dtype]))
                 needs = set() if op.name in pending else self._replace(op, pending, lacking)
                 if needs is None:
                     continue
-                lacking[op.name] |= needs
+                lacking[" ".join([op.name, *absent])] |= needs
             self.rewrite(op, pending, lacking)
 
     def _replace(self, op: ir.Op, pending: frozenset[str], lacking: Lacking) -> set[str] | None:

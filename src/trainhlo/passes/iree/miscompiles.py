@@ -32,6 +32,15 @@ def hide_constant_sums(module: ir.Module) -> ir.Module:
     return module
 
 
+def separate_widened_kernels(module: ir.Module) -> ir.Module:
+    """Put a barrier behind the conversion of a grouped convolution's kernel, whose two types IREE would mix up."""
+    for op in ir.walk(module):
+        is_grouped = op.name == "stablehlo.convolution" and op.attributes["feature_group_count"].value > 1
+        if is_grouped and ir.producer(op.operands[1]) == "stablehlo.convert":
+            _hide(op, 1)
+    return module
+
+
 def separate_window_starts(module: ir.Module) -> ir.Module:
     """Give each pooling a start value of its own. IREE would let two of one shape add into the same memory."""
     for number, op in enumerate(ir.walk(module)):

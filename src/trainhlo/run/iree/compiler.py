@@ -19,7 +19,7 @@ from trainhlo.passes.inline import inline_calls, inline_composites
 from trainhlo.passes.iree import miscompiles
 from trainhlo.passes.iree.allocations import without_pool
 from trainhlo.passes.legalize import expand_max_pool_gradients, fold_empty_operands, trim_convolution_inputs
-from trainhlo.passes.precision import sum_in_float64
+from trainhlo.passes.precision import convolve_in_float32, sum_in_float64
 from trainhlo.passes.simplify import remove_redundant_ops
 
 _MAX_PATCH_BYTES = 128 << 20  # a layer's patches stay in memory until its backward
@@ -37,6 +37,7 @@ def _faster_form(conv: Convolution) -> convolutions.Form | None:
 _AGAINST_MISCOMPILES: list[Pass] = [
     inline_calls,
     trim_convolution_inputs,
+    miscompiles.separate_widened_kernels,
     miscompiles.convert_before_reshaping,
     remove_redundant_ops,  # as IREE will, which makes forms that the next passes look for
     miscompiles.hide_constant_sums,
@@ -51,6 +52,7 @@ PASSES: list[Pass] = [
     drop_aliasing,
     inline_composites,
     fold_empty_operands,
+    convolve_in_float32,
     expand_max_pool_gradients,
     complete_powers,
     *_AGAINST_MISCOMPILES,
@@ -61,6 +63,7 @@ CPU_PASSES: list[Pass] = [
     drop_aliasing,
     inline_composites,
     fold_empty_operands,
+    convolve_in_float32,
     # Unfenced, 16-bit conversions meet the forms' transposes, and IREE fails on mixed-up types.
     functools.partial(convolutions.rewrite_convolutions, choose=_faster_form, fenced=True),
     expand_max_pool_gradients,
