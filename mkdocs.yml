@@ -40,6 +40,7 @@ nav:
       - how-to/export.md
       - how-to/jobs.md
       - how-to/your-runtime.md
+      - how-to/debugging.md
       - how-to/troubleshooting.md
       - how-to/contributing.md
   - Reference:

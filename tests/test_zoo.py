@@ -34,7 +34,9 @@ def test_the_op_that_unlocks_most_comes_first():
 def test_stock_models_with_awkward_python_export(name):
     exported = zoo.export(name)
     trainhlo.verify(exported)
-    if name == "retinanet":
+    if name == "wav2vec2":  # whose step counts would overflow the buffers of one kernel
+        trainhlo.verify(exported, "iree")
+    else:
         batch = {key: array.copy() for key, array in exported.reference.cases[0].inputs.items()}
         batch["boxes"][1, 0, 2] = 0
         with pytest.raises(trainhlo.StepError):

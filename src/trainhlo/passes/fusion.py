@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from trainhlo.hlo import ir
-from trainhlo.hlo.jax_private import mlir, stablehlo
+from trainhlo.hlo.jax_private import mlir, stablehlo, tensor_type
 
 _READS_MEMORY = (
     "stablehlo.dot_general",
@@ -115,6 +115,25 @@ def limit_fused_reads(module: ir.Module) -> ir.Module:
                 if len(parts[part]) > 1 and len(set().union(*parts.values())) > _MAX_READS:
                     parts[part] = {_keep(part)}
             reads[op.result] = set().union(*parts.values())
+    return module
+
+
+def pack_scalar_arguments(module: ir.Module) -> ir.Module:
+    """Have the ops read many scalar arguments, such as Adam's step counts, out of one copy of them all.
+
+    In a step with branches, as wav2vec2's is, IREE may join the scalar ops of the whole optimizer in one kernel, where
+    each argument takes one of the 32 buffers. Other steps are spared the copy: it slows a tiny one by a fifth.
+    """
+    main = ir.main_function(module)
+    block, scalar, kept = ir.body(main), tensor_type((), "float32"), ir.passed_on(main)
+    scalars = [value for i, value in enumerate(block.arguments) if value.type == scalar and i not in kept]
+    if len(scalars) > _MAX_READS and any(op.name == "stablehlo.if" for op in ir.walk(main)):
+        with mlir.InsertionPoint.at_block_begin(block):
+            rows = [stablehlo.reshape(tensor_type((1,), "float32"), value) for value in scalars]
+            (packed,) = stablehlo.OptimizationBarrierOp([stablehlo.concatenate(rows, 0)]).results
+            for i, (value, row) in enumerate(zip(scalars, rows, strict=True)):
+                copy = stablehlo.reshape(scalar, stablehlo.slice(packed, [i], [i + 1], [1]))
+                value.replace_all_uses_except(copy, row.owner.operation)
     return module
 
 

@@ -14,7 +14,7 @@ from trainhlo.hlo.conv_attributes import Convolution
 from trainhlo.passes import Pass, apply_passes, convolutions
 from trainhlo.passes.aliasing import drop_aliasing
 from trainhlo.passes.elementary import complete_powers, expand_in_float64
-from trainhlo.passes.fusion import limit_fused_reads, separate_concatenated_parts
+from trainhlo.passes.fusion import limit_fused_reads, pack_scalar_arguments, separate_concatenated_parts
 from trainhlo.passes.inline import inline_calls, inline_composites
 from trainhlo.passes.iree import miscompiles
 from trainhlo.passes.iree.allocations import without_pool
@@ -56,6 +56,7 @@ PASSES: list[Pass] = [
     expand_max_pool_gradients,
     complete_powers,
     *_AGAINST_MISCOMPILES,
+    pack_scalar_arguments,
     separate_concatenated_parts,
     limit_fused_reads,
 ]
@@ -71,6 +72,7 @@ CPU_PASSES: list[Pass] = [
     expand_in_float64,
     sum_in_float64,
     *_AGAINST_MISCOMPILES,
+    pack_scalar_arguments,
     separate_concatenated_parts,
     limit_fused_reads,
 ]
