@@ -29,6 +29,10 @@ def _load(args: argparse.Namespace, path: Path | None = None) -> Any:
 def _checking_options(args: argparse.Namespace) -> dict[str, Any]:
     """Return what `verify` and `bisect` share. XLA's own device needs no process of its own, nor its memory."""
     is_trusted = args.runtime == "xla" and args.device in (None, "cpu")
+    if not is_trusted and not getattr(args, "against", None):
+        import jax
+
+        jax.config.update("jax_platforms", "cpu")  # or this process might take a device that the child needs
     timeout = _TIMEOUT if args.timeout is None and not is_trusted else args.timeout
     return {name: getattr(args, name) for name in ("precision", "steps", "batches")} | {"timeout": timeout}
 

@@ -47,12 +47,12 @@ def test_half_precision_convolutions_get_half_precision_results():
 
 
 @pytest.mark.parametrize("runtime", ["xla", "iree", "reference"])
-@pytest.mark.parametrize("groups", [1, 2])
-def test_the_built_in_runtimes_sum_a_half_precision_convolution_in_float32(runtime, groups):
-    ones = torch.ones(2, 2 // groups, 600, dtype=torch.bfloat16), torch.ones(1, 2, 600, dtype=torch.bfloat16)
+@pytest.mark.parametrize(("groups", "dtype"), [(1, torch.bfloat16), (2, torch.bfloat16), (1, torch.float16)])
+def test_the_built_in_runtimes_sum_a_half_precision_convolution_in_float32(runtime, groups, dtype):
+    ones = torch.ones(2, 2 // groups, 1200, dtype=dtype), torch.ones(1, 2, 1200, dtype=dtype)
     exported = trainhlo.export(lambda weight, x: F.conv1d(x, weight, groups=groups), ones, reference=False)
     _, sums = exported.compile(runtime)({}, *ones)
-    assert np.asarray(sums, np.float32).ravel().tolist() == [1200 / groups] * 2  # in bfloat16, they would stop at 256
+    assert np.asarray(sums, np.float32).ravel().tolist() == [2400 / groups] * 2  # rounded sums stop at 256 or 2048
 
 
 def test_a_float32_result_that_is_used_stays():

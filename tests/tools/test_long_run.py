@@ -172,3 +172,16 @@ def test_bad_options_are_refused_before_anything_runs(swinging, tmp_path, monkey
         save_file({key: array}, name)
     with pytest.raises(trainhlo.ArgumentError, match=message):
         trainhlo.verify(swinging, lambda module: 1 / 0, **options)
+
+
+def test_the_probe_stays_early_where_a_late_step_would_train_nothing():
+    class Fading(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                count = self.state[weight].setdefault("step", torch.zeros(())).add_(1)
+                weight.sub_(weight.grad * (1 - count / 100).clamp(min=0) * self.param_groups[0]["lr"])
+
+    model = mlp()
+    probe = supervised(model, Fading(model.parameters(), lr=1e-9)).export().reference.cases[2]
+    assert probe.expected["optimizer.state.0.weight.step"] < 10 and probe.state["optimizer.param_groups.0.lr"] > 1e-4

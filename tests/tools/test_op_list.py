@@ -79,7 +79,7 @@ def test_what_would_take_a_guess_is_refused(tmp_path, text, message):
         "- stablehlo.add (f32, bfloat16)\n- sqrt [f32]",
         "add,f32,bf16\nsqrt,f32,\n",
         "add f32\nadd bf16\nsqrt f32",
-        "op,f32,bf16\nadd,yes,yes\nsqrt,yes,no\ntanh,no,no",
+        "op,f32,bf16\nerf,no,no\nadd,yes,yes\nsqrt,yes,no\ntanh,no,no",
         "Our chip\n| op | F32 | BF16 |\n|---|---|---|\n| add | ✅ | ✅ |\n| sqrt | ✅ | |",
         "op;done;types\nadd;yes;f32, bf16\nsqrt;yes;f32\ntanh;no;f32",
         "add,f32,yes\nadd,bf16,yes\nsqrt,f32,yes\nsqrt,bf16,no",

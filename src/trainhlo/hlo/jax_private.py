@@ -12,10 +12,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.backend import get_compile_options
 from jax.extend.core import Primitive
 from jax.interpreters import mlir as jax_mlir
-from jaxlib import xla_client
 from jaxlib.mlir import ir as mlir
 from jaxlib.mlir.dialects import chlo, func, stablehlo
 from jaxlib.mlir.passmanager import PassManager
@@ -101,6 +99,8 @@ def platform_version(device: Any) -> str:
 
 def plugin_devices(path: Path) -> list[Any]:
     """Load a PJRT plugin and return its devices. JAX's own list of platforms, and its default one, stay as they are."""
+    from jaxlib import xla_client  # here, so that only plugins are lost if it moves
+
     name = f"trainhlo_{zlib.crc32(bytes(path)):08x}"
     if not xla_client.pjrt_plugin_loaded(name):
         xla_client.load_pjrt_plugin_dynamically(name, str(path))
@@ -111,5 +111,7 @@ def plugin_devices(path: Path) -> list[Any]:
 
 def compile_on(device: Any, module: bytes) -> Callable[[list[jax.Array]], list[jax.Array]]:
     """Hand a module straight to the compiler behind a device, and return the function that runs it there."""
+    from jax.extend.backend import get_compile_options
+
     options = get_compile_options(1, 1, np.array([[device.id]]))
     return device.client.compile_and_load(module, [device], options).execute

@@ -73,15 +73,22 @@ def halve_rates(step: Step, state: Collection[str]) -> None:
             set_value(entry.place.holder, "lr", float(entry.get()) / 2)
 
 
+def step_counts(step: Step, before: Tensors, after: Tensors) -> list[dict[str, Any]]:
+    """List the dicts in which an optimizer's `step` is state, and has counted a call from `before` to `after`."""
+    return [
+        entry.place.holder
+        for name, entry in naming.entries(step.objects).items()
+        if entry.kind in (SLOT, HYPER_PARAMETER) and entry.place.key == "step" and name in before
+        # A narrower type would not count far.
+        if before[name].numel() == 1 and before[name].itemsize >= 4 and after[name] > before[name]
+    ]
+
+
 def skip_steps(step: Step, before: Tensors, after: Tensors) -> None:
-    """Move on each optimizer's step count that is in the state, if a call from `before` to `after` has counted."""
-    for name, entry in naming.entries(step.objects).items():
-        is_count = entry.kind in (SLOT, HYPER_PARAMETER) and entry.key == "step" and name in before
-        # A narrower type would not count that far.
-        if is_count and before[name].numel() == 1 and before[name].itemsize >= 4 and after[name] > before[name]:
-            value = entry.get()
-            count = after[name].item() if isinstance(value, torch.Tensor) else value
-            set_value(entry.place.holder, "step", count + _SKIPPED_STEPS)
+    """Move each step count on by some thousands."""
+    holders = step_counts(step, before, after)
+    for holder, count in [(holder, holder["step"] + _SKIPPED_STEPS) for holder in holders]:  # they may share a tensor
+        set_value(holder, "step", count.item() if isinstance(count, torch.Tensor) else count)
 
 
 def break_ties(step: Step, initial: Tensors) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from trainhlo.artifact.reference import Case, Reference
 from trainhlo.artifact.signature import COPY, Signature, edits_of
+from trainhlo.artifact.state_names import PARAMETER
 from trainhlo.aten import torch_private
 from trainhlo.aten.randomness.ordinals import SampleCounter
 from trainhlo.aten.source import Code, RefusalScope, lines_of, refuse
@@ -148,21 +149,35 @@ def in_eager(step: Step, copies: Tensors) -> Iterator[None]:
 
 def _probe(rounds: Rounds, previous: Round) -> Round:
     """Take a late round in which each update and each weight decay stands clear of rounding, if eager bears it."""
-    runner, taken = rounds.runner, previous
-    may_fail = runner.processes.may_fail_alone
-    with contextlib.suppress(Exception, SystemExit) if may_fail else contextlib.nullcontext():
-        for attempt in range(1, probe.MAX_ATTEMPTS + 1):
-            is_last = probe.raise_rates(runner.step, *taken.before_and_after) or attempt == probe.MAX_ATTEMPTS
-            is_last |= not may_fail
-            if is_last:
-                probe.raise_weight_decay(runner.step, *taken.before_and_after)
-                probe.skip_steps(runner.step, *taken.before_and_after)
-                probe.break_ties(runner.step, runner.initial)
-                probe.share_settings(runner.step, runner.processes)
-            taken = rounds.take(seed=2, with_branches=is_last)
-            if is_last:
-                break
-        if not may_fail or all(map(rounds.spoils_nothing, taken.calls)):
-            return taken
-    rounds.go_on_from(previous)
+    runner = rounds.runner
+    if not runner.processes.may_fail_alone:
+        return _take_raised(rounds, previous, is_late=True)
+    # A schedule inside the optimizer may have ended by then, with an error or at a learning rate of 0.
+    for is_late in (True, False) if probe.step_counts(runner.step, *previous.before_and_after) else (False,):
+        with contextlib.suppress(Exception, SystemExit):
+            taken = _take_raised(rounds, previous, is_late)
+            if all(map(rounds.spoils_nothing, taken.calls)) and (not is_late or any(map(_trains, taken.chain))):
+                return taken
+        rounds.go_on_from(previous)
     return rounds.take(seed=2)
+
+
+def _take_raised(rounds: Rounds, taken: Round, is_late: bool) -> Round:
+    """Raise the learning rates by what each round shows, starting with `taken`, and return the last round."""
+    runner = rounds.runner
+    for attempt in range(1, probe.MAX_ATTEMPTS + 1):
+        is_settled = probe.raise_rates(runner.step, *taken.before_and_after)
+        if is_settled or attempt == probe.MAX_ATTEMPTS or not runner.processes.may_fail_alone:
+            break
+        taken = rounds.take(seed=2, with_branches=False)
+    probe.raise_weight_decay(runner.step, *taken.before_and_after)
+    if is_late:
+        probe.skip_steps(runner.step, *taken.before_and_after)
+    probe.break_ties(runner.step, runner.initial)
+    probe.share_settings(runner.step, runner.processes)
+    return rounds.take(seed=2)
+
+
+def _trains(call: Call) -> bool:
+    weights = (spec.name for spec in call.signature.state if spec.kind == PARAMETER)
+    return any(call.expected[name] is not call.before[name] for name in weights)

@@ -48,7 +48,9 @@ def isolated(runtime: Runtime, device: Any, timeout: float | None) -> Iterator[R
         raise ArgumentError(f"timeout is {timeout!r}: give a number of seconds above 0")
     check_name(runtime)
     is_importable = isinstance(runtime, str) and not runtime.startswith("__main__:")
-    if is_importable and isinstance(device, str | int | None) and (timeout or runtime not in BUILT_IN):
+    if os.name == "nt":  # which can neither hand a child a socket nor end its group
+        yield runtime
+    elif is_importable and isinstance(device, str | int | None) and (timeout or runtime not in BUILT_IN):
         with contextlib.closing(ChildRuntime(str(runtime), timeout or math.inf)) as child:
             child.start()
             yield child

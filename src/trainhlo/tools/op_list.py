@@ -147,8 +147,7 @@ def _from_table(rows: Rows, known: Collection[str]) -> Iterator[Entry]:
         if not verdicts and not any(key_of(cell) in known for cell in row) and not _could_be_op(name, known):
             if name and any(map(_NEGATION.search, marks)):
                 _refuse(place, shown, "is a header under which yes may mean missing")
-            dtype_columns = {i: dtype for i, cell in cells.items() for dtype in map(_dtype, _words(cell)) if dtype}
-            dtype_columns = {i: dtype for i, dtype in dtype_columns.items() if i in columns}
+            dtype_columns |= {i: dtype for i in columns for dtype in map(_dtype, _words(cells.get(i, ""))) if dtype}
             continue  # a title or the header
         found = set(map(_verdict, marks)) or {True}
         by_dtype = {dtype: _verdict(cells.get(i, "").strip("-") or "no") for i, dtype in dtype_columns.items()}

@@ -20,6 +20,7 @@ from trainhlo.passes.cpu.one_hot import look_up_one_hot_sums
 from trainhlo.passes.cpu.views import shorten_views
 from trainhlo.passes.fusion import compute_once, keep_kernels_vectorized
 from trainhlo.passes.inline import inline_calls, inline_composites
+from trainhlo.passes.precision import convolve_in_float32
 from trainhlo.passes.simplify import remove_redundant_ops
 from trainhlo.run.xla.tuning import fastest_form
 
@@ -64,6 +65,7 @@ PASSES: list[Pass] = [
     inline_calls,
     look_up_one_hot_sums,
     inline_calls,
+    convolve_in_float32,
     move_channels_last,
     functools.partial(convolutions.rewrite_convolutions, choose=faster_form),
     inline_calls,
