@@ -138,7 +138,8 @@ def test_a_second_shape_takes_no_search_and_no_probe():
             step(*batch(0, rows))
         traced = sum(each.kwargs.get("is_traced", False) for each in call.call_args_list)
         counts.append((traced, call.call_count - traced))
-    assert counts[1][0] < counts[0][0] and counts[1][1] <= counts[0][1] / 3 and meter["count"] == 2
+    # One case in place of three. Each takes five calls, and up to two more if small nudges leave its loss as it is.
+    assert counts[1][0] < counts[0][0] and counts[1][1] <= 7 < 15 <= counts[0][1] and meter["count"] == 2
 
 
 def test_many_programs_give_one_warning_with_the_cure():

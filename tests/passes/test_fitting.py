@@ -21,7 +21,7 @@ RNG = np.random.default_rng(0)
 
 def fitted(bytecode, has):
     with ir.opened(bytecode) as module:
-        lacking = fit(module, lambda name: name.removeprefix("stablehlo.") in has)
+        lacking = fit(module, lambda name, dtypes=(): name.removeprefix("stablehlo.") in has)
         assert module.operation.verify()
         left = {op.name.removeprefix("stablehlo.") for op in ir.walk(module) if op.name not in ir.STRUCTURE}
         assert left - has == {name.removeprefix("stablehlo.") for name in lacking}
