@@ -39,7 +39,7 @@ class LossPlot:
             from matplotlib.figure import Figure
         except ModuleNotFoundError:
             raise ArgumentError("a plot needs Matplotlib: pip install matplotlib") from None
-        self._run, self._figure = run, Figure(figsize=(7, 4), layout="constrained")
+        self._run, self._figure = run, Figure(figsize=(7, 6), layout="constrained")
         self._position, self._index, self._name = _find_loss(run)
 
     def curves(self, executables: Sequence[Executable], runtime: Runtime, precision: str | None) -> Curves:
@@ -58,13 +58,15 @@ class LossPlot:
 
     def draw(self, executables: Sequence[Executable], runtime: Runtime, precision: str | None) -> None:
         curves, steps = self.curves(executables, runtime, precision), np.arange(1, self._run.steps + 1)
-        axes = self._figure.subplots()
-        band = axes.fill_between(steps, curves.low, curves.high, color="0.8")
-        lines = axes.plot(steps, curves.xla, "k", steps, curves.runtime, "C3", linewidth=1)
+        losses, gaps = self._figure.subplots(2, sharex=True)
+        for axes, base in (gaps, curves.xla), (losses, 0):  # the band is often thinner than a line
+            band = axes.fill_between(steps, curves.low - base, curves.high - base, color="0.8")
+            lines = axes.plot(steps, curves.xla - base, "k", steps, curves.runtime - base, "C3", linewidth=1)
         labels = "rounding alone" + (f", with {precision} matmuls" if precision else ""), "XLA", runtime_name(runtime)
-        legend = axes.legend([band, *lines], labels)
-        axes.set(xlabel="step", ylabel=self._name, yscale="log" if np.nanmin(curves, initial=1) > 0 else "linear")
-        for text in (*legend.get_texts(), axes.yaxis.label):
+        legend = losses.legend([band, *lines], labels)
+        losses.set(ylabel=self._name, yscale="log" if np.nanmin(curves, initial=1) > 0 else "linear")
+        gaps.set(xlabel="step", ylabel="difference from XLA")
+        for text in (*legend.get_texts(), losses.yaxis.label):
             text.set_parse_math(False)  # a name may have dollar signs
         with files.replacing(self._path) as staging:
             self._figure.savefig(staging, format=self._format, dpi=150)
