@@ -175,9 +175,9 @@ class _Search:
         with ir.opened(target.program.module) as module:
             trials = Trials(module, self._trusted)
             for fault in self._in_module(target, trials, cases, symptom):
-                yield self.known.setdefault(
-                    " ".join(fault.ops), dataclasses.replace(fault, program=target.label, **facts)
-                )
+                if (kind := " ".join(fault.ops)) not in self.known:
+                    self.known[kind] = dataclasses.replace(fault, program=target.label, **facts)
+                    yield self.known[kind]
 
     def _in_module(self, target: Target, trials: Trials, cases: list[Case], symptom: Problem | None) -> Iterator[Fault]:
         suspect, program = self._suspect, target.program
@@ -205,9 +205,7 @@ class _Search:
         span = runs.shortest()
         if not (problem := runs.problem(*span)) or not suspect.repeats(problem, lambda: runs.problem(*span)):
             raise self._unrepeated(symptom)
-        fault = runs.trial(*span).fault(problem, self._precision)
-        if " ".join(fault.ops) not in self.known:
-            yield fault
+        yield runs.trial(*span).fault(problem, self._precision)
 
     def _failing_again(self, target: Target, cases: list[Case], symptom: Problem) -> Case | None:
         """Return a case in which the whole step fails every time."""
