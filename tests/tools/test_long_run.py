@@ -64,6 +64,24 @@ def test_the_probe_stands_late(kind):
     assert trainhlo.bisect(exported, clamping("power", 1, 16)).ops == ("stablehlo.power",)
 
 
+@pytest.mark.parametrize("every", [2, 3, 5])
+def test_one_update_stands_late_under_accumulation(every):
+    model, calls = mlp(), torch.zeros((), dtype=torch.int64)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+
+    def step(x):
+        model(x).square().mean().backward()
+        if calls.add_(1) % every == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    exported = trainhlo.export(step, (torch.randn(8, 3),))
+    assert not optimizer.state and calls == 0
+    trainhlo.verify(exported)
+    with pytest.raises(trainhlo.VerificationError, match="differs from eager"):
+        trainhlo.verify(exported, clamping("power", 1, 16))
+
+
 def test_the_first_step_and_tensor_are_named_and_bisect_starts_there(swinging):
     assert "follows XLA for 20 steps" in str(trainhlo.verify(swinging, SHORT_SINE, steps=20))
     with pytest.raises(trainhlo.VerificationError, match=r"in step 21 of the run, .* differs from XLA: w is off"):

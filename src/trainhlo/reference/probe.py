@@ -26,6 +26,7 @@ _FIRST_RATE = 1e-3  # for a group that has not moved at all
 _SKIPPED_STEPS = 2520  # a multiple of 1 to 10, so that what an optimizer does every few steps stays in phase
 
 Tensors = Mapping[str, torch.Tensor]
+StepCount = dict[str, Any]  # a dict of an optimizer that has a `step`
 
 
 class _Group(NamedTuple):
@@ -73,7 +74,7 @@ def halve_rates(step: Step, state: Collection[str]) -> None:
             set_value(entry.place.holder, "lr", float(entry.get()) / 2)
 
 
-def step_counts(step: Step, before: Tensors, after: Tensors) -> list[dict[str, Any]]:
+def step_counts(step: Step, before: Tensors, after: Tensors) -> list[StepCount]:
     """List the dicts in which an optimizer's `step` is state, and has counted a call from `before` to `after`."""
     return [
         entry.place.holder
@@ -84,9 +85,12 @@ def step_counts(step: Step, before: Tensors, after: Tensors) -> list[dict[str, A
     ]
 
 
-def skip_steps(step: Step, before: Tensors, after: Tensors) -> None:
+def is_late(holders: Collection[StepCount]) -> bool:
+    return any(holder["step"] >= _SKIPPED_STEPS for holder in holders)
+
+
+def skip_steps(holders: Collection[StepCount]) -> None:
     """Move each step count on by some thousands."""
-    holders = step_counts(step, before, after)
     for holder, count in [(holder, holder["step"] + _SKIPPED_STEPS) for holder in holders]:  # they may share a tensor
         set_value(holder, "step", count.item() if isinstance(count, torch.Tensor) else count)
 

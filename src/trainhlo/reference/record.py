@@ -72,9 +72,11 @@ def take_calls(runner: EagerRunner, use: Callable[[Call, bool], None], awaited: 
     `use` is also told whether the call is worth recording. A case holds all that its call changes, so a step's further
     shapes have only the probe's.
 
-    `awaited` names weights that only some calls change. If none of the three does, further rounds look for one.
+    `awaited` names weights that only some calls change. If none of the three does, further rounds look for one. They
+    also look for a late update, if the probe was none.
     """
     step, rounds, unmoved, unrecorded = runner.step, Rounds(runner), set(awaited), set(runner.step.variants)
+    counts: list[probe.StepCount] = []
 
     def accept(taken: Round, records_all: bool = False) -> Round:
         for call in taken.calls:
@@ -83,6 +85,7 @@ def take_calls(runner: EagerRunner, use: Callable[[Call, bool], None], awaited: 
             runner.processes.on_all(functools.partial(use, call, is_recorded))
             unrecorded.difference_update([call.variant] * is_recorded)
         rounds.go_on_from(taken)
+        counts[:] = probe.step_counts(step, *taken.before_and_after) or counts
         return taken
 
     with in_eager(step, runner.initial):
@@ -102,6 +105,8 @@ def take_calls(runner: EagerRunner, use: Callable[[Call, bool], None], awaited: 
                 unmoved.clear()
         for variant in unrecorded.intersection(rounds.failures):
             raise rounds.failures[variant]
+        if awaited and runner.processes.may_fail_alone and (late := _late_update(rounds, counts)):
+            accept(late)
 
 
 def take_first_calls(runner: EagerRunner, use: Callable[[Call, bool], None]) -> None:
@@ -172,10 +177,25 @@ def _take_raised(rounds: Rounds, taken: Round, is_late: bool) -> Round:
         taken = rounds.take(seed=2, with_branches=False)
     probe.raise_weight_decay(runner.step, *taken.before_and_after)
     if is_late:
-        probe.skip_steps(runner.step, *taken.before_and_after)
+        probe.skip_steps(probe.step_counts(runner.step, *taken.before_and_after))
     probe.break_ties(runner.step, runner.initial)
     probe.share_settings(runner.step, runner.processes)
     return rounds.take(seed=2)
+
+
+def _late_update(rounds: Rounds, counts: list[probe.StepCount]) -> Round | None:
+    """If the step counts are still low, move them on, and return the next round that trains."""
+    if not counts or probe.is_late(counts):
+        return None
+    probe.skip_steps(counts)
+    with contextlib.suppress(Exception, SystemExit):
+        for seed in range(_MAX_FURTHER_ROUNDS):
+            taken = rounds.take(3 + _MAX_FURTHER_ROUNDS + seed, with_branches=False)
+            if not all(map(rounds.spoils_nothing, taken.calls)):
+                break
+            if any(map(_trains, taken.chain)):
+                return taken
+    return None
 
 
 def _trains(call: Call) -> bool:
