@@ -1,13 +1,15 @@
 """The `trainhlo` command."""
 
 import argparse
+import contextlib
+import itertools
 import json
 import math
 import os
 import re
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -150,24 +152,36 @@ def _compile(args: argparse.Namespace) -> int:
 
 
 def _bisect(args: argparse.Namespace) -> int:
+    from trainhlo import progress
+    from trainhlo.tools.bisection import search_faults
+
     output = args.output or Path("faulty-ops" if args.all else "faulty-op")
     trainhlo.check_destination(output / "0" if args.all else output)
-    subject, options = (_load(args), args.runtime, args.device), _checking_options(args) | {"against": args.against}
-    found = trainhlo.find_faults(*subject, **options) if args.all else [trainhlo.bisect(*subject, **options)]
-    faults = {output / _folder_name(fault.ops) if args.all else output: fault for fault in found if fault}
-    for number, fault in enumerate(() if args.json else faults.values(), 1):
-        print(fault.text(f"Fault {number} of {len(faults)}") if args.all else fault)
-    for path, fault in faults.items():
-        fault.save(path)
+    search = search_faults(_load(args), args.runtime, args.device, args.against, **_checking_options(args))
+    faults = {}
+    try:
+        with progress.shown("bisect"), contextlib.closing(search):
+            for fault in itertools.islice(search, None if args.all else 1):
+                path = output / _folder_name(fault.ops) if args.all else output
+                fault.save(path)
+                faults[path] = fault
+    finally:  # a search may take hours, and then lose its device or be interrupted
+        if faults:
+            _print_faults(faults, args)
+    if not faults:
+        passed = f"follows XLA for {args.steps} steps" if args.steps else "matches eager PyTorch"
+        print("[]" if args.json else f"{args.runtime} {passed}: there is no fault to find")
+    return int(bool(faults))
+
+
+def _print_faults(faults: Mapping[Path, "trainhlo.Fault"], args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps([fault.as_dict() | {"reproducer": str(path)} for path, fault in faults.items()], indent=2))
-    elif not faults:
-        passed = f"follows XLA for {args.steps} steps" if args.steps else "matches eager PyTorch"
-        print(f"{args.runtime} {passed}: there is no fault to find")
-    else:
-        what, where = "each" if args.all else "it", ", ".join(map(str, faults))
-        print(f"Wrote {what} with its inputs and expected outputs to {where}; trainhlo verify runs it there.")
-    return int(bool(faults))
+        return
+    for number, fault in enumerate(faults.values(), 1):
+        print(fault.text(f"Fault {number} of {len(faults)}") if args.all else fault)
+    what, where = "each" if args.all else "it", ", ".join(map(str, faults))
+    print(f"Wrote {what} with its inputs and expected outputs to {where}; trainhlo verify runs it there.")
 
 
 def _folder_name(ops: Sequence[str]) -> str:

@@ -29,7 +29,7 @@ def on_tanh(action, when="run"):
         executable = XlaExecutable(module)
 
         def run(*arrays):
-            if lost:
+            if lost or Path("burnt").exists():
                 raise RuntimeError("device lost")
             if is_bad:
                 action()
@@ -61,6 +61,7 @@ exits = on_tanh(lambda: os._exit(0), "compile")
 hangs = on_tanh(start_a_compiler_that_never_ends, "compile")
 segfaults = on_tanh(start_a_compiler_that_segfaults, "compile")
 wedges = on_tanh(lambda: lost.append(True))  # only the next call shows it
+burns_out = on_tanh(Path("burnt").touch)  # and a new process does not help
 several = chip(lacks=("tanh", "power"), wrong={"rsqrt": 1.05})
 wrong_cosine = chip(wrong={"cosine": 2})
 

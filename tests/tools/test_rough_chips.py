@@ -69,7 +69,11 @@ def test_a_compiler_that_dies_of_a_signal_has_crashed(squash):
 
 
 def test_a_lost_device_blames_no_other_op(squash, monkeypatch):
-    assert verdicts(trainhlo.find_faults(squash, "rough_runtimes:wedges")) == {"tanh": "rejected"}
+    faults = trainhlo.find_faults(squash, "rough_runtimes:wedges")
+    assert verdicts(faults) == {"tanh": "rejected"}
+    faults[0].save("tanh")
+    with pytest.raises(trainhlo.CompileError, match="device lost"):
+        trainhlo.verify(trainhlo.load("tanh"), "rough_runtimes:wedges")
     monkeypatch.setattr(rough_runtimes, "lost", [])
     with pytest.raises(trainhlo.CompileError, match=r"(?s)does not work.*in need of a reset.*device lost"):
         trainhlo.find_faults(squash, rough_runtimes.wedges)
@@ -79,6 +83,15 @@ def test_a_device_that_is_lost_for_good_keeps_the_faults_before(monkeypatch):
     monkeypatch.setattr(rough_runtimes, "lost", [])
     with pytest.raises(trainhlo.CompileError, match=r"(?s)stopped working.*Found before that: stablehlo.sine"):
         trainhlo.find_faults(step_of(lambda w: jnp.exp(jnp.tanh(jnp.sin(w)))), rough_runtimes.wedges)
+
+
+def test_the_command_saves_the_faults_before_a_device_is_lost_for_good(capsys):
+    step_of(lambda w: jnp.exp(jnp.tanh(jnp.sin(w)))).save("step")
+    assert main(["bisect", "step", "--runtime=rough_runtimes:burns_out", "--all", "--json"]) == 2
+    printed = capsys.readouterr()
+    (sine,) = json.loads(printed.out)
+    assert trainhlo.load(sine["reproducer"]).op_counts() == {"stablehlo.sine": 1}
+    assert "stopped working after a module with" in printed.err and "stablehlo.tanh" in printed.err
 
 
 @pytest.mark.parametrize("command", [["bisect", "step"], ["verify", "step", "step"]])

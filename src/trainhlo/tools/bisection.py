@@ -61,10 +61,9 @@ def bisect(
         CompileError: A runtime cannot be loaded, or does not work on any module.
         ArgumentError: An argument is wrong.
     """
-    with progress.shown("bisect"):
-        faults = _faults(exported, runtime, device, against, precision, timeout, steps, batches)
-        with contextlib.closing(faults):
-            return next(faults, None)
+    faults = search_faults(exported, runtime, device, against, precision, timeout, steps, batches)
+    with progress.shown("bisect"), contextlib.closing(faults):
+        return next(faults, None)
 
 
 def find_faults(
@@ -101,7 +100,7 @@ def find_faults(
     found: list[Fault] = []
     with progress.shown("find faults"):
         try:
-            for fault in _faults(exported, runtime, device, against, precision, timeout, steps, batches):
+            for fault in search_faults(exported, runtime, device, against, precision, timeout, steps, batches):
                 found.append(fault)
         except CompileError as error:
             error.args = ("\n".join([error.args[0], *(fault.text("Found before that") for fault in found)]),)
@@ -109,7 +108,7 @@ def find_faults(
     return found
 
 
-def _faults(
+def search_faults(
     exported: Exported,
     runtime: Runtime,
     device: Any,
@@ -119,6 +118,7 @@ def _faults(
     steps: int | None,
     batches: Batches,
 ) -> Generator[Fault, None, None]:
+    """Yield each kind of fault as soon as it is found."""
     precision, targets = checked_precision(precision), checked(exported).targets(device)
     if any(target.program.signature.replicas > 1 for target in targets):
         raise ArgumentError("ops are examined on one replica: use the step for one process, and then verify this one")

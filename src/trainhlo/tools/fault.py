@@ -121,9 +121,9 @@ class Fault:
 
 
 def reproducer(
-    module: bytes, inputs: Sequence[np.ndarray], expected: Sequence[np.ndarray], tolerances: Sequence[float]
+    module: bytes, inputs: Sequence[np.ndarray], expected: Sequence[np.ndarray], tolerances: Sequence[float], calls: int
 ) -> ExportedStep:
-    """Return a step without state, whose reference is one call of the module."""
+    """Return a step without state, whose reference calls the module that often with the same inputs."""
     signature = Signature.from_example({}, inputs, outputs=list(expected))
     input_names, output_names = ([spec.name for spec in specs] for specs in (signature.inputs, signature.outputs))
     case = Case(
@@ -132,4 +132,4 @@ def reproducer(
         expected=dict(zip(output_names, expected, strict=True)),
         tolerance=dict(zip(output_names, tolerances, strict=True)),
     )
-    return ExportedStep(module, signature, {}, Reference((case,)))
+    return ExportedStep(module, signature, {}, Reference((case,) * calls))

@@ -25,6 +25,7 @@ class Problem(NamedTuple):
     text: str
     verdict: str = WRONG
     stderr: str = ""
+    shows_in_next_call: bool = False  # the module gives its results, and leaves the device unusable
 
     @classmethod
     def of(cls, error: CompileError) -> "Problem":
@@ -88,7 +89,8 @@ class Suspect(Runner):
                 return results
             if failure.verdict == WRONG and not self._canary.failure_on(self):  # a lost device stays lost
                 return results
-            problem = failure._replace(text=f"it gives its results, but then the next module fails: {failure.text}")
+            text = f"it gives its results, but then the next module fails: {failure.text}"
+            problem = failure._replace(text=text, shows_in_next_call=True)
         except CompileError as error:
             problem = Problem.of(error)
         kinds = dict.fromkeys(op.name for op in ir.walk(ir.parse(excerpt.module)) if op.name not in ir.STRUCTURE)

@@ -85,7 +85,8 @@ class Trial:
 
     def fault(self, problem: Problem, precision: str | None) -> Fault:
         self._allow_for_rounding(precision)  # or the reproducer might go on failing once the op is fixed
-        step = reproducer(self.excerpt.module, self.inputs, self.expected, self.tolerances)
+        calls = 2 if problem.shows_in_next_call else 1
+        step = reproducer(self.excerpt.module, self.inputs, self.expected, self.tolerances, calls)
         kinds = tuple(map(kind_of, self.ops))
         return Fault(kinds, problem.text, self.origin, step, verdict=problem.verdict, stderr=problem.stderr)
 
