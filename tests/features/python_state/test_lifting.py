@@ -317,8 +317,9 @@ def test_the_reference_has_a_call_that_updates():
         if calls[0] % 11 == 0:
             optimizer.step()
 
-    *_, last = Loop(model, None, optimizer, update).export().reference.cases
-    assert last.expected["optimizer.state.0.bias.step"] == 1 and last.expected["calls.0"] == 11
+    *_, first, late = Loop(model, None, optimizer, update).export().reference.cases
+    assert first.expected["optimizer.state.0.bias.step"] == 1 and first.expected["calls.0"] == 11
+    assert late.expected["optimizer.state.0.bias.step"] > 2000 and late.expected["calls.0"] == 22
 
 
 def test_a_variable_of_two_closures_is_one_tensor_of_the_state():
