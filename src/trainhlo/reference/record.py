@@ -76,7 +76,8 @@ def take_calls(runner: EagerRunner, use: Callable[[Call, bool], None], awaited: 
     also look for a late update, if the probe was none.
     """
     step, rounds, unmoved, unrecorded = runner.step, Rounds(runner), set(awaited), set(runner.step.variants)
-    counts: list[probe.StepCount] = []
+    wants_late_update = bool(awaited) and runner.processes.may_fail_alone
+    counts: list[probe.StepCount] = []  # from the latest round that has moved any
 
     def accept(taken: Round, records_all: bool = False) -> Round:
         for call in taken.calls:
@@ -85,7 +86,8 @@ def take_calls(runner: EagerRunner, use: Callable[[Call, bool], None], awaited: 
             runner.processes.on_all(functools.partial(use, call, is_recorded))
             unrecorded.difference_update([call.variant] * is_recorded)
         rounds.go_on_from(taken)
-        counts[:] = probe.step_counts(step, *taken.before_and_after) or counts
+        if wants_late_update:
+            counts[:] = probe.step_counts(step, *taken.before_and_after) or counts
         return taken
 
     with in_eager(step, runner.initial):
@@ -105,7 +107,7 @@ def take_calls(runner: EagerRunner, use: Callable[[Call, bool], None], awaited: 
                 unmoved.clear()
         for variant in unrecorded.intersection(rounds.failures):
             raise rounds.failures[variant]
-        if awaited and runner.processes.may_fail_alone and (late := _late_update(rounds, counts)):
+        if late := _late_update(rounds, counts):
             accept(late)
 
 

@@ -30,8 +30,9 @@ def by_layer(target: Target) -> list[dict[str, Any]]:
             raise ArgumentError("the step does not know its layers: export it with export_node_metadata=True")
         for op, origin in ops:
             layer = origin.layer or ("(optimizer)" if origin.phase == "optimizer" else _NO_LAYER)
-            flops = flops_of(op) * repetitions(op)
-            costs[layer].update(flops=flops, bytes=bytes_moved(op) * repetitions(op))
+            rounds = repetitions(op)
+            flops = flops_of(op) * rounds
+            costs[layer].update(flops=flops, bytes=bytes_moved(op) * rounds)
             costs[layer].update(backward_flops=flops if origin.phase == "backward" else 0)
     for spec in target.program.signature.state:
         if spec.kind == PARAMETER:  # its own module may never be called, as attention's output projection is not
