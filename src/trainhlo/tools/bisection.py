@@ -18,7 +18,7 @@ from trainhlo.job import checked
 from trainhlo.run.child import isolated
 from trainhlo.run.protocol import Runtime, find_factory, run_once
 from trainhlo.tools.batches import Batches
-from trainhlo.tools.comparison import compare_case
+from trainhlo.tools.comparison import mismatches_in
 from trainhlo.tools.fault import Fault
 from trainhlo.tools.long_run import LongRun, compiled_lazily
 from trainhlo.tools.op_search import OpSearch
@@ -231,5 +231,5 @@ class _Search:
 
 
 def _mismatch(target: Target, case: Case, results: Sequence[np.ndarray]) -> Problem | None:
-    compared = compare_case(target.program.signature, case, 0, results)
-    return next((Problem(str(comparison)) for comparison in compared if comparison.share > 1), None)
+    wrong = mismatches_in(target.program.signature, case, results)
+    return Problem(str(wrong[0])) if wrong else None

@@ -55,3 +55,8 @@ def compare_case(signature: Signature, case: Case, index: int, results: Sequence
         )
 
     return list(map(compared, signature.results, map(to_numpy, results)))
+
+
+def mismatches_in(signature: Signature, case: Case, results: Sequence[Any]) -> list[Comparison]:
+    """Return the results of `@main` that are out of a case's tolerances, in the signature's order."""
+    return [comparison for comparison in compare_case(signature, case, 0, results) if comparison.share > 1]

@@ -19,7 +19,7 @@ from trainhlo.exported import Exported, Target
 from trainhlo.hlo import ir
 from trainhlo.run.protocol import Executable, Runtime, check_results, run_once, runtime_name
 from trainhlo.tools.batches import Batches, batches_for
-from trainhlo.tools.comparison import Comparison, compare_case
+from trainhlo.tools.comparison import mismatches_in
 from trainhlo.tools.rounding import Emulator, widened
 from trainhlo.tools.runners import Problem
 
@@ -147,18 +147,15 @@ class LongRun:
             noise = self.emulator(call.position).allowances(call.arguments, precision, runs)
             return widened(exact, signature, call.arguments, noise)
 
-        def mismatches(case: Case, results: Sequence[np.ndarray]) -> list[Comparison]:
-            return [compared for compared in compare_case(signature, case, 0, results) if compared.share > 1]
-
         try:
             case, results = exact, run_once(executable, call.arguments, runtime)
             for runs in _NOISE_RUNS:
-                if not mismatches(case, results):
+                if not mismatches_in(signature, case, results):
                     return None
                 case = with_noise(runs)
-            if not (wrong := mismatches(case, results)):
+            if not (wrong := mismatches_in(signature, case, results)):
                 return None
-            repeats = mismatches(case, run_once(executable, call.arguments, runtime))
+            repeats = mismatches_in(signature, case, run_once(executable, call.arguments, runtime))
         except CompileError as error:
             return Departure(call.step, target, with_noise(_NOISE_RUNS[-1]), Problem.of(error))
         text = f"{runtime_name(runtime)} differs from XLA: {wrong[0]}"

@@ -9,7 +9,7 @@ from trainhlo.errors import ArgumentError, printable
 from trainhlo.exported import ExportedStep
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import stablehlo
-from trainhlo.passes.fitting.search import has_kernel
+from trainhlo.passes.fitting.search import absent_dtypes, has_kernel
 from trainhlo.passes.kernels import composite_names
 from trainhlo.tools.inspection import executed_ops, table
 from trainhlo.tools.op_list import key_of, read_op_list
@@ -51,7 +51,7 @@ def find_missing(programs: Sequence[ExportedStep], path: Path) -> dict[str, Any]
                     composites[op.attributes["name"].value] += 1
                 if not has(op.name, needed := ir.computed_dtypes(op)):
                     counts[op.name] += 1
-                    dtypes[op.name] |= {dtype for dtype in needed if has(op.name) and not has(op.name, [dtype])}
+                    dtypes[op.name].update(absent_dtypes(has, op.name, needed))
                     if place := origin.layer or origin.source or origin.phase:
                         layers[op.name][place] = None
     return {

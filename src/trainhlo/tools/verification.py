@@ -23,7 +23,7 @@ from trainhlo.job import checked
 from trainhlo.run.child import isolated
 from trainhlo.run.protocol import Executable, Runtime, run_once, runtime_name
 from trainhlo.tools.batches import Batches
-from trainhlo.tools.comparison import Comparison, compare_case
+from trainhlo.tools.comparison import Comparison, compare_case, mismatches_in
 from trainhlo.tools.long_run import LongRun
 from trainhlo.tools.loss_plot import LossPlot
 from trainhlo.tools.rounding import DROPPED_BITS, Emulator, checked_precision, widened
@@ -260,7 +260,7 @@ def _explaining(precisions: list[str], exported: ExportedStep, index: int, resul
             case = case_allowing(exported, index, precisions[count - 1])
         except CompileError:  # advice is not worth losing the report for
             return []
-        if any(comparison.share > 1 for comparison in compare_case(exported.signature, case, index, results)):
+        if mismatches_in(exported.signature, case, results):
             return precisions[count:]
     return precisions
 

@@ -32,6 +32,11 @@ def has_kernel(has: Has, composite: ir.Op) -> bool:
     return has(composite.attributes["name"].value, ir.computed_dtypes(composite))
 
 
+def absent_dtypes(has: Has, name: str, dtypes: Collection[str]) -> list[str]:
+    """Return those of the dtypes for which a chip lacks an op that it has. If it lacks the whole op, return none."""
+    return sorted(dtype for dtype in dtypes if not has(name, [dtype])) if has(name) else []
+
+
 def fit(module: ir.Module, has: Has) -> Lacking:
     """Rewrite a module in place for a chip, and return what could not be rewritten."""
     if not all(map(has, {"stablehlo.dot", "stablehlo.broadcast"} & {op.name for op in ir.walk(module)})):
@@ -80,11 +85,10 @@ class _Search:
                 if wide := widen(op, self._has):
                     self.rewrite(wide, pending, lacking)
                     continue
-                absent = sorted(dtype for dtype in dtypes if self._has(op.name) and not self._has(op.name, [dtype]))
                 needs = set() if op.name in pending else self._replace(op, pending, lacking)
                 if needs is None:
                     continue
-                lacking[" ".join([op.name, *absent])] |= needs
+                lacking[" ".join([op.name, *absent_dtypes(self._has, op.name, dtypes)])] |= needs
             self.rewrite(op, pending, lacking)
 
     def _replace(self, op: ir.Op, pending: frozenset[str], lacking: Lacking) -> set[str] | None:
