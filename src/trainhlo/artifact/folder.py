@@ -47,9 +47,8 @@ def initial_state(specs: Iterable[TensorSpec], stored: Mapping[str, np.ndarray])
 def write(artifact: Artifact, stablehlo_version: str, path: files.PathLike) -> None:
     """Write an artifact beside `path`, and then swap it into place."""
     with files.reporting("save to", Path(path)):
-        folder = files.located(path).resolve()
+        folder = _destination(path)
         old_names = functools.partial(_files_to_replace, folder)
-        old_names()  # refuses before anything is made
         write_files = functools.partial(_write_files, artifact, stablehlo_version)
         folders.replace(folder, SIGNATURE, manifest.OTHER_FILES.fullmatch, old_names, write_files)
 
@@ -64,7 +63,14 @@ def check_destination(path: files.PathLike) -> None:
         ArtifactError: The path holds something other than an artifact or an empty folder, or cannot be read.
     """
     with files.reporting("save to", Path(path)):
-        _files_to_replace(files.located(path).resolve())
+        _files_to_replace(_destination(path))
+
+
+def _destination(path: files.PathLike) -> Path:
+    folder = files.located(path).resolve()
+    if Path.cwd().is_relative_to(folder):
+        raise ArtifactError(f"{folder} holds the working directory, and saving replaces it: name a folder inside it")
+    return folder
 
 
 def _files_to_replace(folder: Path) -> set[str]:
@@ -74,8 +80,6 @@ def _files_to_replace(folder: Path) -> set[str]:
         return names
     if not folder.is_dir():
         raise ArtifactError(f"{folder} is a file, but an artifact is a folder: choose another path")
-    if Path.cwd().is_relative_to(folder):
-        raise ArtifactError(f"{folder} holds the working directory, and saving replaces it: name a folder inside it")
     if not os.access(folder, os.W_OK):
         raise ArtifactError(f"{folder} is read-only, so it is left alone: choose another path")
     if any(folder.iterdir()):

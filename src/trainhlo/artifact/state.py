@@ -110,8 +110,10 @@ def _host_array(name: str, value: Any) -> np.ndarray:
 
 def _is_replaceable(path: Path) -> bool:
     """Return whether a path is free, or holds a saved state, whole or truncated."""
+    if not path.exists():  # asked first, since another save may make the file at any moment, but never removes it
+        return True
     if not path.is_file():
-        return not path.exists()
+        return False
     try:
         with safe_open(path, framework="numpy") as file:
             return not {_CHECKSUM, _BYTES_CHECKSUM}.isdisjoint(file.metadata() or {})

@@ -45,22 +45,25 @@ def replace(
 
     with staging.beside(folder, clear) as new:
         own_folders.append(new)
-        ours = set(old_names())
-        others = set(os.listdir(folder)) - ours if folder.exists() else set()
-        files.keep_permissions(folder, new)  # first, so that a private folder's new files are never open
+        with staging.turn(folder):
+            old_names()  # refuses before anything is written
+            files.keep_permissions(folder, new)  # first, so that a private folder's new files are never open
         write(new)
         for entry in new.iterdir():
-            if entry.name in others:
-                raise ArtifactError(f"{folder / entry.name} is not the artifact's, which needs its name: move it")
             files.keep_permissions(folder / entry.name, entry)
             files.flush(entry)
-        theirs.update(others)
-        if folder.exists():
-            _swap_in(new, folder, ours.union(os.listdir(new)))
-        else:
-            files.flush(new)
-            new.rename(folder)
-            files.flush(folder.parent)
+        with staging.turn(folder):  # another save may have replaced the folder since, and must not now
+            ours, new_names = set(old_names()), set(os.listdir(new))
+            others = set(os.listdir(folder)) - ours if folder.exists() else set()
+            if taken := others & new_names:
+                raise ArtifactError(f"{folder / min(taken)} is not the artifact's, which needs its name: move it")
+            theirs.update(others)
+            if folder.exists():
+                _swap_in(new, folder, ours | new_names)
+            else:
+                files.flush(new)
+                new.rename(folder)
+                files.flush(folder.parent)
 
 
 def _swap_in(new: Path, folder: Path, ours: set[str]) -> None:

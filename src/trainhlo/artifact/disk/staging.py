@@ -9,6 +9,7 @@ import glob
 import os
 import secrets
 import sys
+import threading
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ if sys.platform != "win32":
     import fcntl
 
 _MAX_STEM = 40
+_THREADS_TURN = threading.RLock()
 
 
 def _stem(target: Path) -> str:
@@ -44,6 +46,8 @@ def beside(target: Path, clear: Callable[[Path], None]) -> Iterator[Path]:
             with contextlib.suppress(OSError):
                 # Where there are no locks, its save may be running. That must fail, and not go on with some files gone.
                 clear(path.rename(sibling(target)))
+        with contextlib.suppress(OSError):
+            _turn_file(target).unlink()
 
     with _shared_lock(target.with_name(f"{_stem(target)}.lock"), when_alone=clear_abandoned):
         (folder := sibling(target)).mkdir()
@@ -52,6 +56,21 @@ def beside(target: Path, clear: Callable[[Path], None]) -> Iterator[Path]:
         finally:
             with contextlib.suppress(OSError):
                 clear(folder)
+
+
+@contextlib.contextmanager
+def turn(target: Path) -> Iterator[None]:
+    """Wait until no other save to `target` is in such a block. Use it inside `beside`, which removes its file."""
+    # Unlike `flock`, `lockf` belongs to the process, so a save in a signal handler cannot wait for its own thread.
+    with _THREADS_TURN, _turn_file(target).open("ab") as file:
+        with contextlib.suppress(OSError):  # a file system may have no locks
+            if sys.platform != "win32":
+                fcntl.lockf(file, fcntl.LOCK_EX)
+        yield
+
+
+def _turn_file(target: Path) -> Path:
+    return target.with_name(f"{_stem(target)}.turn")
 
 
 @contextlib.contextmanager
