@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,11 +30,13 @@ from trainhlo.lower import loops
 from trainhlo.lower.conditionals import Side, scheduled
 from trainhlo.lower.decompositions import find_decomposition
 from trainhlo.lower.folding import folded
+from trainhlo.lower.ops.matmul import grouped_mm
 from trainhlo.lower.ops.registry import LOWERINGS, Unsupported
 
 SCOPE = "trainhlo_node_"
 REGION = "trainhlo_region_"
 _MAX_DECOMPOSITION_DEPTH = 24
+_MAKE_COMPOSITES = (grouped_mm,)  # these lowerings get `Interpreter._composite` before their other arguments
 
 
 def spec_of(meta: Any) -> Any:
@@ -52,6 +55,15 @@ class _DecompositionRecorder(Recorder):
         return super().dispatch(op, args, kwargs)
 
 
+@dataclass(frozen=True)
+class _JaxBody(g.Function):
+    """The body of a composite that a lowering has asked for. It is a JAX function, and has no nodes of its own."""
+
+    compute: Callable[..., Any]  # of the operands, and then the result's dtype
+    dtype: Any
+    first_user: g.Node = field(compare=False)  # which gives its ops their location
+
+
 @dataclass
 class Interpreter:
     """Lowers graphs. It goes on past an op that it cannot lower, so that `failures` lists all such ops."""
@@ -67,6 +79,9 @@ class Interpreter:
 
     def run(self, function: g.Function, arrays: Sequence[Any], depth: int = 0) -> list[Any]:
         """Return a function's results for these JAX arrays. `depth` counts the enclosing decompositions."""
+        if isinstance(function, _JaxBody):
+            with jax.named_scope(f"{SCOPE}{function.first_user.index}"):
+                return [function.compute(*arrays, function.dtype)]
         values = dict(zip(function.parameters, arrays, strict=True))
         for item in scheduled(function, () if depth else self.conditions):
             if isinstance(item, Side):
@@ -115,6 +130,8 @@ class Interpreter:
             return _conform(jnp.broadcast_to(value, out.shape), out)
         reason = f"{op} has no lowering" if depth else "no lowering"
         if lowering := LOWERINGS.get(op) or LOWERINGS.get(op.overloadpacket):
+            if lowering in _MAKE_COMPOSITES:
+                lowering = functools.partial(lowering, functools.partial(self._composite, node))
             try:
                 return _conform(lowering(out, *args, **kwargs), out)
             except Unsupported as error:
@@ -155,11 +172,21 @@ class Interpreter:
             case g.RECURRENCE_BACKWARD:
                 return loops.backward(Layer(*args[0]), Operands(*args[1]), History(*args[2]), args[3])
             case g.COMPOSITE:
-                # A stand-in that `module.py` replaces. `lax.composite` would add the body's constants to the operands.
-                if args[0] not in self.regions:
-                    self.regions.append(args[0])
-                return tuple(jax.ffi.ffi_call(f"{REGION}{self.regions.index(args[0])}", out)(*args[1]))
+                return self._call_region(args[0], args[1], out)
         raise Unsupported(f"a node of kind {target} is left in the graph")
+
+    def _call_region(self, region: g.Region, operands: Sequence[Any], out: tuple[Any, ...]) -> tuple[Any, ...]:
+        # A stand-in that `module.py` replaces. `lax.composite` would add the body's constants to the operands.
+        if region not in self.regions:
+            self.regions.append(region)
+        return tuple(jax.ffi.ffi_call(f"{REGION}{self.regions.index(region)}", out)(*operands))
+
+    def _composite(self, node: g.Node, name: str, compute: Callable[..., Any], out: Any, *operands: Any) -> Any:
+        """Return `compute(*operands, out.dtype)` as the result of a composite, for the lowering of a node."""
+        metas = (g.Meta(operand.shape, getattr(torch, operand.dtype.name)) for operand in operands)
+        parameters = tuple(self._recorder.graph.input(index, meta) for index, meta in enumerate(metas))
+        body = _JaxBody(parameters, (), compute, out.dtype, node)
+        return self._call_region(g.Region(name, "{}", 0, body), operands, (out,))[0]
 
     def _decompose(self, node: g.Node) -> tuple[g.Function, Any] | None:
         key = (node.target, g.fingerprint(node.args, node.kwargs, lambda operand: operand.meta))

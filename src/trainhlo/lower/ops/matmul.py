@@ -1,10 +1,12 @@
 """Matmuls. Precision is left to `jax.default_matmul_precision`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
+from trainhlo.hlo.grouped_matmul import NAME, grouped_matmul
 from trainhlo.lower.ops.arithmetic import add, mul
 from trainhlo.lower.ops.arrays import (
     Array,
@@ -16,9 +18,7 @@ from trainhlo.lower.ops.arrays import (
     equals,
     expand,
     pad_last,
-    positions,
     promote,
-    where,
 )
 from trainhlo.lower.ops.registry import Unsupported, lowering
 
@@ -61,19 +61,16 @@ def trilinear(out: Out, *args: Any) -> Array:
 
 
 @lowering(aten._grouped_mm)
-def grouped_matmul(out: Out, a: Array, b: Array, ends: Array, bias: Array, out_dtype: object) -> Array:
-    """Lower a mixture's experts. Each group's product runs over the whole matrix, with the others masked."""
+def grouped_mm(
+    composite: Callable[..., Array], out: Out, a: Array, b: Array, offsets: Array, bias: Array, out_dtype: object
+) -> Array:
+    """Lower a mixture's experts to a composite, which a kernel can replace and a mesh can split by expert."""
     if bias is not None:
         raise Unsupported("a bias")
-    if ends is None:
+    if offsets is None:
         return matmul(out, a, b)
-    starts = pad_last(ends, [(1, -1, 0)])
-
-    def masked(x: Array, axis: int) -> Array:
-        place = positions((1, *x.shape[-2:]), axis)
-        return where((place >= starts[:, None, None]) & (place < ends[:, None, None]), x, 0)
-
-    if a.ndim == b.ndim:  # the groups divide the axis that is summed over
-        return matmul(out, masked(a, 2), masked(b, 1))
-    a, b = (masked(a, 1), b) if a.ndim == 2 else (a, masked(b, 2))
-    return lax.dot_general(a, b, (((0, 2), (0, 1)), ((), ())), preferred_element_type=compute_dtype(out.dtype))
+    if a.ndim == 3:  # the groups divide the columns
+        return grouped_mm(composite, out.update(shape=out.shape[::-1]), b.T, a.mT, offsets, bias, out_dtype).T
+    # As in a slice, an offset past the end means the end.
+    ends = jnp.clip(cast(offsets, jnp.int32), 0, len(a if b.ndim == 3 else b))
+    return composite(NAME, grouped_matmul, out, a, cast(b, a.dtype), pad_last(ends, [(1, -1, 0)]), ends)
