@@ -35,8 +35,9 @@ if TYPE_CHECKING:  # so that editors and type checkers see what `__getattr__` gi
     from trainhlo.objects.variants import Example as Example
     from trainhlo.reference.record import record_reference as record_reference
     from trainhlo.restoring import restore as restore
+    from trainhlo.run.mesh import DataParallel as DataParallel
+    from trainhlo.run.mesh import Mesh as Mesh
     from trainhlo.run.protocol import module_types as module_types
-    from trainhlo.run.xla.parallel import DataParallel as DataParallel
     from trainhlo.schedules import step_scheduler as step_scheduler
     from trainhlo.tools.bisection import bisect as bisect
     from trainhlo.tools.bisection import find_faults as find_faults
@@ -50,11 +51,12 @@ if TYPE_CHECKING:  # so that editors and type checkers see what `__getattr__` gi
 _HOMES = {
     "Case": "artifact.reference",
     "Composite": "features.composites.spec",
-    "DataParallel": "run.xla.parallel",
+    "DataParallel": "run.mesh",
     "Example": "objects.variants",
     "ExportedJob": "job",
     "ExportedStep": "exported",
     "JobStep": "job",
+    "Mesh": "run.mesh",
     "Reference": "artifact.reference",
     "Route": "tools.routes.route",
     "Signature": "artifact.signature",

@@ -11,7 +11,7 @@ import sys
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import trainhlo
 from trainhlo.errors import CRASHED, HUNG, printable
@@ -63,12 +63,14 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _inspect(args: argparse.Namespace) -> int:
-    from trainhlo.tools import inspection, layer_costs, supported
+    from trainhlo.tools import inspection, layer_costs, meshes, supported
 
     if args.mlir and (args.supported or args.by_layer):
         other = "--supported" if args.supported else "--by-layer"
         raise trainhlo.ArgumentError(f"--mlir prints the module alone: leave out {other}")
-    exported = _load(args)
+    mesh, exported, inlined = _mesh(args), _load(args), dict[str, str]()
+    exported = meshes.for_each_device(exported, mesh, inlined) if mesh else exported
+    _print_inlined(inlined, sys.stderr)
     if args.by_layer:
         rows = [row for target in exported.targets() for row in layer_costs.by_layer(target)]
         print(json.dumps(rows, indent=2) if args.json else layer_costs.format_rows(rows))
@@ -96,39 +98,52 @@ def _inspect(args: argparse.Namespace) -> int:
 
 def _convert(args: argparse.Namespace) -> int:
     from trainhlo.artifact.disk import files
-    from trainhlo.tools import fitting, replicas, supported
+    from trainhlo.tools import fitting, meshes, supported
 
-    if args.replicas is None and (args.shardy or args.replicate):
-        raise trainhlo.ArgumentError("--shardy and --replicate need --replicas N")
+    mesh, inlined = _mesh(args), dict[str, str]()
     trainhlo.check_destination(args.output)
     exported = _load(args)
-    inputs = [spec.name for target in exported.targets() for spec in target.program.signature.inputs]
-    if unknown := set(args.replicate) - set(inputs):
-        raise trainhlo.ArgumentError(f"--replicate names {min(unknown)!r}, and the inputs are {', '.join(inputs)}")
     has = args.supported and supported.OpList(args.supported, [target.program for target in exported.targets()])
     exported = exported.rewritten(lambda each: each.with_module(each.module, args.stablehlo_version))
     exported = exported.narrowed() if args.narrow else exported
-    if args.replicas is not None and not args.shardy:  # first, or a lookup's mask would be that of the whole batch
-        exported = exported.rewritten(lambda each: replicas.for_replicas(each, args.replicas, args.replicate))
+    if mesh and not args.shardy:  # first, or a lookup's mask would be that of the whole batch
+        exported = meshes.for_each_device(exported, mesh, inlined)
     if has:
         _make_room_for_replicas([exported], at_most=fitting.MAX_CHECKED_REPLICAS)
         exported = exported.rewritten(lambda each: fitting.fitted(each, has))
     annotated = {
-        f"module{f'.{target.number}' * bool(target.step)}.shardy.mlir": replicas.with_shardy(
-            target.program, args.replicas, args.replicate
-        )
-        for target in (exported.targets() if args.shardy else ())
+        f"module{f'.{target.number}' * bool(target.step)}.shardy.mlir": meshes.with_shardy(target, inlined)
+        for target in (exported.targets(mesh) if args.shardy else ())
     }
     exported.save(args.output)
     for name, text in annotated.items():
         with files.replacing(args.output / name) as staging:
             staging.write_text(text, encoding="utf-8")
+    _print_inlined(inlined, sys.stdout)
     print(f"wrote {args.output}" + f", with {', '.join(annotated)}" * bool(annotated))
     return 0
 
 
+def _mesh(args: argparse.Namespace) -> Any:
+    from trainhlo.tools.meshes import mesh_from_flags
+
+    if args.mesh is None and args.replicas is None:
+        if args.shard or args.shard_state or args.replicate or getattr(args, "shardy", False):
+            raise trainhlo.ArgumentError("--shard, --shard-state, --replicate and --shardy need --mesh or --replicas")
+        return None
+    if args.replicas is not None and args.replicas < 1:
+        raise trainhlo.ArgumentError(f"--replicas is {args.replicas}: give a whole number from 1 on")
+    axes = f"data={args.replicas}" if args.mesh is None else args.mesh
+    return mesh_from_flags(axes, args.shard, args.shard_state, args.replicate)
+
+
+def _print_inlined(inlined: Mapping[str, str], file: TextIO) -> None:
+    for name, reason in inlined.items():
+        print(printable(f"inlined the composite {name}, since {reason}"), file=file)
+
+
 def _make_room_for_replicas(artifacts: Sequence[Any], at_most: float = math.inf) -> None:
-    from trainhlo.run.xla.replicas import ask_for_cpu_devices
+    from trainhlo.run.xla.devices import ask_for_cpu_devices
 
     count = max(target.program.signature.replicas for exported in artifacts for target in exported.targets())
     if 1 < count <= at_most:
@@ -210,7 +225,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect = command(_inspect, "inspect", "show the signature, peak memory, FLOPs, composites and ops")
     bisect = command(_bisect, "bisect", "find the ops that a runtime rejects, gets wrong, crashes on or hangs on")
     compile_ = command(_compile, "compile", "compile the step to an IREE .vmfb file")
-    convert = command(_convert, "convert", "save the step again, for a chip that lacks ops or types, or for replicas")
+    convert = command(_convert, "convert", "save the step again, for a chip that lacks ops or types, or for a mesh")
 
     runtimes = "xla, iree, reference, package.module:factory or a PJRT plugin.so"
     verify.add_argument("--runtime", default="xla", help=f"{runtimes} (default: xla)")
@@ -254,11 +269,26 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("-o", "--output", type=Path, required=True, help="the folder to write")
     convert.add_argument("--stablehlo-version", metavar="X.Y.Z", help="the oldest StableHLO that must read it")
     convert.add_argument("--supported", type=Path, metavar="FILE", help="a chip's ops: rewrite the others with them")
-    convert.add_argument("--replicas", type=int, metavar="N", help="write one replica's module, with collectives")
-    convert.add_argument("--shardy", action="store_true", help="with --replicas: annotate the whole module instead")
-    convert.add_argument(
-        "--replicate", action="append", default=[], metavar="INPUT", help="an input that is no batch, such as a mask"
-    )
+    convert.add_argument("--shardy", action="store_true", help="with a mesh: annotate the whole module instead")
+    for sub in (inspect, convert):
+        devices = sub.add_mutually_exclusive_group()
+        devices.add_argument("--mesh", metavar="AXES", help="one device's part on this mesh, such as data=8,model=4")
+        devices.add_argument("--replicas", type=int, metavar="N", help="the same as --mesh data=N")
+        sub.add_argument(
+            "--shard",
+            action="append",
+            default=[],
+            metavar="PATTERN=AXES",
+            help="split these weights, as in '*.q_proj.weight=model,' or '*.o_proj=rowwise'",
+        )
+        sub.add_argument("--shard-state", action="store_true", help="split all state over data too, as FSDP does")
+        sub.add_argument(
+            "--replicate",
+            action="append",
+            default=[],
+            metavar="INPUT",
+            help="an input that is no batch, such as a mask",
+        )
     for sub in (compile_, convert):
         sub.add_argument("--narrow", action="store_true", help="replace 64-bit types by 32-bit ones")
     return parser

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from trainhlo.artifact.signature import (
     Signature,
     TensorSpec,
     call_text,
+    layout_of,
     outputs_text,
     state_signature,
     state_text,
@@ -27,17 +29,19 @@ from trainhlo.artifact.signature import (
 from trainhlo.artifact.state_names import HYPER_PARAMETER
 from trainhlo.errors import ArgumentError, ArtifactError
 from trainhlo.hlo import ir, location, portable
-from trainhlo.hlo.collectives import Replicas
 from trainhlo.hlo.jax_private import tensor_type
+from trainhlo.hlo.sharding import Layout
 from trainhlo.passes import apply_passes
 from trainhlo.passes.kernels import check_kernels, composite_names
+from trainhlo.passes.mesh.partition import Plan, partition
 from trainhlo.passes.narrowing import narrow_types
 from trainhlo.passes.plain import make_portable
 from trainhlo.run.iree.compiler import save_vmfbs
+from trainhlo.run.mesh import Mesh, in_this_process, plan
 from trainhlo.run.program import CompiledProgram, Returned
-from trainhlo.run.protocol import Runtime, compile_module, find_factory
+from trainhlo.run.protocol import Executable, Runtime, compile_module, find_factory
 from trainhlo.run.step import CompiledStep, Watcher
-from trainhlo.run.xla.parallel import DataParallel
+from trainhlo.run.xla import devices
 
 Kernels = Mapping[str, Callable[..., Any]] | None
 
@@ -50,11 +54,29 @@ class Target(NamedTuple):
     number: int  # among all programs of its job
     device: Any
     kernels: Kernels
+    state: tuple[TensorSpec, ...]  # of its whole job
 
     @property
     def label(self) -> str:
         """In a job, the step's name and the call that the program takes."""
         return self.step and f"{repr(self.step)[1:-1]}{call_text(self.program.signature)}"
+
+    def prepared(self, runtime: Runtime) -> tuple[Signature, Callable[[], Executable]]:
+        """Check the options. Return what this process passes to the program, and the function that compiles it."""
+        module, signature, mesh = self.program.module, self.program.signature, self.device
+        if not isinstance(mesh, Mesh):
+            return signature, lambda: compile_module(module, runtime, mesh, self.kernels, signature.replicas)
+        check_runs_meshes(runtime, mesh)
+        split, used = dataclasses.replace(plan(mesh, self.state, signature), kernels=self.kernels or {}), None
+        if runtime == "xla":
+            used, signature = (
+                devices.chosen(mesh.devices, split.layout.mesh),
+                in_this_process(mesh, signature, split.layout),
+            )
+        return signature, functools.partial(_compile_share, self.program, split, runtime, used)
+
+    def executable(self, runtime: Runtime) -> Executable:
+        return self.prepared(runtime)[1]()
 
 
 class Exported(abc.ABC):
@@ -132,7 +154,7 @@ class Exported(abc.ABC):
         """List the programs, and share out options among them.
 
         Args:
-            device: As for `compile`. A `DataParallel` may replicate an input that only some programs of the job have.
+            device: As for `compile`. A `Mesh` may replicate an input that only some programs of the job have.
             kernels: Likewise, and only some programs may have their composites.
 
         Returns:
@@ -151,10 +173,10 @@ class Exported(abc.ABC):
 
         def target(number: int, name: str, program: ExportedStep) -> Target:
             own_device, of_others = device, inputs - {spec.name for spec in program.signature.inputs}
-            if isinstance(device, DataParallel) and of_others:
-                own_device = dataclasses.replace(device, replicate=set(device.replicate) - of_others)
+            if isinstance(device, Mesh) and of_others:
+                own_device = device.replicating(set(device.replicate) - of_others)
             own_kernels = {key: kernel for key, kernel in (kernels or {}).items() if key in composites[number]}
-            return Target(program, name, number, own_device, own_kernels)
+            return Target(program, name, number, own_device, own_kernels, self.state_specs)
 
         return [
             target(number, name, program) for number, (name, program) in enumerate(programs) if self._has_step(name)
@@ -166,15 +188,12 @@ class Exported(abc.ABC):
         """The steps of a job share `returned`. A lone step's runtime may use up even the state that it only reads."""
         find_factory(runtime)
         targets = self.targets(device, kernels)
-        places = [_placed(target.program.signature, runtime, target.device) for target in targets]
+        signatures, compilers = zip(*(target.prepared(runtime) for target in targets), strict=True)
 
         def compile_one(number: int) -> CompiledProgram:
-            (signature, placement), (program, *_, own_kernels) = places[number], targets[number]
-            executable = compile_module(program.module, runtime, placement, own_kernels, signature.replicas)
-            written = program._written if returned else None
-            return CompiledProgram(signature, executable, written, returned or Returned())
+            written = targets[number].program._written if returned else None
+            return CompiledProgram(signatures[number], compilers[number](), written, returned or Returned())
 
-        signatures = [signature for signature, _ in places]
         whole_state = state_signature(self.state_specs) if returned else signatures[0]
         return CompiledStep(targets[0].step, whole_state, signatures, compile_one, self.watch, ahead)
 
@@ -353,7 +372,7 @@ class ExportedStep(Exported):
         Args:
             runtime: "xla", "iree", "reference", or your own: a function from the module's bytes to a callable on
                 arrays, that function's name as "package.module:factory", or the path of a PJRT plugin.
-            device: A device of that runtime, such as "cuda:1", or a `DataParallel`. By default, the runtime's choice.
+            device: A device of that runtime, such as "cuda:1", or a `Mesh`. By default, the runtime's choice.
             kernels: JAX functions to run in place of composites, by the composites' names.
 
         Returns:
@@ -362,22 +381,30 @@ class ExportedStep(Exported):
 
         Raises:
             CompileError: The runtime or the device is missing, or the module or a kernel does not compile.
-            ArgumentError: The runtime's name is unknown, a kernel matches no composite, or the batch does not divide
-                among the devices.
+            ArgumentError: The runtime's name is unknown, a kernel matches no composite, or the mesh does not fit
+                the step or the devices.
         """
         return self._compile(runtime, device, kernels, ahead=True)
 
 
-def _placed(signature: Signature, runtime: Runtime, device: Any) -> tuple[Signature, Any]:
-    """Return what this process passes to a program, and the device as the runtime is to get it."""
-    if not isinstance(device, DataParallel):
-        return signature, device
-    if signature.replicas > 1:
-        raise ArgumentError(f"the step is spread over {signature.replicas} replicas already: leave out DataParallel")
-    if runtime != "xla":
-        raise ArgumentError("DataParallel runs on XLA's partitioner: use runtime='xla'")
-    placement = device.placement(signature)
-    return device.local_signature(signature), placement
+def check_runs_meshes(runtime: Runtime, mesh: Mesh) -> None:
+    if runtime in ("iree", "reference"):
+        raise ArgumentError(f"{runtime} runs on one device: for a mesh, use runtime='xla' or a runtime of your own")
+    if runtime != "xla" and (mesh.devices is not None or -1 in mesh.axes.values()):
+        raise ArgumentError("this mesh is over JAX's devices: use runtime='xla', or a Mesh that has only its sizes")
+
+
+def _compile_share(program: ExportedStep, split: Plan, runtime: Runtime, used: Any) -> Executable:
+    """Compile one device's module. Each kernel then gets its device's share."""
+    module, kernels = program.module, split.kernels
+    if split.layout.replicas > 1:
+        with ir.opened(module) as parsed:
+            split.layout.mark(partition(parsed, split))
+            kernels = {name: kernels[name] for name in kernels.keys() & composite_names(parsed)}
+            module = _serialized(parsed, program.signature, None)
+    for name, reason in split.inlined.items():
+        logging.getLogger("trainhlo").warning("the composite %s is inlined, since %s", name, reason)
+    return compile_module(module, runtime, used, kernels, split.layout.replicas)
 
 
 def _portable_bytecode(source: str | bytes, signature: Signature, version: str | None) -> bytes:
@@ -386,14 +413,13 @@ def _portable_bytecode(source: str | bytes, signature: Signature, version: str |
     with ir.opened(source) as module:
         make_portable(module)
         _check_module(module, signature)
-        arguments, results = ([spec.name for spec in specs] for specs in (signature.arguments, signature.results))
-        _replicas_of(signature).mark(module)
-        return portable.serialize_step(module, len(signature.state), arguments, results, version)
+        layout_of(signature).mark(module)
+        return _serialized(module, signature, version)
 
 
-def _replicas_of(signature: Signature) -> Replicas:
-    flags = (tuple(spec.split for spec in specs) for specs in (signature.arguments, signature.results))
-    return Replicas(signature.replicas, *flags)
+def _serialized(module: ir.Module, signature: Signature, version: str | None) -> bytes:
+    arguments, results = ([spec.name for spec in specs] for specs in (signature.arguments, signature.results))
+    return portable.serialize_step(module, len(signature.state), arguments, results, version)
 
 
 def check_saved_module(bytecode: bytes, signature: Signature) -> None:
@@ -406,7 +432,7 @@ def check_saved_module(bytecode: bytes, signature: Signature) -> None:
         raise ArtifactError(f"{error}: upgrade jaxlib, or export for an older version") from None
     with ir.opened(bytecode) as module:
         _check_module(module, signature)
-        if Replicas.of(module) != _replicas_of(signature):
+        if (layout := Layout.of(module)) != (said := layout_of(signature)) or list(layout.mesh) != list(said.mesh):
             raise ArtifactError("the module is spread over replicas in another way than the signature says")
 
 

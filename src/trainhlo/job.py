@@ -12,10 +12,10 @@ from trainhlo.artifact.narrowing import narrow_arrays, narrow_spec
 from trainhlo.artifact.signature import TensorSpec, call_text, outputs_text, state_text
 from trainhlo.errors import ArgumentError, UnknownStepError
 from trainhlo.exported import Exported, ExportedStep, Kernels, check_saved_module
+from trainhlo.run.mesh import Mesh
 from trainhlo.run.program import Returned
 from trainhlo.run.protocol import Runtime
 from trainhlo.run.step import CompiledStep, Watcher
-from trainhlo.run.xla.parallel import DataParallel
 
 _CALLS_SHOWN = 3
 
@@ -119,7 +119,7 @@ class JobStep(Exported):
 
         Args:
             runtime: As for `ExportedStep.compile`.
-            device: Likewise. A `DataParallel` may replicate an input that only another step of the job has.
+            device: Likewise. A `Mesh` may replicate an input that only another step of the job has.
             kernels: Likewise. They may include one that only another step of the job needs.
             ahead: Whether to compile all programs now.
 
@@ -128,8 +128,8 @@ class JobStep(Exported):
 
         Raises:
             CompileError: The runtime is missing or, with `ahead`, a program does not compile.
-            ArgumentError: The runtime's name is unknown, a kernel matches no composite, or a batch does not divide
-                among the devices.
+            ArgumentError: The runtime's name is unknown, a kernel matches no composite, or the mesh does not fit
+                the job or the devices.
         """
         returned = _RETURNED.setdefault((self.job, *host_key(runtime, device)), Returned())
         return self._compile(runtime, device, kernels, ahead, returned)
@@ -141,9 +141,7 @@ _RETURNED: weakref.WeakValueDictionary[Any, Returned] = weakref.WeakValueDiction
 
 def host_key(runtime: Any, device: Any) -> tuple[Any, ...]:
     """Return a key that is equal wherever the same runtime and device are named."""
-    return tuple(
-        repr(choice) if isinstance(choice, (str, DataParallel)) else id(choice) for choice in (runtime, device)
-    )
+    return tuple(repr(choice) if isinstance(choice, (str, Mesh)) else id(choice) for choice in (runtime, device))
 
 
 def _counted(count: int, noun: str) -> str:

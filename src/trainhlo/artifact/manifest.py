@@ -20,10 +20,10 @@ SIGNATURE, MODULE = "signature.json", "module.mlirbc"
 STATE, REFERENCE, CASES = "state.safetensors", "reference.safetensors", "cases.safetensors"
 OTHER_FILES = re.compile(r"module(\.[0-9]+)?\.mlirbc|(state|reference|cases)\.safetensors")
 _STORAGE = {"sketches", "zeros"}
-_FEATURES = ("checks", "edits", "job", "replicas", "weightless", *_STORAGE)  # what a reader may have to know
+_FEATURES = ("checks", "edits", "job", "mesh", "replicas", "weightless", *_STORAGE)  # what a reader may have to know
 MAX_BYTES = 256 * 2**20
 MAX_PROGRAMS = 128
-_OPTIONAL = ("aliases", "nonzero", "narrowed", "kind", "owner", "overwrites", "split", "initial")
+_OPTIONAL = ("aliases", "nonzero", "narrowed", "kind", "owner", "overwrites", "split", "sharding", "initial")
 
 
 class Manifest(NamedTuple):
@@ -58,6 +58,7 @@ def _program(signature: Signature) -> dict[str, Any]:
         "constants": {path: nesting_of(v, path, lambda name, _: name) for path, v in signature.constants.items()},
         **({"checks": checks} if checks else {}),
         **({"replicas": signature.replicas} if signature.replicas > 1 else {}),
+        **({"mesh": list(signature.mesh.items())} if signature.mesh else {}),  # a list, since their order counts
     }
 
 
@@ -66,6 +67,7 @@ def encode(index: Manifest, stablehlo_version: str) -> bytes:
     files = {name: {"bytes": size, "sha256": digest} for name, (size, digest) in index.files.items()}
     features = ["checks"] * any(signature.checks for signature in index.signatures) + ["job"] * bool(index.steps)
     features += ["edits"] * any("edits" in signature.nesting for signature in index.signatures)
+    features += ["mesh"] * any(signature.mesh for signature in index.signatures)
     features += ["replicas"] * any(signature.replicas > 1 for signature in index.signatures)
     features += ["weightless"] * any(spec.initial for spec in index.state)
     features += sorted(index.storage)
@@ -213,7 +215,8 @@ def _signature(program: dict[str, Any]) -> Signature:
     if returned != state:
         raise ValueError("the state differs between its arguments and its results")
     constants = {path: unflatten(nesting, iter(())) for path, nesting in program.get("constants", {}).items()}
-    return Signature(state, inputs, outputs, program["nesting"], constants, checks, program.get("replicas", 1))
+    replicas, mesh = program.get("replicas", 1), dict(program.get("mesh", ()))
+    return Signature(state, inputs, outputs, program["nesting"], constants, checks, replicas, mesh)
 
 
 def _split(entries: list[dict[str, Any]], other_role: str) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:

@@ -24,6 +24,7 @@ from trainhlo.artifact.arrays import (
 )
 from trainhlo.artifact.nesting import Nesting, arguments_text, flatten, nesting_of, tensor_names, text_of, unflatten
 from trainhlo.errors import ArgumentError
+from trainhlo.hlo.sharding import BY_BATCH, DATA, Layout, Sharding, sharding_of, share_shape, size_of
 
 MAX_TENSORS = 200_000
 MAX_REPLICAS = 65_536
@@ -58,6 +59,7 @@ class TensorSpec:
         overwrites: For an input that the step writes to, the inputs that it reads afterwards. They may not share its
             memory.
         split: In a step for several replicas, whether each has its share of the first axis. If not, all have the whole.
+        sharding: In a step for a mesh, the axes that split each dimension, up to the last that is split.
         initial: For state that the artifact has no values of: "zeros", or "unknown" if it was on the meta device.
 
     Raises:
@@ -76,11 +78,13 @@ class TensorSpec:
     overwrites: tuple[str, ...] = field(default=(), compare=False)
     split: bool = False
     initial: str | None = None
+    sharding: Sharding = field(default=(), compare=False)  # a job's state has none, and its programs have their own
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))
         object.__setattr__(self, "aliases", tuple(self.aliases))
         object.__setattr__(self, "overwrites", tuple(self.overwrites))
+        object.__setattr__(self, "sharding", sharding_of(self.sharding))
         for name in (self.name, *self.aliases, *self.overwrites):
             # safetensors keeps the second name for itself.
             if not isinstance(name, str) or name in ("", "__metadata__"):
@@ -179,7 +183,8 @@ class Signature:
         checks: The message for each place where the Python step may raise. If there are any, `@main` has one more
             result: 0, or the number of the check that has failed, counted from 1.
         replicas: How many copies of the module run together. Shapes are those of all together, so `@main` has a
-            share of each tensor that is `split`.
+            share of each tensor that is `split` or has a `sharding`.
+        mesh: The size of each axis, if the replicas form a mesh.
 
     Raises:
         ArgumentError: Two tensors share a name, there are too many, or the nesting contradicts the lists.
@@ -192,6 +197,7 @@ class Signature:
     constants: dict[str, Any] = field(default_factory=dict, compare=False)
     checks: tuple[str, ...] = ()
     replicas: int = 1
+    mesh: dict[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if isinstance(self.checks, str) or not all(isinstance(message, str) for message in self.checks):
@@ -200,11 +206,7 @@ class Signature:
         specs = (*self.inputs, *self.results)
         if len(specs) > MAX_TENSORS:
             raise ArgumentError(f"a step may take and return at most {MAX_TENSORS:,} tensors, not {len(specs):,}")
-        check_replicas(self.replicas)
-        if uneven := [x for x in specs if x.split and (not x.shape or x.shape[0] % self.replicas)]:
-            raise ArgumentError(
-                f"{uneven[0].name} is {uneven[0]}, which does not divide among {self.replicas} replicas"
-            )
+        _check_shares(self, specs)
         names = Counter(name for spec in specs for name in (spec.name, *spec.aliases))
         if repeated := [name for name, count in names.items() if count > 1]:
             raise ArgumentError(f"two tensors are named {repeated[0]}")
@@ -395,11 +397,10 @@ class Signature:
             spec: One of the arguments or results.
 
         Returns:
-            The spec of one replica's share, which is the whole unless the tensor is `split`.
+            The spec of one replica's share, which is the whole unless the tensor is `split` or has a `sharding`.
         """
-        return (
-            dataclasses.replace(spec, shape=(spec.shape[0] // self.replicas, *spec.shape[1:])) if spec.split else spec
-        )
+        shape = share_shape(self.mesh or {DATA: self.replicas}, _sharding(self, spec), spec.shape)
+        return spec if shape == spec.shape else dataclasses.replace(spec, shape=shape)
 
     def _unknown_name(self, name: str) -> str:
         for spec in self.state:
@@ -426,9 +427,28 @@ def edits_of(signature: Signature, outputs: Sequence[Any]) -> list[tuple[str, An
     return unflatten(signature.nesting["edits"], iter(outputs[returned:]))
 
 
-def check_replicas(count: Any) -> None:
+def _sharding(signature: Signature, spec: TensorSpec) -> Sharding:
+    return spec.sharding if signature.mesh else BY_BATCH if spec.split else ()
+
+
+def layout_of(signature: Signature) -> Layout:
+    shardings = (tuple(_sharding(signature, x) for x in specs) for specs in (signature.arguments, signature.results))
+    return Layout(signature.mesh or {DATA: signature.replicas}, *shardings)
+
+
+def _check_shares(signature: Signature, specs: Iterable[TensorSpec]) -> None:
+    count = signature.replicas
     if type(count) is not int or not 1 <= count <= MAX_REPLICAS:
         raise ArgumentError(f"a step has from 1 to {MAX_REPLICAS:,} replicas, not {count!r}")
+    mesh = signature.mesh or {DATA: count}
+    if not all(type(size) is int and size > 0 for size in mesh.values()) or size_of(mesh, mesh) != count:
+        raise ArgumentError(f"the mesh {mesh} does not have the step's {count} replicas")
+    for spec in specs:
+        sharding = _sharding(signature, spec)
+        named = [axis for axes in sharding for axis in axes]
+        fits = len(sharding) <= len(spec.shape) and len(mesh.keys() & named) == len(named)
+        if not fits or any(size % size_of(mesh, axes) for size, axes in zip(spec.shape, sharding, strict=False)):
+            raise ArgumentError(f"{spec.name} is {spec}, which does not divide among {count} replicas as it says")
 
 
 def stored(specs: Iterable[TensorSpec]) -> list[TensorSpec]:

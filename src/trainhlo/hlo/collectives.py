@@ -1,6 +1,4 @@
-"""Writes StableHLO's collectives over all replicas, as JAX functions, and says how a module is spread over replicas."""
-
-from typing import NamedTuple
+"""Reads StableHLO's collectives, and writes those over all replicas as JAX functions."""
 
 import jax
 import jax.numpy as jnp
@@ -8,37 +6,24 @@ import numpy as np
 
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import call_module, mlir, tensor_type
+from trainhlo.hlo.lifetimes import size_of
 
-OPS = frozenset(f"stablehlo.{name}" for name in ("all_reduce", "all_gather", "reduce_scatter"))
-_COUNT, _SPLIT = "mhlo.num_replicas", ("trainhlo.split_arguments", "trainhlo.split_results")
+ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, PERMUTE = OPS = tuple(
+    f"stablehlo.{name}" for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
+)
 
 
-class Replicas(NamedTuple):
-    """How many copies of a module run together, and of which arguments and results each has a share."""
+def groups_of(op: ir.Op) -> np.ndarray:
+    """Return a row for each group of replicas that a collective joins. For a permutation, that is each pair."""
+    return np.array(op.attributes["source_target_pairs" if op.name == PERMUTE else "replica_groups"])
 
-    number: int
-    arguments: tuple[bool, ...]
-    results: tuple[bool, ...]
 
-    @classmethod
-    def of(cls, module: ir.Module) -> "Replicas":
-        attributes = module.operation.attributes
-        split = [set(ir.ints(attributes[key])) if key in attributes else set() for key in _SPLIT]
-        flags = (
-            tuple(i in flags for i in range(len(types)))
-            for flags, types in zip(split, ir.main_types(module), strict=True)
-        )
-        return cls(attributes[_COUNT].value if _COUNT in attributes else 1, *flags)
-
-    def mark(self, module: ir.Module) -> None:
-        """Write this into a module's attributes."""
-        if self.number > 1:
-            attributes, i32 = module.operation.attributes, mlir.IntegerType.get_signless(32)
-            attributes[_COUNT] = mlir.IntegerAttr.get(i32, self.number)
-            for key, flags in zip(_SPLIT, (self.arguments, self.results), strict=True):
-                attributes[key] = mlir.ArrayAttr.get(
-                    [mlir.IntegerAttr.get(i32, i) for i in np.flatnonzero(flags).tolist()]
-                )
+def bytes_sent(op: ir.Op) -> int:
+    """Return what each replica sends for a collective, if it passes the parts round a ring."""
+    size, count = sum(map(size_of, op.operands)), groups_of(op).shape[1]
+    if op.name == PERMUTE:
+        return size
+    return size * (count - 1) if op.name == ALL_GATHER else (1 + (op.name == ALL_REDUCE)) * size * (count - 1) // count
 
 
 def _collective(name: str, x: jax.Array, shape: tuple[int, ...], count: int, combiner: str, more: str) -> jax.Array:

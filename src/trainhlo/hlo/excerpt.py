@@ -40,7 +40,7 @@ def _copied(parts: Sequence[tuple[Sequence[ir.Op], Sequence[ir.Value]]], functio
     module = mlir.Module.create()
     with mlir.InsertionPoint(module.body):
         main: ir.Op = func.FuncOp("main", ([value.type for value in inputs], [value.type for value in outputs]))
-        for name in _called([op for ops, _ in parts for op in ops], functions):
+        for name in called_functions([op for ops, _ in parts for op in ops], functions):
             functions[name].clone()
     block = main.add_entry_block()
     arguments, results = iter(block.arguments), []
@@ -54,7 +54,8 @@ def _copied(parts: Sequence[tuple[Sequence[ir.Op], Sequence[ir.Value]]], functio
     return Excerpt(ir.serialize(module), inputs, outputs)
 
 
-def _called(ops: Sequence[ir.Op], functions: dict[str, ir.Op]) -> list[str]:
+def called_functions(ops: Sequence[ir.Op], functions: dict[str, ir.Op]) -> list[str]:
+    """Name the functions that the ops need, also through others."""
     names: dict[str, None] = {}
     pending = list(ops)
     while pending:

@@ -1,10 +1,13 @@
 """Everything that trainhlo takes from JAX and jaxlib outside their stable API.
 
-That includes MLIR's Python bindings, which jaxlib ships: other files import `mlir`, `stablehlo`, `func` and `chlo`
-from here. tests/hlo/test_jax_private.py fails when one of these APIs moves.
+That includes MLIR's Python bindings, which jaxlib ships: other files import `mlir`, `stablehlo`, `func`, `chlo` and
+`sdy` from here. tests/hlo/test_jax_private.py fails when one of these APIs moves.
 """
 
 import contextlib
+import functools
+import itertools
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,10 +18,10 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir as jax_mlir
 from jaxlib.mlir import ir as mlir
-from jaxlib.mlir.dialects import chlo, func, stablehlo
+from jaxlib.mlir.dialects import chlo, func, sdy, stablehlo
 from jaxlib.mlir.passmanager import PassManager
 
-__all__ = ["PassManager", "chlo", "func", "mlir", "stablehlo"]
+__all__ = ["PassManager", "chlo", "func", "mlir", "sdy", "stablehlo"]
 
 
 def new_context() -> Any:
@@ -115,3 +118,35 @@ def compile_on(device: Any, module: bytes) -> Callable[[list[jax.Array]], list[j
 
     options = get_compile_options(1, 1, np.array([[device.id]]))
     return device.client.compile_and_load(module, [device], options).execute
+
+
+def after_spmd_partitioner(module: bytes, count: int) -> bytes:
+    """Return one device's part of a module with Shardy's annotations, as XLA's partitioner leaves it for `count`.
+
+    XLA shows that only in a dump, and goes on to compile it.
+    """
+    from jax.extend.backend import get_compile_options
+    from jaxlib import _jax
+
+    options, client = get_compile_options(1, count, np.arange(count)[None]), _cpu_client(count)
+    options.env_option_overrides = [("xla_enable_rgv3_materialization", False)]  # groups as plain lists of devices
+    build = options.executable_build_options
+    build.use_spmd_partitioning = build.use_shardy_partitioner = True
+    with tempfile.TemporaryDirectory() as folder:
+        debug = build.debug_options
+        debug.xla_dump_to, debug.xla_dump_hlo_pass_re, debug.xla_dump_hlo_as_proto = folder, "spmd-partitioning", True
+        client.compile_and_load(module, client.devices(), options)
+        (dump,) = Path(folder).glob("*.after_spmd-partitioning.*.pb")
+        proto = dump.read_bytes()
+    # The module is the first field of that message: a tag, its length in groups of 7 bits, and its bytes.
+    start = next(i for i in itertools.count(1) if proto[i] < 128) + 1
+    length = sum((byte & 127) << 7 * i for i, byte in enumerate(proto[1:start]))
+    return _jax.mlir.hlo_to_stablehlo(proto[start : start + length])
+
+
+@functools.lru_cache(maxsize=1)
+def _cpu_client(count: int) -> Any:
+    """Return a back end of our own, since JAX's has a fixed number of devices."""
+    from jaxlib import _jax
+
+    return _jax.get_tfrt_cpu_client(num_devices=count)

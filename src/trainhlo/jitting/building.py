@@ -18,8 +18,8 @@ from trainhlo.aten.source import Code
 from trainhlo.capture.feature import Feature
 from trainhlo.capture.session import Session
 from trainhlo.capture.state import Changing
-from trainhlo.errors import ArgumentError, ExportError, VerificationError
-from trainhlo.exported import ExportedStep, Kernels
+from trainhlo.errors import ExportError, VerificationError
+from trainhlo.exported import Kernels, Target, check_runs_meshes
 from trainhlo.exporting import Options, export_variants
 from trainhlo.hlo.jax_private import platform_version
 from trainhlo.jitting.assignments import FindAssignments
@@ -37,9 +37,9 @@ from trainhlo.objects.place import Place, Via
 from trainhlo.objects.snapshot import Snapshot
 from trainhlo.objects.step import Step
 from trainhlo.objects.variants import Variant
+from trainhlo.run.mesh import Mesh, for_any_batch
 from trainhlo.run.protocol import Executable, Runtime, find_factory
 from trainhlo.run.xla.executable import find_device, keeping_executables
-from trainhlo.run.xla.parallel import DataParallel
 from trainhlo.tools.rounding import checked_precision
 from trainhlo.tools.verification import compare, require_judgement
 
@@ -141,8 +141,8 @@ class Builder:
     def __post_init__(self) -> None:
         find_factory(self.runtime)
         self.precision = checked_precision(self.precision)
-        if isinstance(self.device, DataParallel) and self.runtime != "xla":
-            raise ArgumentError("DataParallel runs on XLA's partitioner: use runtime='xla'")
+        if isinstance(self.device, Mesh):
+            check_runs_meshes(self.runtime, self.device)
 
     def build(
         self, variant: PartialVariant, passed: dict[str, Any], varying: Collection[Route], lessons: Lessons | None
@@ -181,7 +181,7 @@ class Builder:
             raise
         (exported,), (effects,) = job[variant.name].programs, found
         if digest not in self._executables:
-            self._executables[digest] = self._compiled(exported, is_probed=probes)
+            self._executables[digest] = self._compiled(job.targets(kernels=self.kernels)[0], is_probed=probes)
         if key and probes:
             cache.write(_PASSED, *key)
         host, executable = _host(self.runtime, self.device), self._executables[digest]
@@ -196,18 +196,19 @@ class Builder:
 
     def _key(self, digest: bytes, step: Step, constants: dict[str, Any]) -> tuple[object, ...]:
         """List all that the outcome of a program's checks follows from, or nothing if that cannot be known."""
-        is_plain_xla = self.runtime == "xla" and not self.kernels and not isinstance(self.device, DataParallel)
+        is_plain_xla = self.runtime == "xla" and not self.kernels and not isinstance(self.device, Mesh)
         if not (is_plain_xla and self.verifies and self.options.check):
             return ()
         device = find_device(self.device)
         of_step = digest, sorted(step.usage.sources), sorted(constants.items())
         return *of_step, torch.__version__, device.device_kind, platform_version(device), self.precision
 
-    def _compiled(self, exported: ExportedStep, is_probed: bool) -> Executable:
-        device = self.device.for_any_batch(exported.signature) if isinstance(self.device, DataParallel) else self.device
+    def _compiled(self, target: Target, is_probed: bool) -> Executable:
+        exported = target.program
+        device = for_any_batch(self.device, exported.signature) if isinstance(self.device, Mesh) else self.device
         with progress.shown("compile"):
             with keeping_executables():
-                executable = exported.compile(self.runtime, device, self.kernels).executable
+                executable = target._replace(device=device).executable(self.runtime)
             if exported.reference is not None:
                 report = compare(exported, self.runtime, None, None, "", self.precision, True, executable)
                 if report.mismatches:

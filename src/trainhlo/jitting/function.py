@@ -67,7 +67,7 @@ def jit(
     Args:
         step_fn: The function that takes one step. Without it, the result is a decorator.
         runtime: Where it runs, as for `ExportedStep.compile`.
-        device: A device of that runtime, or a `DataParallel` over the devices of this process.
+        device: A device of that runtime, or a `Mesh`. With several processes, each passes the whole batch.
         kernels: JAX functions to run in place of composites, by the composites' names.
         precision: As for `verify`.
         verify: Whether each new program is checked on the runtime against eager PyTorch, before it trains.

@@ -25,6 +25,7 @@ from trainhlo.jitting.survey import Survey
 from trainhlo.objects import away
 from trainhlo.run.edits import planned
 from trainhlo.run.protocol import check_results
+from trainhlo.run.xla.processes import gathered
 
 
 class Situation:
@@ -135,4 +136,6 @@ class Situation:
         by_size = sorted(filter(None, new), key=lambda piece: piece.spec.nbytes)
         if by_size[0].spec.shape and not self.program.effects.has_branches:  # a momentum of zeros is one too
             return True
-        return any((to_numpy(results[x.position]) != self.program.initial[x.spec.name]).any() for x in by_size)
+        return any(
+            (to_numpy(gathered(results[x.position])) != self.program.initial[x.spec.name]).any() for x in by_size
+        )

@@ -18,6 +18,7 @@ from trainhlo.objects.place import Place
 from trainhlo.objects.tensors import addresses, identity, plain
 from trainhlo.run.program import LARGE
 from trainhlo.run.protocol import Executable, Uploading
+from trainhlo.run.xla.processes import gathered
 
 
 def uploaded(tensor: torch.Tensor, executable: Executable, position: int) -> Any:
@@ -36,7 +37,7 @@ def copied(argument: torch.Tensor) -> np.ndarray:
 
 def copy_back(tensor: torch.Tensor, array: Any) -> None:
     with away.unwatched():
-        tensor.copy_(to_torch(array))
+        tensor.copy_(to_torch(gathered(array)))
 
 
 def renew(places: Sequence[Place]) -> None:

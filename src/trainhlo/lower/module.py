@@ -16,7 +16,7 @@ from trainhlo import progress
 from trainhlo.aten import graph as g
 from trainhlo.aten.program import Program
 from trainhlo.aten.source import own_line, refuse, user_level
-from trainhlo.hlo import ir
+from trainhlo.hlo import ir, split_rules
 from trainhlo.hlo.jax_private import constants_embedded, mlir, module_of
 from trainhlo.lower import metadata
 from trainhlo.lower.conditionals import cases_as_ifs
@@ -125,7 +125,8 @@ def _link_composites(module: Any, regions: list[g.Region], bodies: list[bytes]) 
             number = int(target.removeprefix(REGION))
             region = regions[number]
             given = {key: _attribute(value) for key, value in json.loads(region.attributes).items()}
-            attributes = {
+            rule = {key: given.pop(key) for key in [split_rules.ATTRIBUTE] if key in given}
+            attributes = rule | {
                 "name": mlir.StringAttr.get(region.name),
                 "decomposition": mlir.FlatSymbolRefAttr.get(symbols[number]),
                 "composite_attributes": mlir.DictAttr.get(given),

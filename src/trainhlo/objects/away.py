@@ -27,6 +27,7 @@ from trainhlo.aten import torch_private
 from trainhlo.aten.convert import to_torch
 from trainhlo.aten.views import Geometry
 from trainhlo.errors import Error
+from trainhlo.run.xla.processes import gathered
 
 LOCK = threading.RLock()  # held during a call, which may reuse the memory that another thread would fetch
 KEEP_GRADS = "Use trainhlo.jit(step_fn, keep_grads=True), or compute what you need in the step and return it."
@@ -197,7 +198,7 @@ def bring_home(tensor: Tensor) -> None:
         return
     with LOCK, unwatched():
         if trip := trip_of(tensor):
-            tensor.data = _new_memory(tensor).copy_(to_torch(trip.array))
+            tensor.data = _new_memory(tensor).copy_(to_torch(gathered(trip.array)))
         if type(gradient := tensor.grad) is Dropped:
             _fill(gradient, math.nan)
         elif gradient is not None:

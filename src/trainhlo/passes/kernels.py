@@ -35,11 +35,15 @@ def use_kernels(module: ir.Module, kernels: Mapping[str, Callable[..., Any]]) ->
     splicer = Splicer(module)
     for name, op in composites:
         if name in kernels:
-            attributes = python_attributes(op)
-            call = functools.partial(_call_checked, name, kernels[name], attributes, specs_of(op.results))
-            splicer.replace(op, call, (name, ir.composite_attributes(op)))
+            use_kernel(splicer, op, kernels[name])
     ir.run_passes(module, "symbol-dce")
     return module
+
+
+def use_kernel(splicer: Splicer, op: ir.Op, kernel: Callable[..., Any]) -> None:
+    name = op.attributes["name"].value
+    call = functools.partial(_call_checked, name, kernel, python_attributes(op), specs_of(op.results))
+    splicer.replace(op, call, (name, ir.composite_attributes(op)))
 
 
 def _call_checked(

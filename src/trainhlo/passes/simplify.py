@@ -84,7 +84,7 @@ def _simplify_block(block: Any) -> None:
 
 def _erase_unused(block: Any) -> None:
     for op in reversed([op.operation for op in block.operations]):
-        is_pure = op.name in _PURE or op.name == "stablehlo.reduce"
+        is_pure = op.name in _PURE or op.name in ("stablehlo.reduce", "stablehlo.dynamic_slice", "stablehlo.replica_id")
         if is_pure and all(next(iter(result.uses), None) is None for result in op.results):
             op.erase()
 

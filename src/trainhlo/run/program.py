@@ -110,6 +110,8 @@ class CompiledProgram:
         value = spec.accept(value)
         if isinstance(value, self._returned.device_types):
             return value
+        if spec.kind and getattr(self.executable, "has_shares", False) and hasattr(value, "__getitem__"):
+            return self.executable.upload_argument(position, value)  # type: ignore[attr-defined]  # it reads no more
         array = to_numpy(value)
         if array.nbytes >= LARGE and spec.kind and isinstance(self.executable, Uploading):
             return self.executable.upload_argument(position, np.asarray(array, order="C"))

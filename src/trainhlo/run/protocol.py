@@ -22,6 +22,7 @@ from trainhlo.passes import apply_passes
 from trainhlo.passes.kernels import use_kernels
 from trainhlo.run.plugin import load_plugin
 from trainhlo.run.stacked import Stacked
+from trainhlo.run.xla.processes import gathered
 
 Executable = Callable[..., Sequence[Any]]
 # A factory takes portable bytecode, `device=` if the caller names one, and `replicas=` if there are several.
@@ -131,7 +132,11 @@ def run_once(executable: Executable, arguments: Sequence[np.ndarray], runtime: R
     with blaming(runtime, "fails to run the module", passing=Error):
         results = executable(*(np.array(array, order="C") for array in arguments))
         # A lazy runtime fails only when its results are read.
-        return [to_numpy(x) if is_array(x) else x for x in results] if isinstance(results, list | tuple) else results
+        return (
+            [to_numpy(gathered(x)) if is_array(x) else x for x in results]
+            if isinstance(results, list | tuple)
+            else results
+        )
 
 
 def module_types(module: bytes) -> tuple[list[TensorSpec], list[TensorSpec]]:

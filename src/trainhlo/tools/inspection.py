@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from trainhlo.artifact.arrays import scaled, type_text
-from trainhlo.artifact.signature import call_text
+from trainhlo.artifact.signature import call_text, layout_of
 from trainhlo.errors import printable
 from trainhlo.exported import Exported, ExportedStep
-from trainhlo.hlo import ir
+from trainhlo.hlo import collectives, ir
 from trainhlo.hlo.conv_attributes import Convolution
 from trainhlo.hlo.jax_private import stablehlo
 from trainhlo.hlo.location import Origin
 from trainhlo.hlo.loops import repetitions
+from trainhlo.hlo.sharding import axes_within, mesh_text
 from trainhlo.tools.peak_memory import peak_memory
 
 _STATE_SHOWN = 12
@@ -45,11 +46,15 @@ def summarize(exported: ExportedStep) -> dict[str, Any]:
     """Return the facts that `trainhlo inspect --json` prints."""
     ops: dict[str, Counter[str]] = defaultdict(Counter)
     composites: Counter[tuple[Any, ...]] = Counter()
-    flops = 0
+    flops, mesh = 0, layout_of(exported.signature).mesh
+    sent: dict[tuple[str, tuple[str, ...]], list[int]] = defaultdict(list)
     with ir.opened(exported.module) as module:
         for op, _ in executed_ops(module):
             ops[op.name][_dtype_label(op)] += 1
             flops += flops_of(op) * repetitions(op) if op.name in ir.PRODUCTS else 0
+            if op.name in collectives.OPS:
+                varying = {axis for group in collectives.groups_of(op) for axis in axes_within(mesh, group)}
+                sent[op.name, tuple(x for x in mesh if x in varying)] += [collectives.bytes_sent(op)] * repetitions(op)
             if op.name == "stablehlo.composite":
                 attributes = str(ir.composite_attributes(op))
                 composites[op.attributes["name"].value, attributes, _types(op.operands), _types(op.results)] += 1
@@ -59,10 +64,16 @@ def summarize(exported: ExportedStep) -> dict[str, Any]:
         **{role: list(map(dataclasses.asdict, getattr(signature, role))) for role in ("inputs", "outputs", "state")},
         "constants": {path: _as_json(value) for path, value in exported.constants.items()},
         "replicas": signature.replicas,
+        "mesh": mesh,
         "checks": list(signature.checks),
         **{f"{part}_bytes": size for part, size in peak_memory(exported.module, len(signature.state)).items()},
         "reference_cases": len(exported.reference.cases) if exported.reference else 0,
         "flops": flops,
+        "sent_bytes": sum(map(sum, sent.values())),
+        "collectives": [
+            {"name": name, "axes": list(axes), "count": len(sizes), "sent_bytes": sum(sizes)}
+            for (name, axes), sizes in sorted(sent.items())
+        ],
         "composites": [
             dict(zip(("name", "attributes", "operands", "results", "count"), (*form, count), strict=True))
             for form, count in sorted(composites.items())
@@ -80,7 +91,9 @@ def summarize_job(job: Exported) -> dict[str, Any]:
         | summarize(target.program)
         for target in job.targets()
     ]
-    state_bytes = sum(spec.nbytes for spec in job.state_specs)
+    signatures = [target.program.signature for target in job.targets()]
+    shares = {spec.name: signature.share(spec) for signature in signatures for spec in signature.state}
+    state_bytes = sum(shares.get(spec.name, spec).nbytes for spec in job.state_specs)
     largest = max(programs, key=lambda each: each["peak_bytes"] - each["state_bytes"])
     return {
         "stablehlo_version": job.stablehlo_version,
@@ -89,7 +102,7 @@ def summarize_job(job: Exported) -> dict[str, Any]:
         "state_bytes": state_bytes,
         **{key: largest[key] for key in ("batch_bytes", "activations_bytes")},
         "frozen": [spec.name for spec in frozen],
-        "frozen_bytes": sum(spec.nbytes for spec in frozen),
+        "frozen_bytes": sum(shares.get(spec.name, spec).nbytes for spec in frozen),
         "programs": programs,
     }
 
@@ -104,8 +117,10 @@ def format_job_summary(summary: dict[str, Any], in_detail: bool) -> str:
         return "\n".join(lines)
     rows = [
         (x["number"], repr(x["step"]), x["call"], scaled(x["flops"], "FLOP"), f"{len(x['state'])} state tensors")
+        + (f"sends {scaled(x['sent_bytes'], 'B')}",) * (x["replicas"] > 1)
         for x in programs
     ]
+    lines += _mesh_text(programs[0])
     heading = f"A job of {len(programs)} programs, for StableHLO {summary['stablehlo_version']}"
     return "\n".join([heading, *lines, "Programs:", *table(rows), "--step NAME shows a step's tensors and ops."])
 
@@ -117,9 +132,26 @@ def _contents_text(state: list[dict[str, Any]], cases: int) -> str:
     return f"Private data: the artifact holds {' and '.join(held) or 'no weights and no batch'}"
 
 
+def _mesh_text(summary: dict[str, Any]) -> list[str]:
+    text = f"Replicas: {summary['replicas']}, on the mesh {mesh_text(summary['mesh'])}; the figures are those of each"
+    return [text] if summary["replicas"] > 1 else []
+
+
+def _sent_text(summary: dict[str, Any]) -> list[str]:
+    rows = [
+        (x["name"], f"over {' and '.join(x['axes'])}", x["count"], scaled(x["sent_bytes"], "B"))
+        for x in summary["collectives"]
+    ]
+    return [f"Sent: {scaled(summary['sent_bytes'], 'B')} a step", *table(rows)] if rows else []
+
+
 def _memory_text(summary: dict[str, Any]) -> str:
     parts = (f"{part} {scaled(summary[f'{part}_bytes'], 'B')}" for part in ("state", "batch", "activations"))
     return f"Memory: about {scaled(summary['peak_bytes'], 'B')} at the peak: {', '.join(parts)}"
+
+
+def _sharding_text(sharding: Sequence[Sequence[str]]) -> str:
+    return f"split as {','.join(map('+'.join, sharding))}" if sharding else ""
 
 
 def _as_json(value: Any) -> Any:
@@ -159,16 +191,17 @@ def format_summary(summary: dict[str, Any]) -> str:
     """Return what `trainhlo inspect` prints for the result of `summarize`."""
 
     def tensors(specs: list[dict[str, Any]]) -> list[str]:
-        return table([(spec["name"], type_text(spec["dtype"], spec["shape"])) for spec in specs])
+        return table([(x["name"], type_text(x["dtype"], x["shape"]), _sharding_text(x["sharding"])) for x in specs])
 
     state, ops = summary["state"], summary["ops"]
     loops = " (a loop without a fixed length counts once)" if "stablehlo.while" in ops else ""
     lines = [
         f"StableHLO {summary['stablehlo_version']}, {summary['reference_cases']} reference cases",
         _contents_text(state, summary["reference_cases"]),
+        *_mesh_text(summary),
         f"Work: {scaled(summary['flops'], 'FLOP')} a step in matmuls and convolutions{loops}",
         _memory_text(summary),
-        *[f"Replicas: {summary['replicas']}; the work and the memory are those of each"] * (summary["replicas"] > 1),
+        *_sent_text(summary),
         "Inputs:",
         *tensors(summary["inputs"]),
         "Outputs:",

@@ -37,7 +37,9 @@ def by_layer(target: Target) -> list[dict[str, Any]]:
     for spec in target.program.signature.state:
         if spec.kind == PARAMETER:  # its own module may never be called, as attention's output projection is not
             owners = (layer for layer in costs if spec.name.startswith(f"{layer}."))
-            costs[max(owners, key=len, default=_NO_LAYER)]["weight_bytes"] += spec.nbytes
+            costs[max(owners, key=len, default=_NO_LAYER)]["weight_bytes"] += target.program.signature.share(
+                spec
+            ).nbytes
     return [
         {"step": target.label, "layer": layer} | {key: cost[key] for key in _COLUMNS} for layer, cost in costs.items()
     ]

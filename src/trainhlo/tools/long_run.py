@@ -54,7 +54,7 @@ class Departure(NamedTuple):
 
 def compiled_lazily(target: Target, runtime: Runtime) -> Executable:
     """Return an executable that compiles in its first call, so that a rejection is a failure of that call."""
-    compiled = functools.cache(lambda: target.program.compile(runtime, target.device, target.kernels).executable)
+    compiled = functools.cache(lambda: target.executable(runtime))
     return lambda *arrays: compiled()(*arrays)
 
 

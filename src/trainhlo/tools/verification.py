@@ -18,9 +18,10 @@ from trainhlo.artifact.disk.files import PathLike
 from trainhlo.artifact.reference import Case
 from trainhlo.artifact.state_names import PARAMETER, RNG, SLOT
 from trainhlo.errors import WRONG, CompileError, VerificationError, printable
-from trainhlo.exported import Exported, ExportedStep, Kernels, Target
+from trainhlo.exported import Exported, ExportedStep, Kernels, Target, check_runs_meshes
 from trainhlo.job import checked
 from trainhlo.run.child import isolated
+from trainhlo.run.mesh import Mesh
 from trainhlo.run.protocol import Executable, Runtime, run_once, runtime_name
 from trainhlo.tools.batches import Batches
 from trainhlo.tools.comparison import Comparison, compare_case, mismatches_in
@@ -126,7 +127,7 @@ def verify(
         exported: A step, a job, or one step of a job. Without `steps`, it must have a reference.
         runtime: The runtime to check, as for `ExportedStep.compile`. One of your own that is given by its name runs in
             a child process.
-        device: A device of that runtime, or a `DataParallel`.
+        device: A device of that runtime, or a `Mesh`. Every process of that must call this.
         kernels: JAX functions to run in place of composites, by the composites' names.
         precision: "bf16" or "tf32", for a chip that rounds the operands of matmuls to that.
         timeout: The seconds that one compilation or one run may take. Any runtime then runs in a child process, so it
@@ -150,6 +151,9 @@ def verify(
     precision, targets = checked_precision(precision), checked(exported).targets(device, kernels)
     run = LongRun.planned(exported, targets, steps, batches)
     figure = None if plot is None else LossPlot(run, plot)
+    if isinstance(device, Mesh) and runtime != "xla":  # such a runtime gets one device's module, and no device
+        check_runs_meshes(runtime, device)
+        device = None
     with progress.shown("verify"), isolated(runtime, device, timeout) as runtime:
         if run is None:
             return _against_eager([(target, None) for target in targets], runtime, precision)
@@ -171,10 +175,11 @@ def verify(
 def _against_eager(
     programs: Sequence[tuple[Target, Executable | None]], runtime: Runtime, precision: str | None
 ) -> Report:
-    reports = [
-        compare(target.program, runtime, target.device, target.kernels, target.label, precision, True, executable)
-        for target, executable in programs
-    ]
+    reports = []
+    for target, executable in programs:
+        progress.note(f"compiling {target.label}".strip())
+        executable = executable or (target.executable(runtime) if target.program.reference else None)
+        reports.append(compare(target.program, runtime, None, None, target.label, precision, True, executable))
     comparisons = tuple(comparison for report in reports for comparison in report.comparisons)
     unjudged = tuple(dict.fromkeys(name for report in reports for name in report.unjudged))
     needed = {report.passes_with for report in reports if report.mismatches}
@@ -234,7 +239,6 @@ def compare(
     """Do what `verify` does for one program, perhaps compiled already. Return the report also if tensors differ."""
     if exported.reference is None:
         raise VerificationError("the step has no reference to compare with: export it without reference=False")
-    progress.note(f"compiling {label}".strip())
     signature, executable = exported.signature, executable or exported.compile(runtime, device, kernels).executable
     finer = DROPPED_BITS.get(precision or "", 0)
     would_pass = [name for name, dropped in DROPPED_BITS.items() if suggests_precision and dropped > finer]

@@ -20,6 +20,7 @@ from trainhlo.aten.source import refuse
 from trainhlo.capture.eager_paths import has_own_rules, with_class
 from trainhlo.capture.tracer import Tracer
 from trainhlo.features.composites.spec import Composite
+from trainhlo.hlo.split_rules import ATTRIBUTE, SplitRule
 
 Tensor = torch.Tensor
 Gradients = Sequence[Tensor | None]
@@ -85,9 +86,12 @@ class RegionCall:
 
         self._check_no_views(returned, inner)
         self._edge = self._marks + free_nodes(nodes, self._marks, touched.__contains__)
-        self._result_metas = [node.meta for node, tensor in zip(nodes, results, strict=True) if _needs_gradient(tensor)]
+        self._tracked = [i for i, tensor in enumerate(results) if _needs_gradient(tensor)]
+        self._result_metas = [nodes[i].meta for i in self._tracked]
+        self._rule = self._split_rule(nodes)
+        attributes = self.attributes | ({ATTRIBUTE: str(self._rule)} if self._rule else {})
         graph, spec = tracer.position.located_graph(), self.spec
-        picks = outline(graph, spec.name, self.attributes, spec.version, self._edge, nodes, self._marks)
+        picks = outline(graph, spec.name, attributes, spec.version, self._edge, nodes, self._marks)
         self._origin = tracer.graph.origin
         crossed = self._cross(results, picks, self._enter_backward)
 
@@ -101,6 +105,17 @@ class RegionCall:
         for ((store, name), _), tensor in zip(rebound, crossed[len(crossed) - len(rebound) :], strict=True):
             store[name] = tensor
         return _with_tensors(outputs, crossed)
+
+    def _split_rule(self, results: list[Node]) -> SplitRule | None:
+        if (text := self.spec.split) is None:
+            return None
+        try:
+            return SplitRule.parse(text, *([len(node.meta.shape) for node in nodes] for nodes in (self._edge, results)))
+        except ValueError as error:
+            refuse(
+                f"split={text!r} does not fit the composite {self.spec.name}: {error}",
+                "Name each dimension of its tensor arguments, then of its parameters, and after -> of its results.",
+            )
 
     def _mark(self, node: Node, name: str, position: int) -> Node:
         return self.tracer.position.located_graph().add(g.MARK, (node, (name, position)), node.meta)
@@ -145,6 +160,7 @@ class RegionCall:
             phase="backward", recomputation=tracer.position.recomputations, is_repeated=False
         )
         attributes = self.attributes | {"grad_operands": positions}
+        attributes |= {ATTRIBUTE: str(self._rule.backward(self._tracked, positions))} if self._rule else {}
         marks = self._marks + self._cotangents
         picks = outline(tracer.graph, self.backward_name, attributes, self.spec.version, edge, nodes, marks)
         return self._cross_gradients(gradients, picks)

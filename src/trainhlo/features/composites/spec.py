@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 from trainhlo.aten.randomness import threefry
 from trainhlo.errors import ExportError
+from trainhlo.hlo.split_rules import listed_names
 
 Attributes = Mapping[str, Any] | Callable[..., Mapping[str, Any]]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -31,21 +32,28 @@ class Composite:
             function of the module or optimizer, or of the call's arguments.
         version: The composite's version number.
         required: Whether it is an error that the step never calls the region.
+        split: How it may be split over a mesh, such as "... _, _ -> ... _" for a norm with a weight. As in an einsum,
+            this names the dimensions of the operands and results; `_` is one that must stay whole.
 
     Raises:
-        ExportError: The name has no namespace, or `attributes` is neither a dict nor a function.
+        ExportError: The name has no namespace, `attributes` is neither a dict nor a function, or `split` is no rule.
     """
 
     name: str
     attributes: Attributes = field(default_factory=dict)
     version: int = 0
     required: bool = True
+    split: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[A-Za-z_]\w*(\.[\w$]+)+", self.name, re.ASCII):
             raise ExportError(f"{self.name!r} cannot name a composite: StableHLO wants a namespace, as in 'my.gelu'")
         if not callable(self.attributes) and not isinstance(self.attributes, Mapping):
             raise ExportError(f"the attributes of {self.name} must be a dict, or a function that returns one")
+        try:
+            listed_names("->" if self.split is None else self.split)
+        except ValueError as error:
+            raise ExportError(f"split={self.split!r} of {self.name} is no rule: {error}") from None
 
     def attributes_for(self, subject: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Compute the attributes for one call of the region.
@@ -84,21 +92,24 @@ class Composite:
         )
 
 
-def composite(name: str, attributes: Attributes | None = None, *, version: int = 0) -> Callable[[Function], Function]:
+def composite(
+    name: str, attributes: Attributes | None = None, *, version: int = 0, split: str | None = None
+) -> Callable[[Function], Function]:
     """Mark a function of your own as a composite. Outside `export` it runs as it is.
 
     Args:
         name: The composite's name, with a namespace, such as "my.swiglu".
         attributes: As for `Composite`.
         version: The composite's version number.
+        split: How it may be split over a mesh, as for `Composite`.
 
     Returns:
         The decorator.
 
     Raises:
-        ExportError: The name has no namespace, or `attributes` is neither a dict nor a function.
+        ExportError: The name has no namespace, `attributes` is neither a dict nor a function, or `split` is no rule.
     """
-    spec = Composite(name, attributes or {}, version)
+    spec = Composite(name, attributes or {}, version, split=split)
 
     def mark(function: Function) -> Function:
         @functools.wraps(function)

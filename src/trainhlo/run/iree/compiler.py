@@ -9,8 +9,8 @@ from typing import Any
 from trainhlo.artifact.disk import files
 from trainhlo.errors import ArgumentError, ArtifactError, CompileError
 from trainhlo.hlo import ir, portable
-from trainhlo.hlo.collectives import Replicas
 from trainhlo.hlo.conv_attributes import Convolution
+from trainhlo.hlo.sharding import Layout
 from trainhlo.passes import Pass, apply_passes, convolutions
 from trainhlo.passes.aliasing import drop_aliasing
 from trainhlo.passes.elementary import complete_powers, expand_in_float64
@@ -120,7 +120,7 @@ def save_vmfbs(modules: Mapping[files.PathLike, bytes], backend: str, flags: Seq
     """Compile modules to their files. If one fails, none is written."""
     for path, module in modules.items():
         with ir.opened(module) as parsed:
-            if (replicas := Replicas.of(parsed).number) > 1:
+            if (replicas := Layout.of(parsed).replicas) > 1:
                 raise CompileError(f"iree runs one replica, and the step has {replicas}: compile the whole step")
         if files.located(path).is_dir():
             raise ArtifactError(f"{path} is a folder: name the .vmfb file to write")

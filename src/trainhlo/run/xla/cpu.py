@@ -76,17 +76,11 @@ PASSES: list[Pass] = [
 ]
 
 
-def tune_for_cpu(bytecode: bytes, is_partitioned: bool = False) -> bytes:
+def tune_for_cpu(bytecode: bytes) -> bytes:
     """Return the module that XLA's CPU compiler is given."""
-    # The partitioner cannot split a loop over the batch, and changes the matmuls' shapes.
     choose = functools.partial(fastest_form, compile_kernel=compile_for_cpu)
-    on_one_device: list[Pass] = [
-        attend_in_blocks,
-        *PASSES,
-        functools.partial(rewrite_matmuls, choose=choose),
-        inline_calls,
-    ]
-    return apply_passes(bytecode, PASSES if is_partitioned else on_one_device)
+    matmuls = functools.partial(rewrite_matmuls, choose=choose)
+    return apply_passes(bytecode, [attend_in_blocks, *PASSES, matmuls, inline_calls])
 
 
 def compile_for_cpu(lowered: jax.stages.Lowered) -> jax.stages.Compiled:

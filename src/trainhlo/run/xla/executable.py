@@ -10,14 +10,17 @@ import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
 from trainhlo import cache
+from trainhlo.artifact.arrays import to_numpy
 from trainhlo.errors import CompileError
 from trainhlo.hlo import ir
-from trainhlo.hlo.collectives import Replicas
 from trainhlo.hlo.jax_private import call_module
+from trainhlo.hlo.sharding import Layout, whole_shape
 from trainhlo.passes import apply_passes
 from trainhlo.passes.aliasing import drop_aliasing
-from trainhlo.run.xla import cpu, gpu, replicas
-from trainhlo.run.xla.parallel import Placement
+from trainhlo.run.protocol import module_types
+from trainhlo.run.xla import cpu, devices, gpu, processes
+
+_SAMPLED = 4096  # elements of each tensor of the state that processes compare
 
 
 def _single_device_sharding(device: Any) -> Any:
@@ -43,6 +46,7 @@ class XlaExecutable:
     """The executable of the "xla" runtime.
 
     Its attribute `compiled` is JAX's own executable, with `as_text()`, `cost_analysis()` and `memory_analysis()`.
+    `device` is one device, or a tuple with one for each replica.
     """
 
     array_types = (jax.Array,)
@@ -53,32 +57,31 @@ class XlaExecutable:
             # What the step only passes on is neither donated nor copied: the caller gets its own array back.
             kept = ir.passed_on(ir.main_function(parsed))
             donated = [i for i in ir.donated_arguments(ir.main_function(parsed)) if i not in kept]
-            spread = Replicas.of(parsed)
-        placement = device
-        if spread.number > 1:
-            placement, arguments = (
-                replicas.placement(spread, find_device(device)),
-                replicas.whole_shapes(spread, arguments),
-            )
-            module = apply_passes(module, [replicas.as_partitions])
-        if not isinstance(placement, Placement):
-            single = _single_device_sharding(find_device(device))
-            placement = Placement((single,) * len(arguments), (single,) * len(results))
-        platforms = {device.platform for sharding in placement.results[:1] for device in sharding.device_set}
-        if platforms == {"cpu"}:
-            module = cpu.tune_for_cpu(module, is_partitioned=isinstance(device, Placement))
-        elif platforms == {"gpu"}:
-            module = gpu.tune_for_gpu(module)
+            layout = Layout.of(parsed)
+        used = _devices_for(device, layout.replicas)
+        self.has_shares = layout.replicas > 1
+        self._spans_processes = len({device.process_index for device in used}) > 1
+        if self.has_shares:
+            placement, module = devices.Placement.of(layout, used), apply_passes(module, [devices.as_partitions])
+        else:
+            single = _single_device_sharding(used[0])
+            placement = devices.Placement((single,) * len(arguments), (single,) * len(results))
+        self._specs = module_types(module)[0] if self._spans_processes else []
+        platform = used[0].platform
+        module = {"cpu": cpu.tune_for_cpu, "gpu": gpu.tune_for_gpu}.get(platform, bytes)(module)
         self._passed_on = kept = {i for i in kept if placement.arguments[i] == placement.results[i]}
-        self._is_local = spread.number == 1 and not isinstance(device, Placement)
-        self._shardings, self._shapes = placement.arguments, [shape for shape, _ in arguments]
+        self._shardings, self._state_count = placement.arguments, max([-1, *donated, *kept]) + 1
+        self._shapes = [
+            whole_shape(layout.mesh, x, shape) for x, (shape, _) in zip(layout.arguments, arguments, strict=True)
+        ]
+        self._uploaded: dict[int, tuple[int, int]] = {}  # since the last call, as `processes.check_same` takes them
 
         def call(*arrays: jax.Array) -> list[jax.Array]:
             return call_module(lambda: drop_aliasing(ir.parse(module)), arrays, results)
 
         # Called from a jitted function, the module gets jit's dispatch, donation, partitioning and cache.
         def train_step(*arrays: jax.Array) -> list[jax.Array | None]:
-            computed = (replicas.on_each(call, placement) if spread.number > 1 else call)(*arrays)
+            computed = (devices.on_each(call, placement) if self.has_shares else call)(*arrays)
             return [None if i in kept else result for i, result in enumerate(computed)]
 
         jitted = jax.jit(
@@ -89,24 +92,40 @@ class XlaExecutable:
             keep_unused=True,
         )
         with jax.enable_x64(True):
-            lowered = jitted.lower(*(jax.ShapeDtypeStruct(*argument) for argument in arguments))
-            if platforms == {"cpu"}:
+            lowered = jitted.lower(
+                *(jax.ShapeDtypeStruct(x, dtype) for x, (_, dtype) in zip(self._shapes, arguments, strict=True))
+            )
+            if platform == "cpu":
                 self.compiled = cpu.compile_for_cpu(lowered)
             else:
-                self.compiled = lowered.compile(gpu.COMPILER_OPTIONS if platforms == {"gpu"} else None)
+                self.compiled = lowered.compile(gpu.COMPILER_OPTIONS if platform == "gpu" else None)
 
-    def upload_argument(self, position: int, array: np.ndarray) -> jax.Array:
+    def upload_argument(self, position: int, array: Any) -> jax.Array:
         placed = self._on_device(position, array).block_until_ready()
+        if self.has_shares:
+            return placed
         # A CPU device adopts memory that happens to be aligned.
         memory = range(*np.lib.array_utils.byte_bounds(array))
-        shards = (shard.data for shard in placed.addressable_shards if shard.device.platform == "cpu")
-        is_adopted = any(shard.unsafe_buffer_pointer() in memory for shard in shards)
+        is_adopted = placed.device.platform == "cpu" and placed.unsafe_buffer_pointer() in memory
         return self._on_device(position, array.copy()) if is_adopted else placed
 
     def _on_device(self, position: int, array: Any) -> jax.Array:
+        """A host array is whole, and only this process's shares of it are read, or it has this process's rows."""
+        sharding, shape = self._shardings[position], self._shapes[position]
         with jax.enable_x64(True):
-            placed = _place(array, self._shardings[position], self._shapes[position])
-            return jax.device_put(placed, self._shardings[position]) if isinstance(placed, np.ndarray) else placed
+            if isinstance(array, jax.Array) and (sharding.is_fully_addressable or not array.is_fully_addressable):
+                return array if array.sharding == sharding else jax.device_put(array, sharding)
+            if not self.has_shares:
+                return jax.device_put(array, sharding)
+            first, array = 0, to_numpy(array) if isinstance(array, jax.Array) else array
+            if tuple(array.shape) != shape:
+                first = min(index[0].start for index in sharding.addressable_devices_indices_map(shape).values())
+            if self._spans_processes and isinstance(array, np.ndarray):
+                values = array.flat[:_SAMPLED] if position < self._state_count else array
+                self._uploaded[position] = first, processes.checksum(values)
+            if tuple(array.shape) != shape:
+                return jax.make_array_from_process_local_data(sharding, array, shape)
+            return jax.make_array_from_callback(shape, sharding, lambda index: np.array(to_numpy(array[index])))
 
     def __call__(self, *arrays: Any) -> list[jax.Array]:
         # Without x64, JAX narrows NumPy's int64 and float64 on the way in.
@@ -117,7 +136,7 @@ class XlaExecutable:
             for i in self._passed_on:
                 if getattr(arguments[i], "sharding", None) is not self._shardings[i]:
                     arguments[i] = self._on_device(i, arguments[i])
-            if self._is_local:
+            if not self.has_shares:
                 # JAX checks where the arrays are before it runs, and far faster than Python can.
                 try:
                     results = self.compiled(*arguments)
@@ -125,27 +144,35 @@ class XlaExecutable:
                     if all(getattr(x, "sharding", s) == s for x, s in zip(arguments, self._shardings, strict=True)):
                         raise  # such as a lack of memory, after which the state may be gone
             if results is None:
-                placed = zip(arguments, self._shardings, self._shapes, strict=True)
-                results = self.compiled(
-                    *(x if getattr(x, "sharding", None) is s else _place(x, s, shape) for x, s, shape in placed)
-                )
+                placed = enumerate(zip(arguments, self._shardings, strict=True))
+                arguments = [x if getattr(x, "sharding", None) is s else self._on_device(i, x) for i, (x, s) in placed]
+                if self._spans_processes:
+                    parts = [self._uploaded.pop(i, (0, 0)) for i in range(len(arguments))]
+                    processes.check_same(self._specs, parts)
+                results = self.compiled(*arguments)
         for i in self._passed_on:
             results[i] = arguments[i]
+        if self._spans_processes:
+            processes.name_results(results)
         return results
 
 
+def _devices_for(device: Any, count: int) -> tuple[Any, ...]:
+    return device if isinstance(device, tuple) else devices.following(find_device(device), count)
+
+
 def compile_for_xla(module: bytes, device: Any = None) -> XlaExecutable:
-    """Return a module's executable for a device or a `Placement`. This is the "xla" runtime's factory."""
-    return _compile_once(module, device if isinstance(device, Placement) else find_device(device))
+    """Return a module's executable for a device, or for a tuple of them. This is the "xla" runtime's factory."""
+    return _compile_once(module, device if isinstance(device, tuple) else find_device(device))
 
 
 # Verifying a step and then training it compiles the same bytes twice. An executable holds no state.
 @functools.lru_cache(maxsize=16)  # for the programs of a job
 def _compile_once(module: bytes, device: Any) -> XlaExecutable:
-    # The partitioner cannot split a spliced kernel, so each of several devices would attend over the whole batch.
-    if isinstance(device, jax.Device) and gpu.has_cudnn(device):
-        with jax.default_device(device):
-            module = gpu.with_cudnn_attention(module, functools.partial(XlaExecutable, device=device))
+    own = next(x for x in _devices_for(device, 1) if x.process_index == x.client.process_index())
+    if gpu.has_cudnn(own):
+        with jax.default_device(own):
+            module = gpu.with_cudnn_attention(module, functools.partial(XlaExecutable, device=own))
     return XlaExecutable(module, device)
 
 
@@ -161,15 +188,6 @@ def keeping_executables() -> Iterator[None]:
                 jax.config.update(name, value)
             compilation_cache.reset_cache()
         yield
-
-
-def _place(array: Any, sharding: Any, shape: tuple[int, ...]) -> Any:
-    if sharding.is_fully_addressable:
-        # The executable itself sends each device its part of a NumPy array.
-        return array if isinstance(array, np.ndarray) or array.sharding == sharding else jax.device_put(array, sharding)
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        return jax.device_put(array, sharding)
-    return jax.make_array_from_process_local_data(sharding, np.asarray(array), shape)
 
 
 def _without_repeats(arrays: Sequence[Any]) -> tuple[Any, ...]:

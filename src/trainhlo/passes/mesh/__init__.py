@@ -1,0 +1,1 @@
+"""Splits a step over a mesh of devices. Start with `partition.py`."""

@@ -1,1 +1,0 @@
-"""Spreads a step over replicas that each have a share of the batch."""
