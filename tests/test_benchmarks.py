@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
 
@@ -52,6 +54,13 @@ def test_llamas_step_has_about_as_many_ops_as_in_jax():
 def test_jit_cost_finds_one_copy_of_the_state(tmp_path):
     ((_, _, _, memory, _, _),) = rows("jit_cost.py", "mlp", "--seconds=0", folder=tmp_path)
     assert 1 <= float(memory) < 1.2
+
+
+@pytest.mark.sweep
+def test_large_model_gives_a_row_for_each_mesh():
+    output = subprocess.check_output([sys.executable, BENCHMARKS / "large_model.py", "--layers=1"], text=True)
+    states = [float(line.split("|")[2]) for line in output.splitlines() if line.startswith("| `")]
+    assert states[0] > states[2] > 10 * states[1]
 
 
 def test_validation_cost_gives_a_ratio(tmp_path):

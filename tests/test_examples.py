@@ -225,3 +225,14 @@ def test_a_command_line_compiler_is_a_runtime(monkeypatch):
     arguments, results = trainhlo.module_types(exported.module)
     assert (tuple(arguments), tuple(results)) == (exported.signature.arguments, exported.signature.results)
     trainhlo.verify(exported, "command_line_runtime:make")
+
+
+def test_a_llama_on_a_mesh_is_killed_and_resumes_on_another(tmp_path):
+    rows = [line.split() for line in toy_steps.python(EXAMPLES / "llama_on_a_mesh.py", cwd=tmp_path).splitlines()]
+    steps = [row for row in rows if row[0] in ("2x2", "1x4")]
+    assert [(row[0], int(row[1])) for row in steps] == [("2x2", n) for n in range(1, 7)] + [
+        ("1x4", n) for n in range(5, 13)
+    ]
+    on_mesh, alone = np.float64([row[2:] for row in steps]).T
+    np.testing.assert_allclose(on_mesh, alone, rtol=1e-4)
+    assert on_mesh[-1] < on_mesh[0] - 0.1

@@ -54,5 +54,17 @@ def test_a_large_constant_does_not_become_an_argument():
     assert len(ir.body(ir.main_function(module)).arguments) == 1
 
 
+def test_the_partitioner_shows_one_devices_module_with_plain_groups():
+    whole = """sdy.mesh @mesh = <["a"=2, "b"=2]>
+    func.func @main(%x: tensor<8xf32> {sdy.sharding = #sdy.sharding<@mesh, [{"a"}]>})
+            -> (tensor<8xf32> {sdy.sharding = #sdy.sharding<@mesh, [{}]>}) { return %x : tensor<8xf32> }"""
+    with ir.opened(whole) as module:
+        ir.run_passes(module, "sdy-propagation-pipeline")
+        part = ir.parse(jax_private.after_spmd_partitioner(ir.bytecode(module), 4))
+        (gather,) = [op for op in ir.walk(part) if op.name == "stablehlo.all_gather"]
+        assert ir.main_types(part)[0] == [((4,), "float32")]
+        assert np.array(gather.attributes["replica_groups"]).tolist() == [[0, 2], [1, 3]]
+
+
 def test_a_back_end_describes_itself():
     assert "cpu" in jax_private.platform_version(jax.devices("cpu")[0]).lower()

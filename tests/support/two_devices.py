@@ -2,29 +2,10 @@
 
 import sys
 
-import jax
-import jax.extend
 import numpy as np
+from many_devices import raw_replicas
 
 import trainhlo
-
-
-def raw_replicas(module, replicas):
-    """A user's runtime, which gives XLA the saved bytes as a program of that many replicas."""
-    backend = jax.extend.backend.get_backend("cpu")
-    devices = backend.devices()[:replicas]
-    program = backend.compile_and_load(module, devices, jax.extend.backend.get_compile_options(replicas, 1))
-    sharding = jax.sharding.NamedSharding(jax.sharding.Mesh(devices, ("all",)), jax.sharding.PartitionSpec())
-
-    def run(*stacks):
-        with jax.enable_x64(True):
-            rows = [
-                [jax.device_put(np.array(stack[i]), device) for i, device in enumerate(devices)] for stack in stacks
-            ]
-            arrays = [jax.make_array_from_single_device_arrays(each[0].shape, sharding, each) for each in rows]
-            return list(map(np.stack, program.execute_sharded(arrays).disassemble_into_single_device_arrays()))
-
-    return run
 
 
 def verify(*paths):
@@ -51,27 +32,6 @@ def stops_everywhere(path):
         for name, before in exported.initial_state.items():
             assert all((shard.data == before).all() for shard in error.state[name].addressable_shards)
         print("stopped")
-
-
-def shardy(path):
-    exported, backend = trainhlo.load(path), jax.extend.backend.get_backend("cpu")
-    options = jax.extend.backend.get_compile_options(1, 2)
-    options.executable_build_options.use_spmd_partitioning = options.executable_build_options.use_shardy_partitioner = (
-        True
-    )
-    with open(f"{path}/module.shardy.mlir") as file:
-        program = backend.compile_and_load(file.read(), backend.devices()[:2], options)
-    assert "all-reduce" in program.hlo_modules()[0].to_string()
-    mesh = jax.sharding.Mesh(backend.devices()[:2], ("data",))
-
-    def run(*arrays):
-        axes = (["data"] * (i >= len(exported.signature.state)) for i in range(len(arrays)))
-        shardings = [jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*each)) for each in axes]
-        with jax.enable_x64(True):
-            results = program.execute_sharded(jax.device_put(list(arrays), shardings))
-            return [each[0] for each in results.disassemble_into_single_device_arrays()]
-
-    trainhlo.verify(exported, lambda _: run)
 
 
 if __name__ == "__main__":

@@ -70,6 +70,13 @@ def mesh_text(mesh: Sizes) -> str:
     return ",".join(f"{axis}={size}" for axis, size in mesh.items())
 
 
+def replica_count(op: ir.Op) -> int:
+    """Return how many copies run together of the module that an op is in."""
+    while op.parent is not None:
+        op = op.parent
+    return op.attributes[_COUNT].value if _COUNT in op.attributes else 1
+
+
 class Layout(NamedTuple):
     """A mesh, with the sharding of each argument and result of `@main`."""
 
@@ -97,7 +104,7 @@ class Layout(NamedTuple):
             tuple(BY_BATCH if i in positions else WHOLE for i in range(len(types)))
             for positions, types in zip(split, ir.main_types(module), strict=True)
         )
-        return cls({DATA: attributes[_COUNT].value if _COUNT in attributes else 1}, *shardings)
+        return cls({DATA: replica_count(module.operation)}, *shardings)
 
     def mark(self, module: ir.Module) -> None:
         """Write this into a module's attributes."""

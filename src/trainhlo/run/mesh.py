@@ -211,7 +211,7 @@ def _by_pattern(mesh: Mesh, sizes: Mapping[str, int], state: Sequence[TensorSpec
     leaders = {spec.name: _weights_behind(spec, weights) for spec in state} if mesh.shard else {}
     shardings: dict[str, Sharding] = {}
     for pattern in mesh.shard:
-        matches = list(_matches(mesh, pattern, [spec for spec in state if not leaders[spec.name]]))
+        matches = list(_matches(mesh, pattern, [spec for spec in state if spec.shape and not leaders[spec.name]]))
         if not (matches := matches or list(_matches(mesh, pattern, state))):
             nearest = difflib.get_close_matches(pattern, weights, n=1, cutoff=0)
             hint = f"; the nearest name is {nearest[0]}" if nearest else ""

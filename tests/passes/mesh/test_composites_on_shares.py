@@ -116,7 +116,10 @@ class Block(nn.Module):
 
 def block_step(block, split):
     model = nn.Sequential(nn.Linear(4, 4), block)
-    composites = {type(block): trainhlo.Composite("my.block", split=split), F.gelu: trainhlo.Composite("my.gelu", required=False, split="... -> ...")}
+    composites = {
+        type(block): trainhlo.Composite("my.block", split=split),
+        F.gelu: trainhlo.Composite("my.gelu", required=False, split="... -> ..."),
+    }
     return trained(model, lambda x: model(x).square().mean(), torch.randn(4, 4), composites=composites)
 
 
@@ -179,7 +182,8 @@ def test_a_grouped_matmul_is_split_by_rows_and_by_expert(shard, weight):
 
 
 @pytest.mark.parametrize(
-    ("rule", "message"), [("b,f", "needs one ->"), ("b... -> b", "is no name"), ("b _ _ -> b _", "operand 0 3 dimensions")]
+    ("rule", "message"),
+    [("b,f", "needs one ->"), ("b... -> b", "is no name"), ("b _ _ -> b _", "operand 0 3 dimensions")],
 )
 def test_a_wrong_rule_is_refused_at_export(rule, message):
     with pytest.raises(trainhlo.ExportError, match=message):

@@ -16,6 +16,9 @@ from many_devices import TENSOR_PARALLEL, sent, split
 
 import trainhlo
 from trainhlo.cli import main
+from trainhlo.hlo import ir
+from trainhlo.passes.fitting.search import fit
+from trainhlo.tools import meshes
 from trainhlo.tools.inspection import summarize
 
 RNG = np.random.default_rng(0)
@@ -46,6 +49,21 @@ def test_ops_across_the_batch_agree_with_the_reference(shard_state):
     options = {"replicate": ["mask"], "shard_state": shard_state}
     assert list(split(exported, {"data": 4}, **options)[1]) == ["my.centre"]
     trainhlo.verify(exported, device=many_devices.mesh({"data": 4}, **options))
+
+
+def test_a_chip_without_the_rarer_collectives_gets_gathers():
+    def exchanged(state, x):
+        return {"w": state["w"].T + jnp.roll(x, 1, 0).sum(1)}, x[::-1] + 0
+
+    state, x = {"w": toy_steps.integers(RNG, 8, 8)}, toy_steps.integers(RNG, 8, 3)
+    whole = toy_steps.from_jax(exchanged, state, x)
+    part = meshes.for_each_device(whole, trainhlo.Mesh(SQUARE, shard={"w": (("model", "data"),)}), {})
+    rare = {"stablehlo.all_to_all", "stablehlo.collective_permute"}
+    assert rare < part.op_counts().keys()
+    with ir.opened(part.module) as module:
+        assert not fit(module, lambda name, dtypes=(): name not in rare)
+        fitted = part.with_module(ir.serialize(module))
+    assert not rare & fitted.op_counts().keys() and trainhlo.verify(fitted, many_devices.raw_replicas)
 
 
 @pytest.mark.parametrize("name", ["convolution", "transformer"])
@@ -96,7 +114,13 @@ def convert(folder, output, *flags):
 
 def test_the_command_writes_a_step_that_loads_with_its_mesh_and_its_layers(llama, tmp_path, capsys):
     llama.save(tmp_path / "step")
-    flags = ["--mesh", " data=2, model = 2,", "--shard-state", "--shard=*.up_proj=ColWise", "--shard=*.down_proj.*=None,model"]
+    flags = [
+        "--mesh",
+        " data=2, model = 2,",
+        "--shard-state",
+        "--shard=*.up_proj=ColWise",
+        "--shard=*.down_proj.*=None,model",
+    ]
     assert convert(tmp_path, "part", *flags) == 0
     part = trainhlo.load(tmp_path / "part")
     specs = {spec.name: spec for spec in part.signature.state}

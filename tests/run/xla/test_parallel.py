@@ -116,6 +116,7 @@ def test_two_processes_each_feed_their_part(start_two, assert_as_on_one_device, 
     assert_as_on_one_device(tmp_path / "progress", 3)
 
 
+@pytest.mark.sweep
 def test_a_killed_run_ends_and_resumes_on_other_devices(artifact, start_two, assert_as_on_one_device, tmp_path):
     first, second = start_two("--shard-state", "--steps", "1000000", "--save-every", "2")
     assert any(line.startswith("step 2 on 2 devices") for line in first.stdout)

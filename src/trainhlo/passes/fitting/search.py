@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import func, mlir
-from trainhlo.passes.fitting import elementwise, lookups, movement, windows  # noqa: F401  (they fill the table)
+from trainhlo.passes.fitting import elementwise, exchanges, lookups, movement, windows  # noqa: F401  (they fill the table)
 from trainhlo.passes.fitting.loops import unroll
 from trainhlo.passes.fitting.rules import RULES, Unfit
 from trainhlo.passes.fitting.widening import widen

@@ -60,7 +60,9 @@ def _scatter(cut: ir.Op, replicas: int) -> None:
     attributes = {"replica_groups": to_attribute(in_order), "scatter_dimension": mlir.Attribute.parse(f"{i} : i64")}
     with mlir.InsertionPoint(reduce), reduce.location:
         kinds = [mlir.RankedTensorType.get(share, op.result.type.element_type) for op in (reduce, *casts)]
-        scatter = mlir.Operation.create(collectives.REDUCE_SCATTER, kinds[:1], [reduce.operands[0]], attributes, regions=1)
+        scatter = mlir.Operation.create(
+            collectives.REDUCE_SCATTER, kinds[:1], [reduce.operands[0]], attributes, regions=1
+        )
         ir.body(reduce).append_to(scatter.regions[0])
     ir.replace(reduce, [scatter.result])
     for cast, kind in zip(casts, kinds[1:], strict=True):

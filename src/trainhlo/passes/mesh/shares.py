@@ -79,7 +79,9 @@ def _manual_call(op: ir.Op, share: Share, operands: list[ir.Value], stacked: dic
     inner_types = share_types([value.type for value in operands], arguments)
     manual = shardy.manual_computation(Layout(mesh, arguments, results), operands, types, inner_types)
     with mlir.InsertionPoint(ir.body(manual)):
-        given = list(map(_reshaped, ir.body(manual).arguments, share_types([x.type for x in op.operands], own.arguments)))
+        given = list(
+            map(_reshaped, ir.body(manual).arguments, share_types([x.type for x in op.operands], own.arguments))
+        )
         composite = op.clone()
         for position, value in enumerate(given):
             composite.operands[position] = value
@@ -119,7 +121,9 @@ def grouped_decomposition(op: ir.Op, whole: ir.Module, layout: Layout) -> ir.Mod
     settings = [x.attributes["precision_config"][0] for x in ir.walk(whole) if "precision_config" in x.attributes]
     operands = [
         jax.ShapeDtypeStruct(share_shape(layout.mesh, sharding, shape), np.dtype(dtype))
-        for sharding, (shape, dtype) in zip(layout.arguments, (ir.shape_and_dtype(x.type) for x in op.operands), strict=True)
+        for sharding, (shape, dtype) in zip(
+            layout.arguments, (ir.shape_and_dtype(x.type) for x in op.operands), strict=True
+        )
     ]
     dtype = np.dtype(ir.shape_and_dtype(op.result.type)[1])
     with jax.default_matmul_precision(stablehlo.PrecisionAttr(settings[0]).value.lower() if settings else None):

@@ -36,7 +36,9 @@ def partition(module: ir.Module, layout: Layout) -> None:
         main = ir.main_function(inline_calls(partitioned)).clone().operation
     _return_results(main)
     for kinds, shardings, shares in zip(_types(whole), layout[1:], _types(main), strict=True):
-        wanted = [share_shape(layout.mesh, sharding, kind.shape) for kind, sharding in zip(kinds, shardings, strict=True)]
+        wanted = [
+            share_shape(layout.mesh, sharding, kind.shape) for kind, sharding in zip(kinds, shardings, strict=True)
+        ]
         if wanted != [tuple(share.shape) for share in shares]:
             raise CompileError("XLA's partitioner has split the step otherwise than it was asked: please report this")
     _sort(main)
