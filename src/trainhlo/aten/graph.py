@@ -195,6 +195,9 @@ class Graph:
             listener.add(node)
         return node
 
+    def has_any(self, targets: Collection[Any]) -> bool:
+        return any(node.target in targets for node in self._nodes.values())
+
     def input(self, name: Any, meta: Meta) -> Node:
         return self.add(INPUT, (name,), meta)
 

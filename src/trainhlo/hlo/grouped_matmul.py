@@ -20,10 +20,12 @@ class _Tile(NamedTuple):
     group: jax.Array
     start: jax.Array
     is_in_group: jax.Array  # for each of its rows
-    is_first: jax.Array  # of its group
 
     def of(self, x: jax.Array, axis: int) -> jax.Array:
         return lax.dynamic_slice_in_dim(x, self.start, len(self.is_in_group), axis, allow_negative_indices=False)
+
+    def matrix_in(self, stack: jax.Array) -> jax.Array:
+        return lax.dynamic_index_in_dim(stack, self.group, keepdims=False, allow_negative_indices=False)
 
     def where(self, inside: jax.Array, outside: jax.Array, axis: int) -> jax.Array:
         """Choose by a select, since a multiplication by 0 would let another group's NaN through."""
@@ -34,43 +36,38 @@ def grouped_matmul(lhs: jax.Array, rhs: jax.Array, starts: jax.Array, ends: jax.
     """Multiply group by group. Group `g` is `starts[g]:ends[g]`, and the groups ascend and do not overlap.
 
     `[m, k] x [groups, k, n]` gives `[m, n]`, where the groups divide `m`, and rows in no group are zeros.
-    `[m, k] x [k, n]` gives `[groups, m, n]`, where they divide `k`. Precision is left to `jax.default_matmul_precision`.
+    `[m, k] x [k, n]` gives `[groups, m, n]`, where they divide `k`. Precision is left to JAX's default for matmuls.
     """
-    shape = (len(lhs), rhs.shape[-1])
-    result = jnp.zeros(shape if rhs.ndim == 3 else (len(starts), *shape), dtype)
+    shape = (len(lhs), rhs.shape[-1]) if rhs.ndim == 3 else (len(starts), len(lhs), rhs.shape[-1])
     if 0 in (*lhs.shape, *rhs.shape, len(starts)):
-        return result
-    sum_dtype = jnp.promote_types(dtype, jnp.float32)
+        return jnp.zeros(shape, dtype)
+    # Rounded once, after the loop. XLA in jax 0.10 would also convert all of a bfloat16 result in each round.
+    zeros = jnp.zeros(shape, jnp.promote_types(dtype, jnp.float32))
 
     def multiply_rows(tile: _Tile, result: jax.Array) -> jax.Array:
-        weight = lax.dynamic_index_in_dim(rhs, tile.group, keepdims=False, allow_negative_indices=False)
-        rows = lax.dot(tile.of(lhs, 0), weight, preferred_element_type=sum_dtype).astype(dtype)
+        rows = lax.dot(tile.of(lhs, 0), tile.matrix_in(rhs), preferred_element_type=result.dtype)
         rows = tile.where(rows, tile.of(result, 0), 0)
         return lax.dynamic_update_slice_in_dim(result, rows, tile.start, 0, allow_negative_indices=False)
 
-    def add_terms(tile: _Tile, carried: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        result, total = carried  # only the present group's sum is kept unrounded
-        parts = tile.of(lhs, 1), tile.of(rhs, 0)
-        left, right = (tile.where(part, jnp.zeros_like(part), axis) for part, axis in zip(parts, (1, 0), strict=True))
-        terms = lax.dot(left, right, preferred_element_type=sum_dtype)
-        total = lax.select(tile.is_first, terms, total + terms)
-        matrix = total.astype(dtype)
-        return lax.dynamic_update_index_in_dim(result, matrix, tile.group, 0, allow_negative_indices=False), total
+    def add_terms(tile: _Tile, result: jax.Array) -> jax.Array:
+        left, right = tile.of(lhs, 1), tile.of(rhs, 0)
+        left, right = tile.where(left, jnp.zeros_like(left), 1), tile.where(right, jnp.zeros_like(right), 0)
+        total = tile.matrix_in(result) + lax.dot(left, right, preferred_element_type=result.dtype)
+        return lax.dynamic_update_index_in_dim(result, total, tile.group, 0, allow_negative_indices=False)
 
-    if rhs.ndim == 3:
-        return _for_each_tile(multiply_rows, result, starts, ends, len(lhs))
-    return _for_each_tile(add_terms, (result, jnp.zeros(shape, sum_dtype)), starts, ends, len(rhs))[0]
+    update, rows = (multiply_rows, len(lhs)) if rhs.ndim == 3 else (add_terms, len(rhs))
+    return _for_each_tile(update, zeros, starts, ends, rows).astype(dtype)
 
 
 def _tile_size(rows: int, groups: int) -> int:
-    """Return a power of two up to half of an average group, so that the groups' last tiles add at most half the work."""
+    """Return a power of two up to half of an average group, so that part-filled tiles add at most half the work."""
     size = 1 << max(rows // (2 * groups), _MIN_TILE).bit_length() - 1
     return min(size, _MAX_TILE, rows)
 
 
 def _for_each_tile(
-    update: Callable[[_Tile, Any], Any], initial: Any, starts: jax.Array, ends: jax.Array, rows: int
-) -> Any:
+    update: Callable[[_Tile, jax.Array], jax.Array], initial: jax.Array, starts: jax.Array, ends: jax.Array, rows: int
+) -> jax.Array:
     """Return what `update(tile, value)` makes of an initial value, tile after tile."""
     groups, zero = len(starts), jnp.int32(0)
     size = _tile_size(rows, groups)
@@ -85,7 +82,8 @@ def _for_each_tile(
 
     def advance(carried: Any) -> Any:
         count, done, value = carried
-        rest = lax.max(starts, done)  # where each group goes on
+        # The groups ascend, so the first that has rows left has the least number, start and end of those that do.
+        rest = lax.max(starts, done)
         group, start, end = (
             jnp.where(rest < ends, x, jnp.int32(limit)).min()
             for x, limit in ((lax.iota(jnp.int32, groups), groups - 1), (rest, rows), (ends, rows))
@@ -93,8 +91,7 @@ def _for_each_tile(
         # A tile must lie within the tensor, so one near the end begins early.
         first_row = lax.min(start, jnp.int32(rows - size))
         positions = first_row + lax.iota(jnp.int32, size)
-        is_first = ((starts == start) & (starts < ends)).any()
-        tile = _Tile(group, first_row, (start <= positions) & (positions < end), is_first)
+        tile = _Tile(group, first_row, (start <= positions) & (positions < end))
         return count + 1, lax.min(first_row + size, end), update(tile, value)
 
     return lax.while_loop(goes_on, advance, (zero, zero, initial))[2]

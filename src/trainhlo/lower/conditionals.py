@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 Answer = tuple[g.Node, bool]
 _COSTLY: set[object] = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.convolution_backward}
-_COSTLY |= {g.COMPOSITE, g.RECURRENCE, g.RECURRENCE_BACKWARD}
+_COSTLY |= {aten._grouped_mm, g.COMPOSITE, g.RECURRENCE, g.RECURRENCE_BACKWARD}
 
 
 class Side(NamedTuple):

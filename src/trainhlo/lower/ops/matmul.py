@@ -67,10 +67,14 @@ def grouped_mm(
     """Lower a mixture's experts to a composite, which a kernel can replace and a mesh can split by expert."""
     if bias is not None:
         raise Unsupported("a bias")
+    if (offsets is None) != (a.ndim == b.ndim == 3):
+        raise Unsupported("it needs offsets if an operand is a matrix, and only then")
     if offsets is None:
         return matmul(out, a, b)
     if a.ndim == 3:  # the groups divide the columns
         return grouped_mm(composite, out.update(shape=out.shape[::-1]), b.T, a.mT, offsets, bias, out_dtype).T
+    if b.ndim == 3 and len(offsets) != len(b):
+        raise Unsupported(f"it has {len(offsets)} offsets for {len(b)} matrices")
     # As in a slice, an offset past the end means the end.
     ends = jnp.clip(cast(offsets, jnp.int32), 0, len(a if b.ndim == 3 else b))
     return composite(NAME, grouped_matmul, out, a, cast(b, a.dtype), pad_last(ends, [(1, -1, 0)]), ends)
