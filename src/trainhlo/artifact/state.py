@@ -1,132 +1,181 @@
-"""Saves and loads a run's progress, which is the state alone, as one safetensors file."""
+"""Saves and loads a run's progress, which is the state alone: one safetensors file, or a file for each process."""
 
+import contextlib
+import functools
 import hashlib
 import json
+import zlib
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-from trainhlo.artifact import arrays, left_out
-from trainhlo.artifact.arrays import DTYPES, describe, is_array, spans_processes, to_numpy
-from trainhlo.artifact.disk import files, shards
+from trainhlo.artifact import blocks, left_out, processes
+from trainhlo.artifact.arrays import DTYPES, describe, dtype_name, is_array, spans_processes, to_numpy, type_text
+from trainhlo.artifact.disk import files, shards, state_paths, tensor_file
+from trainhlo.artifact.disk.state_paths import BYTES_CHECKSUM, CHECKSUM, INDEX
+from trainhlo.artifact.disk.tensor_file import Pending, TensorFile
 from trainhlo.errors import ArgumentError, ArtifactError
 from trainhlo.handover import usable
 
-_CHECKSUM, _LEFT_OUT = "trainhlo.state.checksum", "trainhlo.state.without"
-_BYTES_CHECKSUM = "trainhlo.state.sha256"  # in older files. It covers neither dtypes nor shapes
-_MAX_HEADER_BYTES = 10**8  # of safetensors
+_LEFT_OUT, _SHARDS = "trainhlo.state.without", "trainhlo.state.shards"
 
 
 def save_state(state: Mapping[str, Any], path: files.PathLike, *, without: Collection[str] = ()) -> None:
-    """Write a state to a safetensors file. An interrupted save leaves what was there before.
+    """Write a state to a safetensors file, one tensor at a time. An interrupted save leaves what was there before.
 
-    If the state is sharded over processes, each of them calls this with the same path on a shared file system.
+    If the state is sharded over processes, each of them calls this with the same path on a shared file system, and
+    writes its own shards. The path is then a folder. What is not sharded is taken from process 0.
 
     Args:
         state: Arrays and numbers by name, such as a compiled step returns.
-        path: The file. If it exists, it must be one that `save_state` wrote.
+        path: The file or folder. If it exists, it must be one that `save_state` wrote.
         without: The names to leave out, such as a job's `frozen`. To resume, use `initial_state | load_state(path)`.
             The file has their checksums, so a step refuses that state if they have other values.
 
     Raises:
-        ArgumentError: A value is not numeric or was donated to a later call of the step, or `without` has a name that
-            the state lacks.
-        ArtifactError: The path holds something else, or cannot be written.
+        ArgumentError: A value is not numeric or was donated to a later call of the step, `without` has a name that
+            the state lacks, or the processes have different names or shapes.
+        ArtifactError: The path holds something else or cannot be written, or another process has failed.
     """
     if not isinstance(state, Mapping):
         raise ArgumentError(f"the state is {describe(state)}, not a dict: call save_state(state, path)")
-    state = usable(state)
-    path, omitted = files.located(path), _checked_names(without, state)
-    digests = left_out.check(state.values(), state)
-    sharded = {name: value for name, value in state.items() if spans_processes(value)}
-    tensors = {name: _host_array(name, state[name]) for name in state if name not in sharded and name not in omitted}
-
-    def write(gathered: dict[str, np.ndarray]) -> None:
-        digests.update({name: left_out.digest_of(gathered.pop(name, state[name])) for name in state if name in omitted})
-        _write(tensors | gathered, digests, path)
-
-    shards.collect(sharded, path, write) if sharded else write({})
+    path = files.located(path)
+    if any(map(spans_processes, state.values())):
+        _save_together(state, path, without)
+        return
+    tensors, omitted, digests = _contents(state := usable(state), without)
+    digests |= {name: left_out.digest_of(state[name]) for name in omitted}
+    with state_paths.replacing(path) as new:
+        _write(new, tensors, {_LEFT_OUT: digests})
 
 
-def _checked_names(without: Any, state: Mapping[str, Any]) -> set[str]:
+def _contents(state: Mapping[str, Any], without: Any) -> tuple[dict[str, Pending], list[str], dict[str, Any]]:
+    """Return the tensors to save, the names to leave out, and the digests of what an earlier save has left out."""
     if isinstance(without, str) or not isinstance(without, Iterable):
         raise ArgumentError(f"without= is {describe(without)}: give a collection of state names, such as job.frozen")
-    if unknown := (names := set(without)) - state.keys():
+    if unknown := (omitted := set(without)) - state.keys():
         raise ArgumentError(f"without= names {min(map(str, unknown))}, which is not in the state")
-    return names
+    absent = left_out.check(state.values(), state)
+    tensors = {name: _pending(name, value) for name, value in state.items() if name not in omitted}
+    return tensors, [name for name in state if name in omitted], absent
 
 
-def _write(tensors: Mapping[str, np.ndarray], digests: dict[str, str], path: Path) -> None:
-    metadata = {_LEFT_OUT: json.dumps(digests)} if digests else {}
-    metadata[_CHECKSUM] = _checksum(tensors, metadata)
-    with files.replacing(path) as staging:
-        if not _is_replaceable(path):
-            raise ArtifactError(f"{path} exists and is not a saved state, so it is left alone: choose another path")
-        files.write_tensors(staging, tensors, metadata)
-    shards.remove_parts(path)
+def _pending(name: str, value: Any) -> Pending:
+    if not isinstance(name, str) or name == tensor_file.METADATA:
+        raise ArgumentError(f"{name!r} cannot be the name of a tensor")
+    is_foreign = isinstance(value, bool | int | float) or (is_array(value) and dtype_name(value) not in DTYPES)
+    array = to_numpy(value) if is_foreign and not isinstance(value, jax.Array) else value
+    if not is_array(array) or dtype_name(array) not in tensor_file.dtype_codes():
+        raise ArgumentError(f"{name} is {describe(value)}, but a state holds numeric arrays and numbers")
+    return Pending(dtype_name(array), tuple(map(int, array.shape)), functools.partial(blocks.host_copy, array))
 
 
-def load_state(path: files.PathLike) -> dict[str, np.ndarray]:
-    """Read a saved state.
+def _write(path: Path, tensors: Mapping[str, Pending], notes: Mapping[str, Any]) -> None:
+    metadata = {key: json.dumps(note, separators=(",", ":")) for key, note in notes.items() if note}
+    tensor_file.write(path, tensors, lambda digests: {CHECKSUM: _checksum(digests, metadata)} | metadata)
+
+
+def _save_together(state: Mapping[str, Any], path: Path, without: Any) -> None:
+    """Have each process write its shards into a hidden folder, which the first makes, completes and moves in."""
+    process = jax.process_index()
+    with processes.together(path) as plans:
+        tensors, omitted, digests = _contents(state := usable(state), without)
+        layouts = {name: shards.layout_of(name, state[name]) for name in tensors if spans_processes(state[name])}
+        plan = {name: _planned(state[name], tensors.get(name)) for name in [*tensors, *omitted]}
+        plans.append(_sha256(plan := plan | {"the path's last part": path.name}))
+    if len(set(plans)) > 1:
+        processes.refuse_disagreement(plan, path)
+    with contextlib.ExitStack() as saving:
+        with processes.together(path) as hidden:
+            if process == 0:
+                (new := saving.enter_context(state_paths.replacing(path))).mkdir()
+                hidden += new.parts[-2:]
+        with processes.together(path) as written, files.reporting("save to", path):
+            if not (new := path.resolve().parent.joinpath(*hidden)).is_dir():
+                raise ArtifactError(f"{new} is missing: save a sharded state to one path that all processes share")
+            entry = shards.write(new / state_paths.shard_name(new, process), process, state, layouts)
+            written.append((entry, {name: left_out.share_of(state[name], process) for name in omitted}))
+        with processes.together(path), saving:
+            if process == 0:
+                entries, shares = zip(*written, strict=True)
+                for entry in entries:
+                    shards.ShardFile(new, entry)  # raises unless it has arrived here
+                digests |= {name: left_out.joined(state[name], [share[name] for share in shares]) for name in omitted}
+                whole = {name: tensor for name, tensor in tensors.items() if name not in layouts}
+                _write(new / INDEX, whole, {_LEFT_OUT: digests, _SHARDS: {"files": entries, "tensors": layouts}})
+
+
+def _planned(value: Any, tensor: Pending | None) -> str:
+    """Describe how a value is to be saved, in words that must be the same in every process."""
+    text = type_text(tensor.dtype, tensor.shape) if tensor else "left out"
+    if not spans_processes(value):
+        return text
+    placement = zlib.crc32(json.dumps(blocks.writers(value, first=0)).encode())
+    return f"{text} in blocks of {list(blocks.block_shape(value))} (placement {placement:08x})"
+
+
+def load_state(path: files.PathLike) -> dict[str, Any]:
+    """Open a saved state. This needs no mesh, and no memory for its large tensors.
 
     Args:
-        path: A file that `save_state` wrote, or any other safetensors file.
+        path: A file or folder that `save_state` wrote, or any other safetensors file.
 
     Returns:
-        NumPy arrays by name, which a compiled step and `restore` take.
+        NumPy arrays by name, which a compiled step and `restore` take. The large ones are mapped, copy on write. A
+        large tensor that was sharded over processes stays in its files: a slice of it, or `np.asarray`, reads them.
 
     Raises:
-        ArtifactError: The file is missing, is damaged or does not match its checksum.
+        ArtifactError: A file is missing, is damaged or does not match its checksum. The values of a tensor that stays
+            in its files are checked when they are read.
     """
     path = files.located(path)
-    if not path.is_file():
-        problem = "is not a file" if path.exists() else "does not exist"
-        raise ArtifactError(f"{path} {problem}: name a file that save_state wrote")
-    tensors, metadata = files.read_tensors(path)
-    if (_CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors, metadata)) or (
-        _BYTES_CHECKSUM in metadata and metadata[_BYTES_CHECKSUM] != _bytes_checksum(tensors)
-    ):
-        raise ArtifactError(f"{path} was altered: it does not match its checksum")
-    if _LEFT_OUT in metadata:
+    while True:
+        version = _version(path)
         try:
-            left_out.remember(tensors.values(), left_out.LeftOut(path, dict(json.loads(metadata[_LEFT_OUT]))))
-        except (RecursionError, TypeError, ValueError):
-            raise ArtifactError(f"{path} was altered: its metadata {_LEFT_OUT} is malformed") from None
-    return tensors
+            return _load(path)
+        except ArtifactError:
+            if _version(path) == version:  # or else a save has replaced it meanwhile
+                raise
 
 
-def _host_array(name: str, value: Any) -> np.ndarray:
-    if not isinstance(name, str) or name == "__metadata__":
-        raise ArgumentError(f"{name!r} cannot be the name of a tensor")
-    if is_array(value) or isinstance(value, bool | int | float):
-        array = to_numpy(value)
-        if array.dtype.name in DTYPES:
-            return array
-    raise ArgumentError(f"{name} is {describe(value)}, but a state holds numeric arrays and numbers")
+def _version(path: Path) -> tuple[int, ...] | None:
+    with contextlib.suppress(OSError):
+        status = state_paths.index_of(path).stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
 
 
-def _is_replaceable(path: Path) -> bool:
-    """Return whether a path is free, or holds a saved state, whole or truncated."""
-    if not path.exists():  # asked first, since another save may make the file at any moment, but never removes it
-        return True
-    if not path.is_file():
-        return False
+def _load(path: Path) -> dict[str, Any]:
+    if not (index := state_paths.index_of(path)).is_file():
+        problem = f"has no {INDEX}" if path.is_dir() else "is not a file" if path.exists() else "does not exist"
+        raise ArtifactError(f"{path} {problem}: name a file or folder that save_state wrote")
+    with contextlib.closing(TensorFile(index)) as file:
+        with files.open_tensors(index):  # which checks the header
+            metadata = file.metadata
+        tensors: dict[str, Any] = {name: file.mapped_if_large(name) for name in file.names}
+        is_ours = not metadata.keys().isdisjoint({CHECKSUM, _SHARDS})
+        if (is_ours and metadata.get(CHECKSUM) != _checksum({n: file.digest(n) for n in tensors}, metadata)) or (
+            BYTES_CHECKSUM in metadata and metadata[BYTES_CHECKSUM] != _bytes_checksum(tensors)
+        ):
+            raise ArtifactError(f"{index} was altered: it does not match its checksum")
     try:
-        with safe_open(path, framework="numpy") as file:
-            return not {_CHECKSUM, _BYTES_CHECKSUM}.isdisjoint(file.metadata() or {})
-    except SafetensorError:
-        with path.open("rb") as raw:
-            length = raw.read(8)  # of the header, which is padded to 8 bytes
-        header_bytes = int.from_bytes(length, "little")
-        is_length = len(length) not in (1, 2, 3) and header_bytes % 8 == 0 and header_bytes < _MAX_HEADER_BYTES
-        return is_length and files.begins_like(path, b'{"__metadata__":{"trainhlo.state.', offset=8)
+        if (key := _SHARDS) in metadata:
+            tensors |= shards.tensors_in(index.parent, json.loads(metadata[key]))
+        if (key := _LEFT_OUT) in metadata:
+            left_out.remember(tensors.values(), left_out.LeftOut(path, dict(json.loads(metadata[key]))))
+    except (LookupError, RecursionError, TypeError, ValueError):
+        raise ArtifactError(f"{index} was altered: its metadata {key} is malformed") from None
+    return dict(sorted(tensors.items()))
 
 
-def _checksum(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> str:
-    content = [{name: arrays.digest(tensor) for name, tensor in tensors.items()}, metadata.get(_LEFT_OUT)]
+def _checksum(digests: Mapping[str, str], metadata: Mapping[str, str]) -> str:
+    return _sha256([digests, metadata.get(_LEFT_OUT), *([metadata[_SHARDS]] if _SHARDS in metadata else [])])
+
+
+def _sha256(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
