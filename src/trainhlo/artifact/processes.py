@@ -36,7 +36,7 @@ def refuse_disagreement(descriptions: dict[str, str], path: Path) -> None:
             name, _ = min(differences)
             raise ArgumentError(
                 f"cannot save to {path}: {name} is {first.get(name, 'absent')} in process 0, but "
-                f"{other.get(name, 'absent')} in process {process}. Give every process the same names and shapes"
+                f"{other.get(name, 'absent')} in process {process}. Give every process the same names, shapes and mesh"
             )
 
 

@@ -76,7 +76,8 @@ def write(path: Path, tensors: Mapping[str, Pending], metadata: Callable[[dict[s
             append(name, tensors[name])
         file.seek(0)
         file.write(header())
-    files.flush(path)
+    with files.open_tensors(path):  # so that nothing which the library refuses can replace a good file
+        files.flush(path)
 
 
 def _bytes_of(array: np.ndarray) -> memoryview:
