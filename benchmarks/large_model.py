@@ -13,7 +13,8 @@ import time
 
 SHARD = [f"--shard=*.{name}_proj=colwise" for name in ("q", "k", "v", "gate", "up")]
 SHARD += ["--shard=*.o_proj=rowwise", "--shard=*.down_proj=rowwise"]
-MESHES = {
+MESHES: dict[str, list[str]] = {
+    "one device": [],
     "`data=64`": ["--mesh=data=64"],
     "`data=64`, sharded state": ["--mesh=data=64", "--shard-state"],
     "`data=8,model=8`": ["--mesh=data=8,model=8", *SHARD],
@@ -63,7 +64,7 @@ def main(layers: int) -> None:
         path = f"{folder}/step"
         print("The export takes", measured(__file__, f"--layers={layers}", f"--export={path}")[1], flush=True)
         print(f"| Mesh | State, GB | Activations, GB | TFLOP | Sent, GB | `inspect` takes |\n{'|---' * 6}|")
-        for label, flags in ({"one device": []} | MESHES).items():
+        for label, flags in MESHES.items():
             output, cost = measured("-m", "trainhlo", "inspect", path, "--json", *flags)
             summary = json.loads(output)
             state, activations, sent = (summary[f"{part}_bytes"] / 1e9 for part in ("state", "activations", "sent"))

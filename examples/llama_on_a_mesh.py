@@ -89,7 +89,7 @@ def run(folder: Path, mesh: str, kill_after: int | None) -> list[tuple[int, floa
             sys.exit(f"the run on the mesh {mesh} has failed")
         return losses
     finally:
-        for process in (first, second):
+        for process in (second, first):
             process.kill()
             process.wait()
 

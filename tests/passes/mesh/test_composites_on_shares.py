@@ -1,4 +1,4 @@
-"""A composite stays whole on its device's share, with the meaning that its name and attributes have. Or it says why not."""
+"""A composite stays whole on its device's share, and means what its name and attributes say, or we say why not."""
 
 import logging
 

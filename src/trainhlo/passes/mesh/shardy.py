@@ -62,7 +62,7 @@ def manual_computation(
         operands,
         per_value(layout.arguments, (value.type for value in operands)),
         per_value(layout.results, result_types),
-        sdy.ManualAxesAttr.get(mlir.ArrayAttr.get(list(map(mlir.StringAttr.get, layout.mesh)))),
+        sdy.ManualAxesAttr.get(list(map(mlir.StringAttr.get, layout.mesh))),
     ).operation
     op.regions[0].blocks.append(*share_types)
     return op
@@ -89,8 +89,8 @@ def propagate(module: ir.Module) -> Shardings:
     shardings |= {op.result: _read(op.attributes["sharding"]) for op in ops if op.name == "sdy.sharding_constraint"}
     known: dict[Any, list[Sharding]] = {}
     for op in ir.walk(ir.main_function(copy)):
-        if SHARDING in op.attributes and (number := ir.location_name(op.location)):
+        if SHARDING in op.attributes and (name := ir.location_name(op.location)):
             if (attribute := op.attributes[SHARDING]) not in known:
                 known[attribute] = list(map(_read, sdy.TensorShardingPerValueAttr(attribute).shardings))
-            shardings.update(zip(ops[int(number)].results, known[attribute], strict=False))
+            shardings.update(zip(ops[int(name)].results, known[attribute], strict=False))
     return shardings

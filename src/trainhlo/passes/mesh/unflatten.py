@@ -8,6 +8,7 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import mlir, stablehlo
@@ -115,7 +116,7 @@ def _rewrite(op: ir.Op, sizes: list[Sizes], result: Sizes) -> None:
         sizes = [[[1] * len(result[i]) if own == [1] else own for own, i in zip(sizes[0], targets, strict=True)]]
         op.attributes["broadcast_dimensions"] = _array(_moved(targets, result))
     else:
-        moved = (
+        moved: Any = (
             _moved(dimensions, own) for pair in _dot_dimensions(op) for dimensions, own in zip(pair, sizes, strict=True)
         )
         op.attributes["dot_dimension_numbers"] = stablehlo.DotDimensionNumbers.get(*moved)

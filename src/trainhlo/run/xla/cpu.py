@@ -76,11 +76,11 @@ PASSES: list[Pass] = [
 ]
 
 
-def tune_for_cpu(bytecode: bytes) -> bytes:
-    """Return the module that XLA's CPU compiler is given."""
+def tune_for_cpu(bytecode: bytes, is_timed: bool = True) -> bytes:
+    """Return the module that XLA's CPU compiler is given. Processes that must all get the same one time nothing."""
     choose = functools.partial(fastest_form, compile_kernel=compile_for_cpu)
-    matmuls = functools.partial(rewrite_matmuls, choose=choose)
-    return apply_passes(bytecode, [attend_in_blocks, *PASSES, matmuls, inline_calls])
+    matmuls: list[Pass] = [functools.partial(rewrite_matmuls, choose=choose), inline_calls] if is_timed else []
+    return apply_passes(bytecode, [attend_in_blocks, *PASSES, *matmuls])
 
 
 def compile_for_cpu(lowered: jax.stages.Lowered) -> jax.stages.Compiled:

@@ -68,7 +68,10 @@ class XlaExecutable:
             placement = devices.Placement((single,) * len(arguments), (single,) * len(results))
         self._specs = module_types(module)[0] if self._spans_processes else []
         platform = used[0].platform
-        module = {"cpu": cpu.tune_for_cpu, "gpu": gpu.tune_for_gpu}.get(platform, bytes)(module)
+        if platform == "cpu":
+            module = cpu.tune_for_cpu(module, is_timed=not self._spans_processes)
+        elif platform == "gpu":
+            module = gpu.tune_for_gpu(module)
         self._passed_on = kept = {i for i in kept if placement.arguments[i] == placement.results[i]}
         self._shardings, self._state_count = placement.arguments, max([-1, *donated, *kept]) + 1
         self._shapes = [
@@ -106,7 +109,7 @@ class XlaExecutable:
             return placed
         # A CPU device adopts memory that happens to be aligned.
         memory = range(*np.lib.array_utils.byte_bounds(array))
-        is_adopted = placed.device.platform == "cpu" and placed.unsafe_buffer_pointer() in memory
+        is_adopted = next(iter(placed.devices())).platform == "cpu" and placed.unsafe_buffer_pointer() in memory
         return self._on_device(position, array.copy()) if is_adopted else placed
 
     def _on_device(self, position: int, array: Any) -> jax.Array:

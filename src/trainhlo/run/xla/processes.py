@@ -39,14 +39,14 @@ def check_same(arguments: Sequence[TensorSpec], parts: Sequence[tuple[int, int]]
     """
     _agree(_STEP, zlib.crc32(repr([(spec.name, str(spec)) for spec in arguments]).encode()))
     everyones = multihost_utils.process_allgather(np.uint32(parts).reshape(-1, 2))
-    for position in np.flatnonzero(everyones[:, :, 1].any(0)):
+    for position in np.flatnonzero(everyones[:, :, 1].any(0)).tolist():
         seen: dict[int, tuple[int, int]] = {}
         for process, (row, values) in enumerate(everyones[:, position].tolist()):
             if values and (first := seen.setdefault(row, (process, values)))[1] != values:
                 raise ArgumentError(
-                    f"processes {first[0]} and {process} pass other values for {arguments[position].name}, which they share. "
-                    "Give all the same state, as by one seed, and the same batch. A compiled step takes the part of "
-                    "that which mesh.rows() says, and jit all of it"
+                    f"processes {first[0]} and {process} pass other values for {arguments[position].name}, which they "
+                    "share. Give all the same state, as by one seed, and the same batch: a compiled step takes its "
+                    "mesh.rows(), and a step under jit all of it"
                 )
 
 
