@@ -128,7 +128,8 @@ def after_spmd_partitioner(module: bytes, count: int) -> bytes:
     from jax.extend.backend import get_compile_options
     from jaxlib import _jax
 
-    options, client = get_compile_options(1, count, np.arange(count)[None]), _cpu_client(count)
+    # All partitions are assigned to one device. A back end with that many would start threads for each.
+    options, client = get_compile_options(1, count, np.zeros((1, count), int)), _cpu_client()
     options.env_option_overrides = [("xla_enable_rgv3_materialization", False)]  # groups as plain lists of devices
     build = options.executable_build_options
     build.use_spmd_partitioning = build.use_shardy_partitioner = True
@@ -144,9 +145,9 @@ def after_spmd_partitioner(module: bytes, count: int) -> bytes:
     return _jax.mlir.hlo_to_stablehlo(proto[start : start + length])
 
 
-@functools.lru_cache(maxsize=1)
-def _cpu_client(count: int) -> Any:
-    """Return a back end of our own, since JAX's has a fixed number of devices."""
+@functools.cache
+def _cpu_client() -> Any:
+    """Return a back end of our own. JAX's may lack the CPU, and once it has started its devices are fixed."""
     from jaxlib import _jax
 
-    return _jax.get_tfrt_cpu_client(num_devices=count)
+    return _jax.get_tfrt_cpu_client(num_devices=1)

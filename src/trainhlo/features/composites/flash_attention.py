@@ -35,6 +35,7 @@ class FlashCalls:
     def __init__(self, tracer: Tracer, paddings: Paddings, spec: Composite) -> None:
         self._tracer, self._paddings, self._spec = tracer, paddings, spec
         self._repeated: dict[g.Node, tuple[Any, Tensor]] = {}  # the `grad_fn` of each repetition, and what it repeats
+        self._masks: dict[Any, tuple[bool, bool]] = {}  # whether each allows all, and whether it is causal
         self.wrappers = dict.fromkeys((Tensor.expand, Tensor.repeat_interleave, torch.repeat_interleave), self._repeat)
 
     def forget(self) -> None:
@@ -65,14 +66,15 @@ class FlashCalls:
     def _simplified(self, mask: Tensor | None, is_causal: bool, rows: int, columns: int) -> tuple[Tensor | None, bool]:
         if mask is None or not self._tracer.node(mask).is_constant:
             return mask, is_causal
-        node = self._tracer.node(mask)
-        with torch_private.without_modes():
-            values = evaluate(node, {})
-            allowed = values if values.dtype == torch.bool else values == 0
-            is_plain = values.dtype == torch.bool or (allowed | (values <= torch.finfo(values.dtype).min)).all()
-            is_full = bool(allowed.all())
-            is_triangle = is_plain and (allowed == torch.ones(rows, columns, dtype=torch.bool).tril()).all()
-            return (None, is_causal or not is_full) if is_full or is_triangle else (mask, is_causal)
+        if (key := (self._tracer.node(mask), rows, columns)) not in self._masks:  # all layers have the same
+            with torch_private.without_modes():
+                values = _without_repeats(key[0])
+                allowed = values if values.dtype == torch.bool else values == 0
+                is_plain = values.dtype == torch.bool or (allowed | (values <= torch.finfo(values.dtype).min)).all()
+                is_triangle = is_plain and (allowed == torch.ones(rows, columns, dtype=torch.bool).tril()).all()
+                self._masks[key] = bool(allowed.all()), bool(is_triangle)
+        is_full, is_triangle = self._masks[key]
+        return (None, is_causal or not is_full) if is_full or is_triangle else (mask, is_causal)
 
     def __call__(self, run: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
         named = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
@@ -100,6 +102,25 @@ class FlashCalls:
             dropout_p=float(named.get("dropout_p", 0)),
         )
         return laid_out_as_attention(_Attention.apply(call, query, key, value, mask), args, kwargs)
+
+
+def _without_repeats(constant: g.Node) -> Tensor:
+    """Return a constant's values, with one row if all are equal. A mask for a large batch would fill the memory."""
+
+    def short(value: Any) -> Any:
+        has_rows = isinstance(value, Tensor) and value.ndim and len(value) > 1
+        return value[:1] if has_rows and (not value.stride(0) or all(map(value[0].equal, value))) else value
+
+    values: dict[g.Node, Any] = {}
+    for node in g.ancestors([constant]):
+        if isinstance(node.meta, g.Meta):
+            is_pointwise = (
+                torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target is aten._to_copy.default
+            )
+            known = {x: short(values[x]) if is_pointwise else values[x] for x in node.operands if x in values}
+            value = short(evaluate(node, known))
+            values[node] = value if value.shape == node.meta.shape else value.expand(node.meta.shape)
+    return short(values[constant])
 
 
 @dataclasses.dataclass
