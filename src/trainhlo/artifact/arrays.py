@@ -16,6 +16,7 @@ DTYPES = (
     "bool",
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
     *("float16", "float32", "float64", "bfloat16", "complex64"),
+    *("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"),  # safetensors 0.7 cannot write the two "fnuz" kinds
 )
 NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
 
@@ -35,6 +36,10 @@ def _name_of(dtype: Any) -> str:
 
 def is_exact(dtype: str) -> bool:
     return dtype.startswith(("bool", "int", "uint"))
+
+
+def is_float8(dtype: str) -> bool:
+    return dtype.startswith("float8_")
 
 
 def type_text(dtype: str, shape: Sequence[int]) -> str:

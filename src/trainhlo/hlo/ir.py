@@ -43,6 +43,7 @@ DTYPES = {
     **{f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "bf16": "bfloat16",
+    **{f"f8{kind.upper()}": f"float8_{kind}" for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")},
     "complex<f32>": "complex64",
     "complex<f64>": "complex128",
 }
@@ -236,7 +237,7 @@ def constant_array(constant: Op) -> np.ndarray:
     value = constant.attributes["value"]
     if value.is_splat:
         return np.array(value.get_splat_value().value)
-    if shape_and_dtype(constant.result.type)[1] == "bfloat16":  # NumPy cannot read these at once
+    if shape_and_dtype(constant.result.type)[1].startswith(("bfloat16", "float8")):  # NumPy cannot read these at once
         return np.reshape(list(value), constant.result.type.shape)
     return np.array(value).astype(np.float64)
 

@@ -80,6 +80,8 @@ def reached_leaves(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Return whether two tensors of one shape and dtype have the same values, NaNs included."""
+    if has_float8(first):  # PyTorch lacks the kernels for what follows
+        return first is second or first.view(torch.uint8).equal(second.view(torch.uint8))
     return (
         first is second
         or first.equal(second)
@@ -136,8 +138,14 @@ def is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def has_float8(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() == 1
+
+
 def widened(tensor: torch.Tensor) -> torch.Tensor:
     """Return a tensor in a dtype that can hold differences: float32 at least, and int64 for integers."""
+    if has_float8(tensor):  # PyTorch promotes it to nothing
+        return tensor.float()
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32) if is_inexact(tensor) else torch.int64)
 
 

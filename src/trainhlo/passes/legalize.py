@@ -147,7 +147,7 @@ def _put_batch_first(op: ir.Op) -> None:
 
 
 def return_readable_types(module: ir.Module) -> ir.Module:
-    """Make `@main` return bfloat16 as float32, and a complex result as its real and imaginary parts.
+    """Make `@main` return bfloat16 and float8 as float32, and a complex result as its real and imaginary parts.
 
     StableHLO's interpreter returns MLIR attributes, and NumPy cannot read attributes of those types.
     """
@@ -159,8 +159,10 @@ def return_readable_types(module: ir.Module) -> ir.Module:
             shape, dtype = ir.shape_and_dtype(value.type)
             if dtype.startswith("complex"):
                 values += [stablehlo.real(value), stablehlo.imag(value)]
+            elif dtype.startswith(("bfloat16", "float8")):
+                values.append(stablehlo.convert(tensor_type(shape, "float32"), value))
             else:
-                values.append(stablehlo.convert(tensor_type(shape, "float32"), value) if dtype == "bfloat16" else value)
+                values.append(value)
         func.ReturnOp(values)
     old_return.erase()
     ir.set_function_type(main, ir.function_type(main).inputs, [value.type for value in values])

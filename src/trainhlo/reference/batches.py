@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from trainhlo.artifact import tree
-from trainhlo.objects.tensors import is_inexact, like, plain, span
+from trainhlo.objects.tensors import has_float8, is_inexact, like, plain, span, widened
 
 Tensor = torch.Tensor
 
@@ -48,10 +48,10 @@ def made_up(example: Any, seed: int) -> Iterator[Any]:
     for way in ways if leaves else ():
 
         def remade(leaf: Tensor, way: Any = way) -> Tensor:
-            values = plain(leaf)
+            values = _computable(plain(leaf))
             for change in way:
                 values = change(values)
-            return like(leaf, values.clone(memory_format=torch.contiguous_format))
+            return like(leaf, values.to(leaf.dtype, memory_format=torch.contiguous_format, copy=True))
 
         try:
             yield tree.map_leaves(remade, example)
@@ -65,6 +65,10 @@ def permuted(example: Any, seed: int) -> Any:
     return tree.map_leaves(lambda leaf: like(leaf, choose(plain(leaf)).clone()), example)
 
 
+def _computable(tensor: Tensor) -> Tensor:
+    return widened(tensor) if has_float8(tensor) else tensor
+
+
 def _rows_axis(tensor: Tensor) -> int | None:
     return next((axis for axis, size in enumerate(tensor.shape) if size > 1), None) if tensor.numel() else None
 
@@ -74,7 +78,7 @@ def _row_chooser(leaves: list[Tensor], seed: int, may_repeat: bool) -> Callable[
     # Distinct integers may be places to write to. Repeats would make the result depend on the order of the writes.
     vectors = (leaf.tolist() for leaf in leaves if leaf.ndim == 1 and not is_inexact(leaf))
     distinct = {len(values) for values in vectors if len(set(values)) == len(values)}
-    has_floats = any(is_inexact(leaf) and not _is_whole(leaf) for leaf in leaves)
+    has_floats = any(is_inexact(leaf) and not _is_whole(_computable(leaf)) for leaf in leaves)
 
     def choose(tensor: Tensor) -> Tensor:
         if (axis := _rows_axis(tensor)) is None:

@@ -18,7 +18,7 @@ from trainhlo.aten import graph as g
 from trainhlo.aten.evaluate import evaluate_all
 from trainhlo.aten.program import Program
 from trainhlo.aten.source import refuse, user_level
-from trainhlo.objects.tensors import norm, plain, widened
+from trainhlo.objects.tensors import is_same, norm, plain, widened
 from trainhlo.objects.usage import THREAD_WAY_OUT
 from trainhlo.reference.call import Call
 
@@ -68,7 +68,7 @@ def _error(spec: TensorSpec, got: torch.Tensor, expected: torch.Tensor) -> float
     """Measure a difference as `Call.tolerance` does."""
     if got.shape != expected.shape:
         return math.inf
-    if got is expected or got.equal(expected):
+    if got.dtype == expected.dtype and is_same(got, expected):
         return 0.0
     if is_exact(spec.dtype):
         return float((to_numpy(got) != to_numpy(expected)).sum())

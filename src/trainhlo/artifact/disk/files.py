@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 import errno
 import hashlib
+import json
 import os
 import stat
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -20,6 +21,11 @@ from trainhlo.artifact.disk import staging
 from trainhlo.errors import ArtifactError
 
 PathLike = str | os.PathLike[str]
+_DTYPES = {  # by safetensors' names
+    **{"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"},
+    **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"},
+    **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)},
+}
 
 
 @contextlib.contextmanager
@@ -72,9 +78,39 @@ def open_tensors(path: Path) -> Any:
         return safe_open(path, framework="numpy")
 
 
+class StoredTensor(NamedTuple):
+    """Where a tensor lies in a safetensors file. That library's own reader cannot give NumPy a float8 array."""
+
+    shape: list[int]
+    dtype: str
+    start: int
+    nbytes: int
+
+    def read(self, file: BinaryIO) -> np.ndarray:
+        array = np.empty(self.shape, self.dtype)
+        file.seek(self.start)
+        if file.readinto(array.reshape(-1).view(np.uint8)) != self.nbytes:  # type: ignore[attr-defined]
+            raise ArtifactError(f"{file.name} is truncated")
+        return array
+
+
+def read_header(file: BinaryIO) -> tuple[dict[str, StoredTensor], dict[str, str]]:
+    """Return the tensors and the metadata that a file lists. `open_tensors` must have accepted it."""
+    file.seek(0)
+    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    metadata, start, tensors = header.pop("__metadata__", None) or {}, file.tell(), {}
+    for name in sorted(header):
+        shape, dtype, (first, end) = (header[name][key] for key in ("shape", "dtype", "data_offsets"))
+        if dtype not in _DTYPES:
+            raise ArtifactError(f"{name} is {dtype} in {file.name}, and no step takes that type")
+        tensors[name] = StoredTensor(shape, _DTYPES[dtype], start + first, end - first)
+    return tensors, metadata
+
+
 def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    with reporting("read", path), open_tensors(path) as file:
-        return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    with reporting("read", path), open_tensors(path), path.open("rb") as file:
+        tensors, metadata = read_header(file)
+        return {name: tensor.read(file) for name, tensor in tensors.items()}, metadata
 
 
 @contextlib.contextmanager

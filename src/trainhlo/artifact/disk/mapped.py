@@ -1,6 +1,5 @@
 """Keeps large arrays in mapped files. The system reads their pages when needed, and may drop them again."""
 
-import json
 import mmap
 import os
 import tempfile
@@ -17,9 +16,6 @@ from trainhlo.artifact.disk import files
 LARGE = 2**16  # bytes of an array; smaller ones stay in ordinary memory
 WORTH_A_FILE = 2**22  # bytes of all large arrays together, since each mapping keeps a file open
 _ALIGNMENT = 64
-_DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"} | {
-    f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)
-}
 
 
 class _Source:
@@ -58,18 +54,15 @@ def spilled(arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
 
 def tensors_in(checked: Any, file: BinaryIO) -> dict[str, np.ndarray]:
     """Return a safetensors file's tensors, read-only. `checked` is the same file from `files.open_tensors`."""
-    tensors = {}
+    stored, tensors = files.read_header(file)[0], {}
     # Windows would not let a later save replace a mapped file.
     if os.name != "nt" and os.fstat(file.fileno()).st_size >= WORTH_A_FILE:
         mapping = _SavedBytes(file.fileno(), 0, access=mmap.ACCESS_READ)
         mapping.source = _Source(file)
-        start = 8 + int.from_bytes(mapping[:8], "little")
-        header = json.loads(mapping[8:start])
-        for name in checked.keys():  # noqa: SIM118
-            shape, dtype, (first, end) = (header[name][key] for key in ("shape", "dtype", "data_offsets"))
-            if end - first >= LARGE and dtype in _DTYPES:
-                tensors[name] = np.ndarray(shape, _DTYPES[dtype], mapping, start + first)
-    tensors = {name: tensors[name] if name in tensors else checked.get_tensor(name) for name in checked.keys()}  # noqa: SIM118
+        for name, (shape, dtype, start, nbytes) in stored.items():
+            if nbytes >= LARGE:
+                tensors[name] = np.ndarray(shape, dtype, mapping, start)
+    tensors = {name: tensors[name] if name in tensors else stored[name].read(file) for name in checked.keys()}  # noqa: SIM118
     for array in tensors.values():
         array.flags.writeable = False
     return tensors
