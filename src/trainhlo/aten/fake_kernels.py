@@ -96,6 +96,23 @@ def _grouped_product(a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, o
     return a.new_empty((*groups, a.shape[-2], b.shape[-1]), dtype=out_dtype)
 
 
+def _scaled_matmul(*args: Any, **kwargs: Any) -> Tensor:
+    result = aten._scaled_mm.default(*args, **kwargs)
+    has_scale = schemas.bind(aten._scaled_mm.default, args, kwargs)["scale_result"] is not None
+    if has_scale and result.itemsize == 1 and result.device.type not in ("cpu", "meta"):
+        refuse(
+            "torch._scaled_mm has a scale_result on a GPU, where it may not divide as it does on a CPU",
+            "Ask for a float32 result, and scale and cast that.",
+        )
+    return result
+
+
+def _bits_as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float4_e2m1fn_x2:
+        refuse("the step uses float4, which has no lowering", "Use float8, or unpack the bytes with integer ops.")
+    return aten.view.dtype(x, dtype)
+
+
 def _lstm_cell(gates: Tensor, hidden_gates: Tensor, cell: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return cell.new_empty(cell.shape), cell.new_empty(cell.shape), gates.new_empty(gates.shape)
 
@@ -136,6 +153,7 @@ _OWN_KERNELS: dict[Any, Callable[..., Any]] = {
     aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: _with_mask,
     aten._fused_moving_avg_obs_fq_helper.default: _observed,
     aten._grouped_mm.default: _grouped_product,
+    aten._scaled_mm.default: _scaled_matmul,
     aten._thnn_fused_gru_cell.default: _gru_cell,
     aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
     aten._thnn_fused_lstm_cell.default: _lstm_cell,
@@ -147,4 +165,5 @@ _OWN_KERNELS: dict[Any, Callable[..., Any]] = {
     aten.multi_margin_loss_backward.default: _like_input,
     aten.multilabel_margin_loss_backward.default: _like_input,
     aten.multilabel_margin_loss_forward.default: _multilabel_results,
+    aten.view.dtype: _bits_as,
 }

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from trainhlo.artifact.arrays import is_float8
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import mlir, stablehlo
 
@@ -61,7 +62,7 @@ def _delicate_values(ops: list[ir.Op], aten_op_of: Callable[[ir.Op], Any]) -> se
     for op in reversed(ops):
         operands = [operand for operand in op.operands if ir.is_float(operand)]
         is_nan_test = op.name == "stablehlo.compare" and len(set(operands)) == 1
-        is_rounded_off = op.name == "stablehlo.convert" and not ir.is_float(op.result)
+        is_rounded_off = op.name == "stablehlo.convert" and _is_coarse(op.result)
         if (op.name in _JUMPS | _ENDS_AT_ZERO and not is_nan_test) or is_rounded_off:
             before_edge.update(operands)
         if op.name in _PASSES_ON and operands and ir.is_float(op.result):
@@ -76,6 +77,10 @@ def _delicate_values(ops: list[ir.Op], aten_op_of: Callable[[ir.Op], Any]) -> se
                 )
                 others.update(source.result for source in sources if aten_op_of(source) != aten_op_of(op))
     return before_edge | others
+
+
+def _is_coarse(value: ir.Value) -> bool:
+    return not ir.is_float(value) or is_float8(ir.shape_and_dtype(value.type)[1])
 
 
 def _source(value: ir.Value) -> ir.Op:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from trainhlo.artifact.arrays import is_float8
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import mlir, stablehlo, tensor_type
 
@@ -34,13 +35,20 @@ def round_products_at_once(module: ir.Module) -> ir.Module:
 def drop_needless_precision(module: ir.Module) -> ir.Module:
     """Give half-precision matmuls the default precision, which is exact for them.
 
-    On a GPU, XLA fuses a matmul with its neighbours through Triton only at that precision.
+    On a GPU, XLA fuses a matmul with its neighbours through Triton only at that precision. A matmul of widened float8
+    keeps its precision, since the default would let a float8 kernel sum with fewer bits.
     """
     for op in ir.walk(module):
         dtypes = {ir.shape_and_dtype(value.type)[1] for value in op.operands} if op.name in ir.PRODUCTS else None
-        if dtypes in ({"float16"}, {"bfloat16"}) and "precision_config" in op.attributes:
+        is_half = dtypes in ({"float16"}, {"bfloat16"}) and not all(map(is_widened_float8, op.operands))
+        if is_half and "precision_config" in op.attributes:
             del op.attributes["precision_config"]
     return module
+
+
+def is_widened_float8(value: ir.Value) -> bool:
+    """Return whether a value is only converted from float8, as the operands of a matmul of two kinds of float8 are."""
+    return ir.producer(value) == "stablehlo.convert" and is_float8(ir.shape_and_dtype(value.owner.operands[0].type)[1])
 
 
 def _is_widened(value: ir.Value) -> bool:

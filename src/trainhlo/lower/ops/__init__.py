@@ -9,6 +9,7 @@ from trainhlo.lower.ops import (  # noqa: F401
     distances,
     embedding,
     factorizations,
+    float8,
     grid_sample,
     indexing,
     losses,

@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from jax import lax
 
+from trainhlo.artifact.arrays import is_float8
 from trainhlo.aten.convert import numpy_dtype
+from trainhlo.hlo import float8
 from trainhlo.lower.ops.registry import Unsupported, lowering
 
 aten = torch.ops.aten
@@ -51,10 +53,34 @@ def cast(value: Array, dtype: Any) -> Array:
         return value
     if np.iscomplexobj(value) and not is_complex(dtype):
         raise Unsupported("complex operands")
+    if is_float8(np.dtype(dtype).name):
+        return _to_float8(jnp.asarray(value), np.dtype(dtype))
     if isinstance(value, jax.Array):
         return lax.convert_element_type(value, dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         return np.asarray(value).astype(dtype)
+
+
+def _to_float8(x: Array, dtype: np.dtype) -> Array:
+    """Round as the installed PyTorch does. StableHLO leaves open what becomes of a number that is too large."""
+    saturates, rounds_once = _float8_rules(dtype.name)
+    if x.dtype not in (jnp.float16, jnp.bfloat16) and not (x.dtype == np.float64 and rounds_once):
+        x = cast(x, np.float32)
+    if dtype == float8.EXPONENT_ONLY:
+        return lax.bitcast_convert_type(float8.to_bytes(widen(x), dtype), dtype)
+    if saturates:
+        largest = float(jnp.finfo(dtype).max)
+        x = lax.clamp(cast(-largest, x.dtype), x, cast(largest, x.dtype))
+    return lax.convert_element_type(x, dtype)
+
+
+@cache
+def _float8_rules(name: str) -> tuple[bool, bool]:
+    """Return whether a cast saturates, and whether one from float64 skips float32. Both differ between releases."""
+    dtype = getattr(torch, name)
+    below_tie = 2 - torch.finfo(dtype).eps / 2 - 2**-40
+    large, rounded = torch.tensor([math.inf, below_tie], dtype=torch.float64, device="cpu").to(dtype).tolist()
+    return math.isfinite(large), rounded < 2
 
 
 def widen(x: Array) -> Array:
