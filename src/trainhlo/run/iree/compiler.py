@@ -18,6 +18,7 @@ from trainhlo.passes.fusion import limit_fused_reads, pack_scalar_arguments, sep
 from trainhlo.passes.inline import inline_calls, inline_composites
 from trainhlo.passes.iree import miscompiles
 from trainhlo.passes.iree.allocations import without_pool
+from trainhlo.passes.iree.float8 import float8_as_bytes
 from trainhlo.passes.legalize import expand_max_pool_gradients, fold_empty_operands, trim_convolution_inputs
 from trainhlo.passes.precision import convolve_in_float32, sum_in_float64
 from trainhlo.passes.simplify import remove_redundant_ops
@@ -51,6 +52,7 @@ _AGAINST_MISCOMPILES: list[Pass] = [
 PASSES: list[Pass] = [
     drop_aliasing,
     inline_composites,
+    float8_as_bytes,
     fold_empty_operands,
     convolve_in_float32,
     expand_max_pool_gradients,
@@ -63,6 +65,7 @@ PASSES: list[Pass] = [
 CPU_PASSES: list[Pass] = [
     drop_aliasing,
     inline_composites,
+    float8_as_bytes,
     fold_empty_operands,
     convolve_in_float32,
     # Unfenced, 16-bit conversions meet the forms' transposes, and IREE fails on mixed-up types.

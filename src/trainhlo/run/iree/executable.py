@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trainhlo.artifact.arrays import type_text
+from trainhlo.artifact.arrays import is_float8, type_text
 from trainhlo.errors import ArgumentError
 from trainhlo.hlo import ir
 from trainhlo.run.iree.compiler import compile_vmfb, import_iree
@@ -115,6 +115,7 @@ class IreeExecutable:
         if isinstance(array, IreeArray) and array.device is self._device:
             return array.view
         runtime, array = self._runtime, np.asarray(array, order="C")
+        array = array.view(np.uint8) if is_float8(array.dtype.name) else array  # as the compiled module takes it
         kind = {"f": "FLOAT", "i": "SINT", "u": "UINT"}.get(array.dtype.kind)
         element_type = _ELEMENT_TYPES.get(array.dtype.name, f"{kind}_{8 * array.itemsize}")
         return self._device.allocator.allocate_buffer_copy(
