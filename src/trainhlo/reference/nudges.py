@@ -14,7 +14,7 @@ from trainhlo.artifact import tree
 from trainhlo.aten import schemas, torch_private
 from trainhlo.objects import naming
 from trainhlo.objects.step import Step
-from trainhlo.objects.tensors import identity, is_inexact, may_repeat, plain, widened
+from trainhlo.objects.tensors import has_float8, identity, is_inexact, may_repeat, plain, widened
 from trainhlo.reference.sketch import sketch_of_gap
 
 aten = torch.ops.aten
@@ -27,6 +27,8 @@ _SUMS = {aten.sum, aten.mean, aten.add, aten.sub, aten.rsub}
 # The third result of these is a bias's gradient: a sum of the first argument, by channel or over the leading axes.
 _BIAS_BY_CHANNEL = {aten.convolution_backward, aten.native_batch_norm_backward, aten.native_group_norm_backward}
 _BIAS_SUMS = {*_BIAS_BY_CHANNEL, aten.native_layer_norm_backward}
+_CASTS = {aten._to_copy.default: 0, aten.copy_.default: 1}  # with the position of the values
+_SCALED_MATMULS = {getattr(aten, name) for name in ("_scaled_mm", "_scaled_mm_v2") if hasattr(aten, name)}
 # The usual ops of which neither the result nor the gradient jumps. One that is missing here only costs time.
 _CONTINUOUS = {
     name
@@ -45,8 +47,11 @@ _CONTINUOUS = {
 
 def _factors(like: torch.Tensor, size: float, generator: torch.Generator) -> torch.Tensor:
     """Draw numbers between -2 and 2 times `size`. They repeat in a large tensor, which is many times quicker."""
-    count = like.numel()
-    pattern = torch.rand(min(count, _PATTERN), generator=generator, device="cpu").sub_(0.5).mul_(4 * size)
+    return _spread(torch.rand(min(like.numel(), _PATTERN), generator=generator, device="cpu"), like, size)
+
+
+def _spread(uniform: torch.Tensor, like: torch.Tensor, size: float) -> torch.Tensor:
+    count, pattern = like.numel(), uniform.sub_(0.5).mul_(4 * size)
     return pattern.repeat(count // _PATTERN + 1)[:count].view(like.shape).to(like.device)
 
 
@@ -59,7 +64,7 @@ def nudge_weights(step: Step, names: Collection[str], seed: int, size: float) ->
         if is_weight and name in names and value.is_floating_point() and identity(value) not in seen:
             seen.add(identity(value))
             weight = plain(value).data
-            if not may_repeat(weight):
+            if not may_repeat(weight) and not has_float8(weight):
                 old = widened(weight).clone()
                 weight.addcmul_(old, _factors(weight, size, generator))
                 shifts[name] = sketch_of_gap(weight, old)
@@ -83,6 +88,7 @@ def _error_of_sum(result: torch.Tensor, size: torch.Tensor) -> torch.Tensor:
 
 def _is_continuous(op: Any, kwargs: dict[str, Any], result: Any) -> bool:
     is_rounded = kwargs.get("rounding_mode") or (isinstance(result, torch.Tensor) and not is_inexact(result))
+    is_rounded = is_rounded or (isinstance(result, torch.Tensor) and has_float8(result) and not op.is_view)
     is_dropout = op is aten.bernoulli_.float  # whose mask depends on no tensor's values
     return op.namespace == "aten" and not is_rounded and (op.is_view or is_dropout or _stem(op) in _CONTINUOUS)
 
@@ -106,18 +112,24 @@ def _filled(tensor: torch.Tensor, sign: int) -> torch.Tensor:
 class OtherRounding(torch_private.PlainDispatchMode):
     """A dispatch mode that breaks ties in another order, rounds otherwise where a sum cancels, and fills `empty`.
 
-    Nudged weights would show none of that. The sign of `size` gives the direction, so that a pair of runs differs.
+    Nudged weights would show none of that. Nor does their nudge survive a cast to float8, so values are nudged again
+    where they enter and leave that type. The sign of `size` gives the direction, so that a pair of runs differs.
     """
 
     def __init__(self, seed: int, size: float) -> None:
         super().__init__()
         self._seed, self._sign = seed, 1 if size > 0 else -1
+        self._size, self._generator = size, np.random.default_rng(seed)
         self.saw_half_precision = self.saw_ties = False
         self.is_smooth = True  # whether no op can jump, as a ReLU's gradient does, in more than a few elements
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
+        if op in _CASTS and isinstance(source := args[_CASTS[op]], torch.Tensor):
+            self._nudge_float8_cast(source, result)
+        if op.overloadpacket in _SCALED_MATMULS:
+            self._nudge_float8_matmul(op, args, kwargs, result)
         if self.is_smooth and not _is_continuous(op, kwargs, result):
             operands = tree.leaves(args, of=torch.Tensor)
             self.is_smooth = not any(is_inexact(operand) and operand.numel() > FEW for operand in operands)
@@ -126,7 +138,7 @@ class OtherRounding(torch_private.PlainDispatchMode):
         first = result[0] if isinstance(result, tuple) and result else result
         if not isinstance(first, torch.Tensor):
             return result
-        self.saw_half_precision |= first.is_floating_point() and first.element_size() < 4
+        self.saw_half_precision |= first.is_floating_point() and first.element_size() == 2
         if op.overloadpacket in schemas.UNSET and first.layout == torch.strided:
             return _filled(first, self._sign)
         if op in (aten.topk.default, aten.sort.default, aten.sort.stable) and first.ndim and not kwargs.get("stable"):
@@ -134,6 +146,27 @@ class OtherRounding(torch_private.PlainDispatchMode):
         if op.overloadpacket in _SUMS and first.numel() <= FEW and first.is_floating_point() and "out" not in kwargs:
             return self._rounded_otherwise(op, args, kwargs, result)
         return result
+
+    def _nudges(self, like: torch.Tensor) -> torch.Tensor:
+        # NumPy's, since a draw of PyTorch's would be taken for one of the step.
+        uniform = self._generator.random(min(like.numel(), _PATTERN), np.float32)
+        return _spread(torch.from_numpy(uniform), like, self._size)
+
+    def _nudge_float8_cast(self, source: torch.Tensor, result: torch.Tensor) -> None:
+        if has_float8(source) == has_float8(result) or not (source.is_floating_point() and result.is_floating_point()):
+            return
+        values = widened(source)
+        # Every runtime computes round numbers alike, and so breaks their ties alike.
+        if has_float8(source) or self.saw_half_precision or not values.equal(widened(values.bfloat16())):
+            result.copy_(values * (1 + self._nudges(values)))
+
+    def _nudge_float8_matmul(self, op: Any, args: Any, kwargs: dict[str, Any], result: torch.Tensor) -> None:
+        if has_float8(result):
+            scales = tree.map_leaves(lambda scale: scale * (1 + self._size), args[2], of=torch.Tensor)
+            result.copy_(op(*args[:2], scales, *args[3:], **kwargs))
+        else:  # a sum's error goes by its terms, for which the other sums of its row stand
+            sizes = widened(result).abs().nan_to_num(0.0, 0.0).mean(-1, keepdim=True) * (result != 0)
+            result.add_(sizes * self._nudges(result))
 
     def _reordered(self, given: dict[str, Any], values: torch.Tensor, indices: torch.Tensor) -> Any:
         scores, dim = given["self"], given["dim"]

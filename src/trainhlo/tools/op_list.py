@@ -22,8 +22,11 @@ _NO |= {"missing", "todo", "✗", "✘", "❌", "☐"}
 _NEGATION = re.compile(r"(?i)(?<![a-z])(not|no|un(supp|impl|avail)\w*|missing|todo|planned|broken|lack\w*)(?![a-z])")
 _HEADING = re.compile(r"(?i)((supported|implemented|stablehlo|ops?|operations?|names?)\W*)+")
 _NAME, _BULLET = re.compile(r"[^\W\d][\w.:/-]*(?<=\w)"), re.compile(r"^\s*([-*•]|\d+[.),])(\s+|(?<=,))")
-_DTYPES = DTYPES | {name: name for name in DTYPES.values()} | {"pred": "bool", "c64": "complex64", "c128": "complex128"}
+_DTYPES = {word.lower(): name for element, name in DTYPES.items() for word in (element, name)}
+_DTYPES |= {"pred": "bool", "c64": "complex64", "c128": "complex128"}
 _DTYPES |= {"float": "float32", "half": "float16", "double": "float64"}
+_DTYPES |= {"float8_e4m3": "float8_e4m3fn", "float8_e8m0": "float8_e8m0fnu"}  # as data sheets call them
+_FAMILIES: dict[str | None, tuple[str, ...]] = {"float8": ("float8_e4m3fn", "float8_e5m2")}
 _SHORT = {"fp": "float", "s": "int", "si": "int", "u": "uint"}
 _PUNCTUATION = re.compile(r"[()\[\]{}=/]|(?<!:):(?!:)")  # that may stand around dtypes
 _QUOTES = "\"'`"
@@ -42,6 +45,9 @@ def key_of(name: str) -> str:
 def _dtype(word: str) -> str | None:
     """Return NumPy's name for a word such as `bf16`, `FP32` or `int8`, or None if it is no dtype."""
     word = word.strip(_QUOTES).lower()
+    word = re.sub(r"^(fp?8|float8)?_?(?=e\dm\d)|^fp?8$", "float8_", word).removesuffix("_")
+    if word in _DTYPES:
+        return _DTYPES[word]
     if re.fullmatch(r"(fp?|float)[468](_?e\dm\d\w*)?|(u?i|[su]|u?int)[24]|tf32", word):
         return word  # a type that a chip may have, and that no step has
     return _DTYPES.get(re.sub(r"^(fp|si?|u)(?=\d)", lambda prefix: _SHORT[prefix[0]], word))
@@ -66,7 +72,8 @@ def read_op_list(path: Path, known: Collection[str]) -> list[Entry]:
         raise ArgumentError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a list of ops")
     text = data.decode(json.detect_encoding(data), "replace")
     try:
-        return list(_from_json(text) if text.lstrip().startswith(("[", "{")) else _from_lines(text, known))
+        entries = _from_json(text) if text.lstrip().startswith(("[", "{")) else _from_lines(text, known)
+        return [(name, member) for name, dtype in entries for member in _FAMILIES.get(dtype, (dtype,))]
     except ArgumentError as error:
         raise ArgumentError(f"{path}, {error}. {_FIX}") from None
 

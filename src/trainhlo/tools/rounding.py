@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from trainhlo.artifact.arrays import is_exact
+from trainhlo.artifact.arrays import is_exact, is_float8
 from trainhlo.artifact.distance import NOISE_FACTOR, distance
 from trainhlo.artifact.reference import Case
 from trainhlo.artifact.signature import Signature
@@ -25,6 +25,7 @@ from trainhlo.hlo.jax_private import mlir, tensor_type
 from trainhlo.passes import Pass, apply_passes
 from trainhlo.passes.aliasing import drop_aliasing
 from trainhlo.passes.inline import inline_calls, inline_composites
+from trainhlo.passes.precision import is_widened_float8
 from trainhlo.passes.splice import Splicer
 from trainhlo.run.protocol import compile_module
 
@@ -149,15 +150,23 @@ def _with_rounding(module: ir.Module, everywhere: bool) -> ir.Module:
 
     for op in ir.walk(main):
         is_noisy = everywhere and op.parent.name in ir.CONTROL_FLOW
+        has_noisy_result = is_noisy and (op.name in _APPROXIMATED or _is_float8_matmul(op))
         with mlir.InsertionPoint(op):
             for i in _terms(op) if is_noisy else ():
                 if may_be_noisy(op.operands[i]):
                     op.operands[i] = through(_noisy, op.operands[i])
             for i in _may_be_rounded(op):
                 op.operands[i] = through(_rounded, op.operands[i])
-            if is_noisy and op.name in _APPROXIMATED and may_be_noisy(op.result):
+            if has_noisy_result and may_be_noisy(op.result):
                 ir.replace(op, [through(_noisy, op.clone().result)])
     return module
+
+
+def _is_float8_matmul(op: ir.Op) -> bool:
+    """Return whether an op sums terms that have no bits to lose, so that its result must lose some."""
+    return op.name in ir.PRODUCTS and all(
+        is_float8(ir.shape_and_dtype(value.type)[1]) or is_widened_float8(value) for value in op.operands
+    )
 
 
 def _terms(op: ir.Op) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from trainhlo import progress
-from trainhlo.artifact.arrays import is_exact
+from trainhlo.artifact.arrays import is_exact, is_float8
 from trainhlo.artifact.distance import distance
 from trainhlo.hlo import ir
 from trainhlo.hlo.excerpt import Excerpt, cut, values_read
@@ -27,6 +27,7 @@ Values = dict[ir.Value, np.ndarray]
 
 _SUMS = {"convolution", "dot", "dot_general", "reduce", "reduce_window", "scatter", "select_and_scatter"}
 _ROUNDED_ONCE = {"add", "subtract", "multiply"}
+_EXACT = ir.MOVES_VALUES | {"stablehlo.convert", "stablehlo.bitcast_convert", "stablehlo.gather", "stablehlo.select"}
 
 _emulator = functools.lru_cache(maxsize=256)(Emulator)
 
@@ -145,11 +146,12 @@ def _made_up(arguments: Sequence[ir.Value]) -> list[np.ndarray]:
 
 def _tolerance(kind: str, expected: np.ndarray, magnitude: np.ndarray) -> float:
     """Return how far two correct runtimes can be apart on one op."""
-    if is_exact(expected.dtype.name):
+    # A float8's last bit is an eighth of it or more, so any allowance would hide a cast that rounds wrongly.
+    if is_exact(expected.dtype.name) or (is_float8(expected.dtype.name) and f"stablehlo.{kind}" in _EXACT):
         return 0.0
     info = ml_dtypes.finfo(expected.dtype)
-    # Approximations and long sums differ by many roundings, but 16-bit types are computed in float32.
-    roundings = 2 if kind in _ROUNDED_ONCE or info.bits == 16 else 1000
+    # Approximations and long sums differ by many roundings, but narrow types are computed in float32.
+    roundings = 2 if kind in _ROUNDED_ONCE or info.bits <= 16 else 1000
     size, terms = (distance(np.where(np.isfinite(x), x, 0), np.zeros_like(x)) for x in (expected, magnitude))
     error = float(info.eps) * max(roundings * size, min(roundings, 32) * terms)
     flushed_to_zero = float(info.tiny) * math.sqrt(expected.size)
