@@ -32,7 +32,7 @@ def to_bytes(x: jax.Array, dtype: Any) -> jax.Array:
     normal = ((bits + (2 ** (dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped) - offset
     subnormal = jnp.rint(abs(x) / float(limits.smallest_subnormal)).astype(bits.dtype)
     code = jnp.where(abs(x) < float(limits.tiny), subnormal, normal)
-    code = jnp.where(code > _byte_of(limits.max, dtype), _byte_of(np.inf, dtype), code)
+    code = jnp.where(code > _byte_of(float(limits.max), dtype), _byte_of(np.inf, dtype), code)
     code = jnp.where(x != x, _byte_of(np.nan, dtype), code)
     is_negative = signed < 0 if _byte_of(-0.0, dtype) else (signed < 0) & (code != 0)
     return jnp.where(is_negative, code | _SIGN, code).astype(jnp.uint8)

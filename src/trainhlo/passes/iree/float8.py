@@ -35,7 +35,7 @@ def float8_as_bytes(module: ir.Module) -> ir.Module:
     splicer = Splicer(module)
     for op, dtypes in ops:
         if op.name == "stablehlo.convert":
-            splicer.replace(op, functools.partial(_convert, *dtypes), tuple(dtypes))
+            splicer.replace(op, functools.partial(_convert, dtypes[0], dtypes[1]), tuple(dtypes))
         elif op.name == "stablehlo.constant":
             values = np.broadcast_to(ir.constant_array(op), op.result.type.shape).astype(dtypes[0])
             with mlir.InsertionPoint(op), op.location:
