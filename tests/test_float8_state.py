@@ -116,6 +116,7 @@ def test_verify_catches_gradients_that_are_not_rounded_to_float8(with_matmuls):
         trainhlo.verify(with_matmuls, in_float16)
 
 
+@pytest.mark.sweep
 def test_bisect_finds_a_cast_with_one_wrong_bit(with_state):
     def spoiled(array):
         array = np.array(array)

@@ -51,7 +51,7 @@ def test_casts_round_and_overflow_as_in_eager(runtime):
         assert_identical(got, want)
 
 
-@pytest.mark.parametrize("runtime", ["xla", "iree", "reference"])
+@pytest.mark.parametrize("runtime", ["xla", pytest.param("iree", marks=pytest.mark.sweep), "reference"])
 def test_what_eager_does_to_float8_itself(runtime):
     def step_fn(x, scales, rows):
         kept = torch.where(x.float() > 1, x, torch.tensor([0.3, -7, 0, 448]).to(E4M3).repeat(64))
