@@ -1,5 +1,6 @@
 """Steers round forms that IREE's compiler simplifies wrongly. Each pass leaves the module's meaning as it is."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,15 @@ _RESHAPES = ("stablehlo.reshape", "stablehlo.transpose", "stablehlo.broadcast_in
 def _hide(user: ir.Op, position: int) -> None:
     with mlir.InsertionPoint(user), user.location:
         user.operands[position] = stablehlo.OptimizationBarrierOp([user.operands[position]]).results[0]
+
+
+def _hide_apart(user: ir.Op, positions: Sequence[int], number: int) -> None:
+    """Put operands behind a barrier with a number of its own, since equal barriers would be merged."""
+    with mlir.InsertionPoint(user), user.location:
+        label = stablehlo.constant(to_attribute(np.array(number, np.int32)))
+        barrier = stablehlo.OptimizationBarrierOp([*(user.operands[position] for position in positions), label])
+    for position, value in zip(positions, barrier.results, strict=False):
+        user.operands[position] = value
 
 
 def hide_constant_sums(module: ir.Module) -> ir.Module:
@@ -49,14 +59,7 @@ def separate_window_starts(module: ir.Module) -> ir.Module:
         sizes = zip(ir.ints(op.attributes["window_dimensions"]), op.operands[0].type.shape, strict=True)
         # A cumulative sum has whole axes for its window, and stays as it is so that IREE recognizes it.
         if op.operands[0].type != op.results[0].type or any(1 < window != size for window, size in sizes):
-            with mlir.InsertionPoint(op), op.location:
-                starts = list(op.operands)[len(op.results) :]
-                # With a number of its own, or equal barriers would be merged.
-                barrier = stablehlo.OptimizationBarrierOp(
-                    [*starts, stablehlo.constant(to_attribute(np.array(number, np.int32)))]
-                )
-            for position in range(len(starts)):
-                op.operands[len(op.results) + position] = barrier.results[position]
+            _hide_apart(op, range(len(op.results), len(op.operands)), number)
     return module
 
 
@@ -104,10 +107,14 @@ def separate_unsigned_factors(module: ir.Module) -> ir.Module:
 
 
 def separate_loops(module: ir.Module) -> ir.Module:
-    """Put a barrier before each loop. IREE would schedule work from either side of it together, and find a cycle."""
-    for op in ir.walk(module):
+    """Put a barrier of its own before each loop.
+
+    IREE would schedule work from either side of it together, and find a cycle. It would also let two loops that start
+    from the same zeros write into the same memory.
+    """
+    for number, op in enumerate(ir.walk(module)):
         if op.name == "stablehlo.while":
-            _hide(op, len(op.operands) - 1)
+            _hide_apart(op, [len(op.operands) - 1], number)
     return module
 
 
