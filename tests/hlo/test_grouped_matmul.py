@@ -162,8 +162,11 @@ def test_inspect_counts_the_most_tiles():
 
 
 def test_inside_a_composite_a_checkpoint_and_a_branch():
+    class Marked(Experts):
+        pass
+
     def make():
-        model = nn.ModuleList([Experts(), Experts()])
+        model = nn.ModuleList([Marked(), Experts()])
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
         def forward(x):
@@ -172,7 +175,8 @@ def test_inside_a_composite_a_checkpoint_and_a_branch():
         objects = {"model": model, "optimizer": optimizer}
         return Setup(lambda x, y: descend(forward, optimizer, x, y), objects, ((24, 4), (24, 4)))
 
-    exported = assert_trains_like_eager(make, export={"composites": {}, "export_node_metadata": True})
+    exported = assert_trains_like_eager(make, export={"composites": {Marked: "my.experts"}})
+    assert {"stablehlo.if", "stablehlo.composite"} <= exported.op_counts().keys()
     assert len(composites(exported)) >= 10
 
 
