@@ -65,7 +65,7 @@ def without_loops(module, lacks=()):
     [
         ("xla", np.float32, bytes),
         ("xla", jnp.bfloat16, bytes),
-        ("iree", jnp.bfloat16, bytes),
+        pytest.param("iree", jnp.bfloat16, bytes, marks=pytest.mark.sweep),
         ("reference", np.float32, bytes),
         ("xla", np.float32, without_loops),
         pytest.param(
@@ -144,9 +144,14 @@ def test_a_kernel_takes_its_place(exported):
         trainhlo.verify(exported, kernels={NAME: lambda lhs, rhs, starts, ends: dense(lhs, rhs, starts + 1, ends)})
 
 
-def test_the_runtimes_and_the_rewrites(exported):
+def test_on_iree_where_two_loops_start_from_equal_zeros(exported):
+    trainhlo.verify(exported.narrowed(), "iree")
+
+
+@pytest.mark.sweep
+def test_other_runtimes_and_rewrites(exported):
     trainhlo.verify(exported, "reference")
-    trainhlo.verify(exported.narrowed(), "iree", precision="bf16")
+    trainhlo.verify(exported, precision="bf16")
     trainhlo.verify(exported.with_module(without_loops(exported.module)))
 
 

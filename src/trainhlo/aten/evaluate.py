@@ -11,7 +11,7 @@ import torch
 from trainhlo.artifact import tree
 from trainhlo.artifact.arrays import to_numpy
 from trainhlo.aten import graph as g
-from trainhlo.aten import recurrence, schemas
+from trainhlo.aten import grouped_mm, recurrence, schemas
 from trainhlo.aten.convert import to_torch
 from trainhlo.aten.randomness import threefry
 
@@ -157,6 +157,8 @@ def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.d
     named |= {name: tree.map_leaves(torch.clone, named[name], of=torch.Tensor) for name in written}
     if op is aten.view.default:
         return aten.reshape(*args)
+    if op is grouped_mm.OP:
+        return grouped_mm.strictly(args, kwargs)
     if "device" in named:
         named["device"] = device
     args, kwargs = schemas.unbind(op, named, placed=True)

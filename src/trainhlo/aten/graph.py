@@ -195,8 +195,8 @@ class Graph:
             listener.add(node)
         return node
 
-    def has_any(self, targets: Collection[Any]) -> bool:
-        return any(node.target in targets for node in self._nodes.values())
+    def has_op(self, target: Any) -> bool:
+        return any(node.target is target for node in self._nodes.values())
 
     def input(self, name: Any, meta: Meta) -> Node:
         return self.add(INPUT, (name,), meta)

@@ -14,15 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainhlo.aten import schemas, torch_private
+from trainhlo.aten import schemas
 
 aten = torch.ops.aten
 Conditions = Iterator[tuple[Tensor, str]]
 Precondition = Callable[..., Conditions]
 
 _OF_OPS: dict[Any, Precondition] = {}
-# The CPU kernels of these go on where a precondition fails, with gradients that do not match their results.
-UNCHECKED = (aten._grouped_mm.default,)
 
 
 def of_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Conditions:
@@ -33,16 +31,6 @@ def of_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Conditions:
 
 def has_any(op: Any) -> bool:
     return op.overloadpacket in _OF_OPS or op.overloadpacket is aten._assert_async
-
-
-class Enforced(torch_private.PlainDispatchMode):
-    """A dispatch mode in which the `UNCHECKED` ops raise too, so that no such call becomes a reference."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for holds, cause in of_op(op, args, kwargs or {}) if op in UNCHECKED else ():
-            if not holds.all():
-                raise RuntimeError(f"{op}: {cause}")
-        return op(*args, **(kwargs or {}))
 
 
 def _for(*ops: Any) -> Callable[[Precondition], Precondition]:
@@ -122,7 +110,7 @@ def _embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor, **_: Any) -
 
 @_for(aten._grouped_mm)
 def _grouped_mm(offs: Tensor | None, **_: Any) -> Conditions:
-    if offs is not None:
+    if offs is not None:  # the CPU kernel does not raise: see grouped_mm.py
         yield offs >= F.pad(offs, (1, -1)), "the offsets of the groups are negative, or fall"
 
 

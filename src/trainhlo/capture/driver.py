@@ -11,7 +11,7 @@ import torch
 
 from trainhlo.artifact.state_names import FLAG, HYPER_PARAMETER, IS_TENSOR, KEY, RNG, SLOT
 from trainhlo.aten import graph as g
-from trainhlo.aten import preconditions, recomputation, torch_private
+from trainhlo.aten import grouped_mm, recomputation, torch_private
 from trainhlo.aten.convert import to_torch
 from trainhlo.aten.graph import Function, Node
 from trainhlo.aten.program import Program
@@ -72,7 +72,7 @@ def _capture(
         # Trace two calls or more, since optimizers create their slots in the first.
         stages = Stages(session, snapshot)
         step.may_draw = session.tracer.rng in session.graph.used
-        step.has_unchecked_ops = session.graph.has_any(preconditions.UNCHECKED)
+        step.calls_grouped_mm = session.graph.has_op(grouped_mm.OP)
 
         # Guard. Writes, the clock and Python's state were watched during the calls; this needs their results.
         state = _needed_state(session, stages.all)

@@ -70,7 +70,7 @@ class Step:
         )
         self.may_draw = True  # until tracing has shown that it draws no random numbers
         self.calls_cond = False  # whether tracing has met `torch.cond`
-        self.has_unchecked_ops = False  # whether it has met one of `preconditions.UNCHECKED`
+        self.calls_grouped_mm = False  # likewise
         self.attempts, self.calls, self._files = Attempts(), Calls(), FileGuard()
         self.usage, self.installed = Usage(self.attempts), InstalledRoots()
         self.passed: dict[str, Any] = {}
