@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from trainhlo.artifact.arrays import is_float8
 from trainhlo.artifact.disk.files import begins_like
 from trainhlo.artifact.nesting import nesting_of, unflatten
 from trainhlo.artifact.signature import FAILED_CHECK, MAX_TENSORS, Signature, TensorSpec, state_signature
@@ -20,7 +21,8 @@ SIGNATURE, MODULE = "signature.json", "module.mlirbc"
 STATE, REFERENCE, CASES = "state.safetensors", "reference.safetensors", "cases.safetensors"
 OTHER_FILES = re.compile(r"module(\.[0-9]+)?\.mlirbc|(state|reference|cases)\.safetensors")
 _STORAGE = {"sketches", "zeros"}
-_FEATURES = ("checks", "edits", "job", "mesh", "replicas", "weightless", *_STORAGE)  # what a reader may have to know
+# What a reader may have to know.
+_FEATURES = ("checks", "edits", "float8", "job", "mesh", "replicas", "weightless", *_STORAGE)
 MAX_BYTES = 256 * 2**20
 MAX_PROGRAMS = 128
 _OPTIONAL = ("aliases", "nonzero", "narrowed", "kind", "owner", "overwrites", "split", "sharding", "initial")
@@ -68,6 +70,8 @@ def encode(index: Manifest, stablehlo_version: str) -> bytes:
     features = ["checks"] * any(signature.checks for signature in index.signatures) + ["job"] * bool(index.steps)
     features += ["edits"] * any("edits" in signature.nesting for signature in index.signatures)
     features += ["mesh"] * any(signature.mesh for signature in index.signatures)
+    specs = (spec for signature in index.signatures for spec in (*signature.inputs, *signature.outputs))
+    features += ["float8"] * any(is_float8(spec.dtype) for spec in (*index.state, *specs))
     features += ["replicas"] * any(signature.replicas > 1 for signature in index.signatures)
     features += ["weightless"] * any(spec.initial for spec in index.state)
     features += sorted(index.storage)

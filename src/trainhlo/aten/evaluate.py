@@ -154,6 +154,9 @@ def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.d
     written = schemas.written_arguments(op)
     if op in _NEEDS_DENSE or op.namespace != "aten":
         named = tree.map_leaves(torch.Tensor.contiguous, named, of=torch.Tensor)
+    if op.overloadpacket.__name__.startswith("_scaled_mm"):  # it wants all by rows but `mat2`, which is by columns
+        named = tree.map_leaves(lambda x: x.clone(memory_format=torch.contiguous_format), named, of=torch.Tensor)
+        named["mat2"] = named["mat2"].t().contiguous().t()
     named |= {name: tree.map_leaves(torch.clone, named[name], of=torch.Tensor) for name in written}
     if op is aten.view.default:
         return aten.reshape(*args)

@@ -17,7 +17,7 @@ from jax import lax
 import trainhlo.lower.ops  # noqa: F401  (fills the table)
 from trainhlo import interrupts
 from trainhlo.artifact import tree
-from trainhlo.artifact.arrays import to_numpy
+from trainhlo.artifact.arrays import is_float8, to_numpy
 from trainhlo.aten import graph as g
 from trainhlo.aten.convert import numpy_dtype
 from trainhlo.aten.randomness import threefry
@@ -30,6 +30,7 @@ from trainhlo.lower import loops
 from trainhlo.lower.conditionals import Side, scheduled
 from trainhlo.lower.decompositions import find_decomposition
 from trainhlo.lower.folding import folded
+from trainhlo.lower.ops.arrays import cast
 from trainhlo.lower.ops.matmul import grouped_mm
 from trainhlo.lower.ops.registry import LOWERINGS, Unsupported
 
@@ -231,7 +232,7 @@ def _conform(value: Any, out: Any) -> Any:
         raise Unsupported(f"its lowering gives shape {np.shape(value)} where PyTorch gives {out.shape}")
     if isinstance(value, jax.Array) and value.dtype == out.dtype and not value.weak_type:
         return value
-    return lax.convert_element_type(value, out.dtype)
+    return lax.convert_element_type(cast(value, out.dtype) if is_float8(out.dtype.name) else value, out.dtype)
 
 
 def _conform_one_of_several(value: Any, out: Any) -> Any:

@@ -44,7 +44,8 @@ def _copy(array: Any, result: Any) -> None:
     if isinstance(array, np.ndarray):
         array[...] = values
     else:
-        array.detach().copy_(array.new_tensor(values.astype(np.float32) if values.dtype.name == "bfloat16" else values))
+        is_foreign = values.dtype.name.startswith(("bfloat16", "float8"))  # PyTorch cannot read these from NumPy
+        array.detach().copy_(array.new_tensor(values.astype(np.float32) if is_foreign else values))
 
 
 def _item_edit(batch: Any, path: Sequence[Any], is_set: bool) -> Edit:

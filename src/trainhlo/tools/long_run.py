@@ -17,6 +17,7 @@ from trainhlo.artifact.state_names import PARAMETER
 from trainhlo.errors import WRONG, ArgumentError, CompileError, Error, VerificationError
 from trainhlo.exported import Exported, Target
 from trainhlo.hlo import ir
+from trainhlo.passes.precision import is_widened_float8
 from trainhlo.run.protocol import Executable, Runtime, check_results, run_once, runtime_name
 from trainhlo.tools.batches import Batches, batches_for
 from trainhlo.tools.comparison import mismatches_in
@@ -171,5 +172,5 @@ def _finite_distance(first: np.ndarray, second: np.ndarray) -> float:
 
 def _has_half_precision(bytecode: bytes) -> bool:
     with ir.opened(bytecode) as module:
-        results = (result for op in ir.walk(module) for result in op.results)
+        results = (result for op in ir.walk(module) for result in op.results if not is_widened_float8(result))
         return any(ir.shape_and_dtype(result.type)[1] in ("float16", "bfloat16") for result in results)

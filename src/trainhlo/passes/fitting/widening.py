@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from trainhlo.artifact.arrays import is_float8
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import mlir, stablehlo, to_attribute
 from trainhlo.passes.precision import compute_in
@@ -11,6 +12,7 @@ from trainhlo.passes.precision import compute_in
 # Each of these holds all values of its key.
 _WIDER = {
     **dict.fromkeys(("float16", "bfloat16"), ("float32",)),
+    **{dtype: ("bfloat16", "float32") for dtype in ir.DTYPES.values() if is_float8(dtype)},
     **dict.fromkeys(("bool", "int8", "uint8", "int16", "uint16"), ("int32", "int64")),
     **dict.fromkeys(("int32", "uint32"), ("int64",)),
 }
