@@ -200,6 +200,7 @@ def test_the_classifiers_bad_csv_is_named(classifier, data, message, tmp_path):
         classifier["read_csv"](tmp_path / "data.csv", "text", "label")
 
 
+@pytest.mark.sweep
 def test_the_ladder_says_what_unlocks_a_rung(tmp_path):
     shutil.copy(EXAMPLES.with_name("tools") / "toy_chip.py", tmp_path)
     (tmp_path / "mine.py").write_text("from toy_chip import chip\nmake = chip(lacks=['log'])\n")

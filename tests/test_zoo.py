@@ -16,6 +16,7 @@ def score(folder, runtime, models):
     return zoo.score(argparse.Namespace(folder=folder, runtime=runtime, models=models, **options))
 
 
+@pytest.mark.sweep
 def test_the_table_names_what_stops_each_model(tmp_path, capsys):
     assert score(tmp_path, chip(lacks=["rsqrt"]), ["dlrm", "graph_network"]) == 1
     table = capsys.readouterr().out
@@ -30,7 +31,7 @@ def test_the_op_that_unlocks_most_comes_first():
     assert zoo.ranking(stops) == [("sort", 1, 2), ("gather", 0, 3), ("while", 0, 2)]
 
 
-@pytest.mark.parametrize("name", ["wav2vec2", "retinanet"])
+@pytest.mark.parametrize("name", [pytest.param("wav2vec2", marks=pytest.mark.sweep), "retinanet"])
 def test_stock_models_with_awkward_python_export(name):
     exported = zoo.export(name)
     trainhlo.verify(exported)

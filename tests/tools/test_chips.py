@@ -78,6 +78,7 @@ def test_what_rounding_decides_is_excused_or_not_judged():
     assert trainhlo.verify(exported, chip("bf16"), precision="bf16").unjudged == ("outputs.1",)
 
 
+@pytest.mark.sweep
 def test_one_run_lists_each_kind_once_with_its_reproducer(tmp_path, capsys):
     rung("layer_norm").save(tmp_path / "step")
     command = [

@@ -68,7 +68,7 @@ def _pending(name: str, value: Any) -> Pending:
         raise ArgumentError(f"{name!r} cannot be the name of a tensor")
     is_foreign = isinstance(value, bool | int | float) or (is_array(value) and dtype_name(value) not in DTYPES)
     array = to_numpy(value) if is_foreign and not isinstance(value, jax.Array) else value
-    if not is_array(array) or dtype_name(array) not in tensor_file.dtype_codes():
+    if not is_array(array) or dtype_name(array) not in DTYPES:
         raise ArgumentError(f"{name} is {describe(value)}, but a state holds numeric arrays and numbers")
     return Pending(dtype_name(array), tuple(map(int, array.shape)), functools.partial(blocks.host_copy, array))
 

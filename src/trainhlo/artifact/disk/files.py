@@ -21,7 +21,7 @@ from trainhlo.artifact.disk import staging
 from trainhlo.errors import ArtifactError
 
 PathLike = str | os.PathLike[str]
-_DTYPES = {  # by safetensors' names
+DTYPES = {  # by safetensors' names
     **{"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"},
     **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"},
     **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)},
@@ -101,9 +101,9 @@ def read_header(file: BinaryIO) -> tuple[dict[str, StoredTensor], dict[str, str]
     metadata, start, tensors = header.pop("__metadata__", None) or {}, file.tell(), {}
     for name in sorted(header):
         shape, dtype, (first, end) = (header[name][key] for key in ("shape", "dtype", "data_offsets"))
-        if dtype not in _DTYPES:
+        if dtype not in DTYPES:
             raise ArtifactError(f"{name} is {dtype} in {file.name}, and no step takes that type")
-        tensors[name] = StoredTensor(shape, _DTYPES[dtype], start + first, end - first)
+        tensors[name] = StoredTensor(shape, DTYPES[dtype], start + first, end - first)
     return tensors, metadata
 
 

@@ -11,19 +11,18 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import safetensors.numpy
-from safetensors import SafetensorError
 
-from trainhlo.artifact.arrays import DTYPES, dense, describe, digest, type_text
+from trainhlo.artifact.arrays import dense, describe, digest, type_text
 from trainhlo.artifact.disk import files, mapped
 from trainhlo.errors import ArtifactError
 
 MAX_HEADER_BYTES = 10**8  # of safetensors
 METADATA = "__metadata__"
 _READ_BYTES = 2**22
+_CODES = {dtype: code for code, dtype in files.DTYPES.items()}
 
 
 class Pending(NamedTuple):
@@ -34,23 +33,13 @@ class Pending(NamedTuple):
     fetch: Callable[[], np.ndarray]
 
 
-@functools.cache
-def dtype_codes() -> dict[str, str]:
-    """Return what safetensors calls each dtype that it has, such as `BF16`."""
-    codes = {}
-    for dtype in DTYPES:
-        with contextlib.suppress(SafetensorError):
-            codes[dtype] = json.loads(safetensors.numpy.save({"x": np.empty(0, dtype)})[8:])["x"]["dtype"]
-    return codes
-
-
 def write(path: Path, tensors: Mapping[str, Pending], metadata: Callable[[dict[str, str]], dict[str, str]]) -> None:
     """Write a file and flush it. `metadata` is given the tensors' digests, and its length must not depend on them."""
     entries, end = {}, 0
     for name in sorted(tensors, key=lambda name: -np.dtype(tensors[name].dtype).itemsize):  # so that all are aligned
         dtype, shape, _ = tensors[name]
         start, end = end, end + math.prod(shape) * np.dtype(dtype).itemsize
-        entries[name] = {"dtype": dtype_codes()[dtype], "shape": shape, "data_offsets": [start, end]}
+        entries[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
 
     def header() -> bytes:
         text = json.dumps({METADATA: metadata(digests)} | entries, separators=(",", ":")).encode()
@@ -118,38 +107,32 @@ class TensorFile:
         return self._sha256("", 8, self._data_start)
 
     @functools.cached_property
-    def _header(self) -> dict[str, Any]:
-        return json.loads(bytes(self._fill(memoryview(bytearray(self._data_start - 8)), 8)))
+    def _header(self) -> tuple[dict[str, files.StoredTensor], dict[str, str]]:
+        with self._lock, files.reporting("read", self.path):
+            return files.read_header(self._file)
 
     @property
     def metadata(self) -> dict[str, str]:
-        return self._header.get(METADATA) or {}
+        return self._header[1]
 
     @property
     def names(self) -> list[str]:
-        return sorted(self._header.keys() - {METADATA})
-
-    def _entry(self, name: str) -> tuple[str, list[int], int, int]:
-        code, shape, (start, end) = (self._header[name][key] for key in ("dtype", "shape", "data_offsets"))
-        dtype = next((dtype for dtype, known in dtype_codes().items() if known == code), None)
-        if dtype is None:
-            raise ArtifactError(f"cannot read {self.path}: {name} is {code}, which is no dtype of a state")
-        return dtype, shape, self._data_start + start, self._data_start + end
+        return list(self._header[0])
 
     def digest(self, name: str) -> str:
         """Return a tensor's digest. It does not read through the mapping, whose pages would stay in this process."""
-        dtype, shape, start, end = self._entry(name)
-        return self._sha256(type_text(dtype, shape), start, end)
+        shape, dtype, start, nbytes = self._header[0][name]
+        return self._sha256(type_text(dtype, shape), start, start + nbytes)
 
     def read(self, name: str) -> np.ndarray:
-        dtype, shape, start, _ = self._entry(name)
-        self._fill(_bytes_of(array := np.empty(shape, dtype)), start)
-        return array
+        stored = self._header[0][name]
+        with self._lock, files.reporting("read", self.path):
+            return stored.read(self._file)
 
     def mapped_if_large(self, name: str) -> np.ndarray:
-        dtype, shape, start, end = self._entry(name)
+        shape, dtype, start, nbytes = self._header[0][name]
         # Windows would not let a later save replace a mapped file.
-        if end - start < mapped.LARGE or self.size < mapped.WORTH_A_FILE or os.name == "nt" or self._mapping is None:
+        if nbytes < mapped.LARGE or self.size < mapped.WORTH_A_FILE or os.name == "nt" or self._mapping is None:
             return self.read(name)
         return np.ndarray(shape, dtype, self._mapping, start)
 
