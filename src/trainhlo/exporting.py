@@ -22,6 +22,7 @@ from trainhlo.capture.session import MakeFeatures, Session
 from trainhlo.errors import ArgumentError, ArtifactError, ExportError
 from trainhlo.exported import ExportedStep
 from trainhlo.features.all import all_features
+from trainhlo.features.collectives import batch_norm, dtensors
 from trainhlo.features.collectives.replicas import OneReplica, Replicas, communicates
 from trainhlo.job import ExportedJob
 from trainhlo.lower.module import check_ops, lower
@@ -184,10 +185,12 @@ def export_variants(step: Step, options: Options, as_job: bool) -> Any:
     """Return a job or, for a step with one variant, just its program."""
 
     def attempt() -> ExportedStep | ExportedJob:
-        with sized_observers(step.objects):
+        dtensors.check_not_sharded(step)
+        with sized_observers(step.objects), batch_norm.also_on_cpu():
             return _export_step(step, options, as_job)
 
     with _as_export_errors(), progress.shown("export"), without_full_collections():
+        dtensors.check_not_flattened(step)
         return step.run(attempt)
 
 
@@ -200,27 +203,35 @@ def _as_export_errors() -> Iterator[None]:
 
 
 def _export_step(step: Step, options: Options, as_job: bool) -> ExportedStep | ExportedJob:
-    version = options.stablehlo_version
     if options.reference:
         meta_device.check_has_values(step)
     began = time.monotonic()
     captured = _capture(step, options)
+    with processes.reporting_waits():
+        return _export_captured(step, captured, options, as_job, time.monotonic() - began)
+
+
+def _export_captured(
+    step: Step, captured: list[Program], options: Options, as_job: bool, seconds_traced: float
+) -> ExportedStep | ExportedJob:
+    version = options.stablehlo_version
     constants = constants_of(step.walk(), captured[0].varying)
     replicas = OneReplica()
     if any(map(communicates, captured)):
         if step.follows_loop:
             raise ExportError(
                 "a step under jit cannot communicate with other processes. Run it in one process with "
-                "device=trainhlo.DataParallel(), or use trainhlo.export in each."
+                'device=trainhlo.Mesh({"data": n}), or use trainhlo.export in each.'
             )
         if as_job:
             raise ExportError(
                 "a job's steps cannot communicate with other processes. Export the job of one process, for the whole "
-                "batch, and spread it with trainhlo convert --replicas."
+                "batch, and spread it with trainhlo convert --mesh data=N."
             )
         if isinstance(options.reference, Reference):
             raise ExportError("a Reference is for one process, and this step records its own: pass reference=True")
-        replicas = Replicas(captured[0], options.seed, time.monotonic() - began)
+        replicas = Replicas(captured[0], options.seed, seconds_traced, step.variants[0].definition())
+        captured = [replicas.captured]
     # Eager PyTorch judges each program on the whole state. In a job, each is then saved without what it leaves idle.
     whole = dict(zip(step.variants, captured, strict=True))
     programs = {variant: program.trimmed() if as_job else program for variant, program in whole.items()}

@@ -68,6 +68,13 @@ def note(stage: str, done: int = 0, total: int | None = None) -> None:
             line.total, line.bar_format = total, _COUNTED if total else _STAGE
 
 
+def say(message: str) -> None:
+    """Write a line that stays, also where no person watches, as in the log of a job."""
+    if sys.stderr is not None:
+        _Line.write(f"trainhlo: {message}\n", file=sys.stderr, end="")  # at once, or those of processes would mix
+        sys.stderr.flush()
+
+
 def counted(stage: str, items: Sequence[T]) -> Iterator[T]:
     """Yield the items, and show how many are done."""
     for done, item in enumerate(items):

@@ -6,6 +6,7 @@ import functools
 
 import pytest
 import torch
+import torch.distributed.nn.functional as differentiable
 import torch.nn.functional as F
 from torch.optim.radam import radam
 
@@ -236,12 +237,20 @@ def test_the_functions_behind_scalers_packing_and_sparse_adam_are_those_that_run
     assert [before[name] for name, value in vars(fused).items() if value is False and before[name]] == [True]
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed.nn.functional:FutureWarning")
 def test_the_default_store_and_the_ways_of_a_wrapper(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist, seen = torch.distributed, []
     dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
     try:
         assert torch_private.default_store().add("count", 2) == 2
+        assert torch_private.group_named(dist.group.WORLD.group_name) is dist.group.WORLD
+        with per_thread.replaced([replacement := torch_private.without_async_tensors()]):
+            assert type(replacement[0].all_reduce(torch.ones(1), "sum", dist.group.WORLD)) is torch.Tensor
+        x = torch.ones(1, requires_grad=True)
+        nodes = differentiable.all_gather(x)[0].grad_fn, differentiable.broadcast(x, 0).grad_fn
+        assert tuple(node._forward_cls for node in nodes) == torch_private.differentiable_collectives()
+        assert nodes[1].src == 0
         wrapper = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         assert torch_private.own_ways_of(wrapper) == []
         wrapper.register_comm_hook(None, lambda _, bucket: None)

@@ -77,6 +77,7 @@ class Origin(NamedTuple):
     optimizer: str | None = None  # its key in the state
     recomputation: int = 0  # the number, within the call, of the latest one; see `recomputation.py`
     is_repeated: bool = False  # whether that one has computed this op
+    collective: int = 0  # for a collective, its number within the call
 
 
 @functools.cache

@@ -30,6 +30,7 @@ __all__ = [
 SAMPLE_VALIDATOR = "_validate_sample"  # the method of a `Distribution`
 HAS_STEPPED = "_opt_called"  # set on an optimizer by its scheduler, only to warn of calls in the wrong order
 GRADIENT_HOOKS = {"hooks": "_backward_hooks", "post_hooks": "_post_accumulate_grad_hooks"}
+COMMUNICATING = ("c10d", "_c10d_functional", "_c10d_functional_autograd")  # namespaces; all but the first are pure
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _BACKWARD_ARGUMENTS = (
     "roots",
@@ -356,6 +357,26 @@ def branching_updates() -> list[tuple[types.ModuleType, str]]:
 def default_store() -> Any:
     """Return the key-value store of `torch.distributed`'s default group."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def group_named(name: Any) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def without_async_tensors() -> tuple[Any, str, Any]:
+    """Return the replacement that has the functional collectives wait at once, and return plain tensors."""
+    from torch.distributed import _functional_collectives
+
+    return _functional_collectives, "_are_we_tracing", lambda: True
+
+
+def differentiable_collectives() -> tuple[Any, ...]:
+    """Return the classes behind `all_gather` and `broadcast` of `torch.distributed.nn`, if that is imported.
+
+    To import it here would make the present process group their default for good.
+    """
+    module = sys.modules.get("torch.distributed.nn.functional")
+    return (module._AllGather, module._Broadcast) if module else ()
 
 
 def is_reducers_tally(tensor: torch.Tensor) -> bool:

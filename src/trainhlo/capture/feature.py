@@ -74,6 +74,10 @@ class Feature:
     def before_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         pass
 
+    def stand_in_for(self, op: Any) -> Callable[..., Any] | None:
+        """Return the function that is recorded in place of an op from outside ATen, if there is one."""
+        return None
+
     def before_read(self, tensor: torch.Tensor) -> None:
         """Called before a tensor's node is taken."""
 

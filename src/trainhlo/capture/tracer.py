@@ -140,15 +140,19 @@ class Tracer(Recorder):
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.position.located_graph()
-        if op.namespace == "c10d":
-            refuse(
-                f"the step communicates with other processes by {op}, which a program cannot do",
-                "Use all_reduce, all_gather, reduce_scatter or broadcast of torch.distributed, on tensors.",
-            )
         for feature in self.features:
             feature.before_op(op, args, kwargs)
         if torch_private.composite_kernel(op):
             return super().dispatch(op, args, kwargs)
+        for feature in self.features if op.namespace != "aten" else ():
+            if stand_in := feature.stand_in_for(op):
+                with self:
+                    return stand_in(*args, **kwargs)
+        if op.namespace in torch_private.COMMUNICATING:
+            refuse(
+                f"the step communicates with other processes by {op}, which a program cannot do",
+                "Use all_reduce, all_gather, reduce_scatter or broadcast of torch.distributed, on tensors.",
+            )
         if op.overloadpacket in _INDEXING:
             args = self._without_masks(op, args)
         if preconditions.has_any(op) and not self.position.follows_from_forward():

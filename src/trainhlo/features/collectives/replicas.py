@@ -19,24 +19,49 @@ from trainhlo.aten import graph as g
 from trainhlo.aten.convert import to_torch
 from trainhlo.aten.program import Program
 from trainhlo.aten.randomness import threefry
-from trainhlo.aten.source import refuse
+from trainhlo.aten.source import Line, refuse
+from trainhlo.features.collectives.merging import all_nodes, has_collectives, merged
 from trainhlo.reference.processes import AllProcesses, OneProcess, from_all, meet
 
 
-def _all_nodes(results: Sequence[g.Node]) -> list[g.Node]:
-    nodes = g.ancestors(results)
-    regions = dict.fromkeys(node.args[0] for node in nodes if node.target == g.COMPOSITE)
-    return nodes + [inner for region in regions for inner in _all_nodes(region.body.results)]
-
-
 def communicates(program: Program) -> bool:
-    return any(node.target in g.COLLECTIVES for node in _all_nodes(program.function.results))
+    return has_collectives(program.function.results)
 
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(
         to_numpy(value).tobytes() if isinstance(value, torch.Tensor) else repr(value).encode()
     ).hexdigest()
+
+
+def _for_all(program: Program, at: Sequence[Line]) -> Program:
+    """Return the program that serves every process, given this one's. `at` is the step's definition."""
+    function = program.function
+    interface = {
+        "states or batches differ in their names or shapes": (
+            list(program.state),
+            [x.meta for x in function.parameters],
+        ),
+        "steps return different things": repr(program.outputs),
+        "steps have different checks on their data": program.checks,
+    }
+    everyones = from_all(interface)
+    for difference, own in interface.items():
+        if any(other[difference] != own for other in everyones):
+            refuse(f"the processes' {difference}, and all replicas run one module", "Give each process the same.", at)
+    nodes = [*function.parameters, *all_nodes(function.results), *function.results]
+    numbers = {node: number for number, node in reversed(list(enumerate(nodes)))}
+
+    def described(node: g.Node) -> Any:
+        if node.target == g.CONSTANT:
+            return _digest(node.args[0].tensor)
+        if node.target == g.INPUT:
+            return numbers[node]
+        body = node.args[0].body.results if node.target == g.COMPOSITE else ()
+        return str(node.target), g.fingerprint((*node.args, *body), node.kwargs, numbers.__getitem__)
+
+    is_same = len(set(from_all(_digest([(described(node), node.meta) for node in nodes])))) == 1
+    return program if is_same else merged(program)
 
 
 class OneReplica:
@@ -55,14 +80,17 @@ class OneReplica:
 
 
 class Replicas(OneReplica):
-    """Knows which tensors differ between the replicas. Every process must make one, and call the same methods."""
+    """Knows which tensors differ between the replicas. Every process must make one, and call the same methods.
+
+    `captured` is the program for all of them, which takes the place of this process's.
+    """
 
     processes = AllProcesses()
 
-    def __init__(self, program: Program, seed: int, seconds_traced: float) -> None:
+    def __init__(self, program: Program, seed: int, seconds_traced: float, definition: Sequence[Line]) -> None:
         meet(seconds_traced)
-        self._program, self.count = program, torch.distributed.get_world_size()
-        self._check_same_graph()
+        self.captured = program = _for_all(program, definition)
+        self.count = torch.distributed.get_world_size()
         if RNG in program.state:  # or all would draw the same masks
             program.state[RNG] = to_torch(threefry.first_rng((seed + torch.distributed.get_rank()) % 2**32))
         digests = from_all({name: x.is_meta or _digest(x.detach()) for name, x in program.state.items()})
@@ -78,33 +106,10 @@ class Replicas(OneReplica):
         nodes = dict(zip(program.state, program.function.parameters, strict=False))
         self._stacked = {name for name, node in nodes.items() if node in self._varying}
 
-    def _check_same_graph(self) -> None:
-        function = self._program.function
-        nodes = [*function.parameters, *_all_nodes(function.results), *function.results]
-        numbers = {node: number for number, node in reversed(list(enumerate(nodes)))}
-
-        def described(node: g.Node) -> Any:
-            if node.target == g.CONSTANT:
-                return _digest(node.args[0].tensor)
-            arguments = () if node.target == g.INPUT else g.fingerprint(node.args, node.kwargs, numbers.__getitem__)
-            return str(node.target), arguments
-
-        digests = [_digest((described(node), node.meta)) for node in nodes]
-        everyones = from_all(digests)
-        if any(other != digests for other in everyones):
-            first = next((i for i, row in enumerate(zip(*everyones, strict=False)) if len(set(row)) > 1), -1)
-            if first in range(len(function.parameters)):
-                refuse("the processes' states or batches have different shapes", "Give each the same shapes.")
-            refuse(
-                "the processes compute different things here, and all replicas run one module",
-                "Keep what depends on the rank in a tensor, such as a buffer, and use torch.where in place of an if.",
-                nodes[first].origin.stack,
-            )
-
     def _spread(self, differing: set[str]) -> set[g.Node]:
         """Return the nodes that may differ between replicas in some call, given the state that does so at first."""
-        function, names = self._program.function, list(self._program.state)
-        nodes = g.ancestors([*function.results, *self._program.conditions, *self._program.collective_conditions])
+        function, names = self.captured.function, list(self.captured.state)
+        nodes = g.ancestors([*function.results, *self.captured.conditions, *self.captured.collective_conditions])
         varying = {*function.parameters[len(names) :]}
         varying |= {node for name, node in zip(names, function.parameters, strict=False) if name in differing}
         while True:
@@ -119,7 +124,7 @@ class Replicas(OneReplica):
 
     def _rows(self, signature: Signature) -> set[str]:
         """Return the tensors that get a first axis with a row for each replica. A batch has such an axis already."""
-        outputs = zip(signature.outputs, self._program.function.results[len(signature.state) :], strict=False)
+        outputs = zip(signature.outputs, self.captured.function.results[len(signature.state) :], strict=False)
         scalars = (spec.name for spec in signature.inputs if not spec.shape)
         return {*self._stacked, *scalars, *(spec.name for spec, node in outputs if node in self._varying)}
 
