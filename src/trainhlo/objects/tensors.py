@@ -62,7 +62,8 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 def like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """Give plain values the class, the attributes and the `requires_grad` of an argument."""
     with torch_private.without_function_modes():
-        tensor = values if type(original) is torch.Tensor else torch_private.leaf_of_class(values, type(original))
+        has_class = type(original) in (torch.Tensor, type(values))  # a DTensor keeps its class through `plain`
+        tensor = values if has_class else torch_private.leaf_of_class(values, type(original))
         vars(tensor).update(vars(original))
         return tensor.requires_grad_(original.requires_grad)
 
