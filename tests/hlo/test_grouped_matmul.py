@@ -212,3 +212,21 @@ def test_offsets_past_the_end_are_cut_and_those_that_fall_stop_the_step():
 def test_each_matrix_needs_an_offset():
     with pytest.raises(trainhlo.ExportError, match="2 offsets for 3 matrices"):
         with_offsets([4, 12], reference=False)
+
+
+def test_no_reference_is_recorded_on_offsets_that_fall():
+    trainhlo.verify(with_offsets([4, 7, 12])[0])  # the batches that are made up from it have them in another order
+    with pytest.raises(trainhlo.ExportError, match="the offsets of the groups are negative, or fall"):
+        with_offsets([7, 4, 12])
+
+
+def test_a_version_without_composites(exported):
+    old = exported.with_module(exported.module, "0.14.0")
+    assert old.stablehlo_version == "0.14.0" and not composites(old)
+    trainhlo.verify(old)
+
+
+def test_rows_past_the_last_offset_are_zeros_in_the_reference_too():
+    exported, x, _ = with_offsets([2, 2, 5])
+    trainhlo.verify(exported)
+    assert not exported.compile()(exported.initial_state, x, np.int32([2, 2, 5]))[1][5:].any()

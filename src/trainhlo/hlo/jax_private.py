@@ -136,6 +136,7 @@ def after_spmd_partitioner(module: bytes, count: int) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         debug = build.debug_options
         debug.xla_dump_to, debug.xla_dump_hlo_pass_re, debug.xla_dump_hlo_as_proto = folder, "spmd-partitioning", True
+        debug.xla_dump_hlo_module_re, debug.xla_dump_compress_protos = ".*", False  # whatever XLA_FLAGS says
         client.compile_and_load(module, client.devices(), options)
         (dump,) = Path(folder).glob("*.after_spmd-partitioning.*.pb")
         proto = dump.read_bytes()

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainhlo.errors import ArgumentError, ArtifactError
-from trainhlo.hlo import ir
-from trainhlo.hlo.jax_private import mlir, stablehlo
+from trainhlo.hlo import grouped_matmul, ir
+from trainhlo.hlo.jax_private import func, mlir, stablehlo
+
+_FIRST_WITH_COMPOSITES = (0, 19, 0)
 
 
 def serialize_step(
@@ -56,8 +58,19 @@ def _downgrade(bytecode: bytes, version: str) -> bytes:
             return ir.serialize(module, version)
     except ArtifactError:
         with ir.opened(bytecode) as module:
+            if version_numbers(version) < _FIRST_WITH_COMPOSITES:
+                _call_grouped_matmuls(module)
             ir.run_passes(module, f"stablehlo-compatibility-expander{{target={version}}}")
             return ir.serialize(module, version)
+
+
+def _call_grouped_matmuls(module: ir.Module) -> None:
+    """Replace these composites by calls. Nobody has asked for them, so they must not rule a version out."""
+    for op in ir.walk(module):
+        if op.name == "stablehlo.composite" and op.attributes["name"].value == grouped_matmul.NAME:
+            with mlir.InsertionPoint(op), op.location:
+                types = [result.type for result in op.results]
+                ir.replace(op, func.CallOp(types, op.attributes["decomposition"], list(op.operands)).results)
 
 
 def check_plain(module: ir.Module) -> None:

@@ -16,6 +16,7 @@ from trainhlo.artifact.arrays import to_numpy
 from trainhlo.artifact.nesting import flatten
 from trainhlo.artifact.signature import FAILED_CHECK, Edited, Signature
 from trainhlo.artifact.state_names import EXISTS, RNG, STEPPED
+from trainhlo.aten import grouped_mm
 from trainhlo.aten.convert import to_torch
 from trainhlo.aten.randomness import draws, threefry
 from trainhlo.aten.randomness.ordinals import SampleCounter
@@ -89,6 +90,8 @@ class EagerRunner:
                 stack.enter_context(
                     draws.SuppliedSamples(functools.partial(_program_draw, self._rng(position.keys), ordinals))
                 )
+            if self.step.calls_grouped_mm:
+                stack.enter_context(grouped_mm.Strict())
             stack.enter_context(mode or contextlib.nullcontext())
             outputs = before.beside(self.step.call(variant, *batch), variant.written)
         if variant not in self.signatures:

@@ -194,7 +194,7 @@ def format_summary(summary: dict[str, Any]) -> str:
         return table([(x["name"], type_text(x["dtype"], x["shape"]), _sharding_text(x["sharding"])) for x in specs])
 
     state, ops = summary["state"], summary["ops"]
-    loops = " (a loop without a fixed length counts once)" if "stablehlo.while" in ops else ""
+    loops = " (a loop counts by its most rounds, or once if it has no limit)" if "stablehlo.while" in ops else ""
     lines = [
         f"StableHLO {summary['stablehlo_version']}, {summary['reference_cases']} reference cases",
         _contents_text(state, summary["reference_cases"]),

@@ -3,6 +3,7 @@
 import re
 import types
 
+import many_devices
 import pytest
 import torch
 import torch.distributed as dist
@@ -72,6 +73,14 @@ def test_tensor_parallel_layers_share_a_pattern_and_stay_as_they_were(mesh):
     assert shown_mesh(step) == ({"data": 4, "tp": 2}, {"shard": PLAN})
     for weight, (old, values) in zip(model.parameters(), before, strict=True):
         assert weight is old and torch.allclose(weight.to_local(), values, 0, 0, equal_nan=True)
+
+
+def test_the_plain_model_trains_on_the_mesh_that_is_shown(mesh):
+    axes, options = shown_mesh(training(fully_shard(split(blocks(), mesh), mesh=mesh["dp"])))
+    exported = trainhlo.export(training(blocks()), (torch.randn(8, 4),))
+    part, _ = many_devices.split(exported, axes, **options)
+    (weight,) = [spec for spec in part["state"] if spec["name"] == "model.2.down.weight"]
+    assert weight["sharding"] == (("data",), ("tp",))
 
 
 def test_no_pattern_matches_a_layer_that_is_whole(mesh):

@@ -45,12 +45,26 @@ def in_half(q, k, v, *_):
         return attend(q, k.bfloat16(), v, is_causal=True, enable_gqa=True)
 
 
+def reaching(ahead):
+    return torch.arange(6) <= torch.arange(6)[:, None] + ahead[:, None, None, None]
+
+
 CALLS = {
     "causal": (lambda q, k, v, *_: attend(q, k, v, is_causal=True, scale=0.25, enable_gqa=True), 3, "scale = 2.5"),
     "a causal tensor": (
         lambda q, k, v, *_: attend(q[:, :2].repeat(1, 2, 1, 1), repeated(k), repeated(v), torch.ones(6, 6).tril() > 0),
         3,
         "groups = 2 : i64, is_causal = true",
+    ),
+    "a causal tensor for each sample": (
+        lambda q, k, v, *_: attend(q, k, v, reaching(torch.zeros(2)), enable_gqa=True),
+        3,
+        "is_causal = true",
+    ),
+    "causal for one sample only": (
+        lambda q, k, v, *_: attend(q, k, v, reaching(torch.arange(2)), enable_gqa=True),
+        4,
+        "is_causal = false",
     ),
     "interleaved": (
         lambda q, k, v, *_: attend(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, dim=1)),

@@ -1,6 +1,7 @@
 """One device's module computes its part of the whole step, and the devices share the work where they can."""
 
 import json
+import re
 
 import bring_up
 import jax
@@ -137,13 +138,23 @@ def test_the_command_writes_a_step_that_loads_with_its_mesh_and_its_layers(llama
 
 
 def test_the_annotated_module_trains_under_a_partitioner(tmp_path):
-    exported = bring_up.export("transformer")
+    model = torch.nn.Sequential(torch.nn.LayerNorm(3), torch.nn.Linear(3, 5))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step_fn(x, y):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+    batch = torch.randn(4, 3), torch.tensor([1, -100, 0, 4])
+    exported = trainhlo.export(step_fn, batch, composites=trainhlo.standard_composites())
     exported.save(tmp_path / "step")
     assert convert(tmp_path, "annotated", "--replicas=2", "--shardy") == 0
     backend, options = many_devices.client(), jax.extend.backend.get_compile_options(1, 2)
     build = options.executable_build_options
     build.use_spmd_partitioning = build.use_shardy_partitioner = True
     text = (tmp_path / "annotated" / "module.shardy.mlir").read_text()
+    assert re.search(r'composite "trainhlo.layer_norm" .*\(tensor<2x3xf32>', text)
     program = backend.compile_and_load(text, backend.devices()[:2], options)
     assert "all-reduce" in program.hlo_modules()[0].to_string()
     mesh = jax.sharding.Mesh(backend.devices()[:2], ("data",))

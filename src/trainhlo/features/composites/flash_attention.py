@@ -71,8 +71,8 @@ class FlashCalls:
                 values = _without_repeats(key[0])
                 allowed = values if values.dtype == torch.bool else values == 0
                 is_plain = values.dtype == torch.bool or (allowed | (values <= torch.finfo(values.dtype).min)).all()
-                is_triangle = is_plain and (allowed == torch.ones(rows, columns, dtype=torch.bool).tril()).all()
-                self._masks[key] = bool(allowed.all()), bool(is_triangle)
+                is_lower = is_plain and (allowed == torch.ones(rows, columns, dtype=torch.bool).tril()).all()
+                self._masks[key] = bool(allowed.all()), bool(is_lower)
         is_full, is_triangle = self._masks[key]
         return (None, is_causal or not is_full) if is_full or is_triangle else (mask, is_causal)
 

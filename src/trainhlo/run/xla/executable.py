@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
 from trainhlo import cache
-from trainhlo.artifact.arrays import to_numpy
+from trainhlo.artifact.arrays import is_writable, to_numpy
 from trainhlo.errors import CompileError
 from trainhlo.hlo import ir
 from trainhlo.hlo.jax_private import call_module
@@ -120,7 +120,7 @@ class XlaExecutable:
                 return array if array.sharding == sharding else jax.device_put(array, sharding)
             if not self.has_shares:
                 return jax.device_put(array, sharding)
-            first, array = 0, to_numpy(array) if isinstance(array, jax.Array) else array
+            first, array = 0, to_numpy(array) if isinstance(array, jax.Array) or is_writable(array) else array
             if tuple(array.shape) != shape:
                 first = min(index[0].start for index in sharding.addressable_devices_indices_map(shape).values())
             if self._spans_processes and isinstance(array, np.ndarray):

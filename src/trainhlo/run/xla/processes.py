@@ -18,7 +18,7 @@ _POSITION = "_trainhlo_position"
 
 def _agree(action: int, subject: int) -> None:
     """Raise in every process unless all are about to do the same. Otherwise their collectives would be mixed up."""
-    intents = multihost_utils.process_allgather(np.uint32([action, subject]))
+    intents = multihost_utils.process_allgather(np.array([action, subject], np.uint32))
     if others := np.flatnonzero((intents != intents[0]).any(1)).tolist():
         first, other = ("reads a sharded tensor" if intents[i, 0] == _READ else "takes a step" for i in (0, others[0]))
         raise ArgumentError(
@@ -38,7 +38,7 @@ def check_same(arguments: Sequence[TensorSpec], parts: Sequence[tuple[int, int]]
     `parts` has each argument's first row, and its checksum, which is 0 if it is on the devices already.
     """
     _agree(_STEP, zlib.crc32(repr([(spec.name, str(spec)) for spec in arguments]).encode()))
-    everyones = multihost_utils.process_allgather(np.uint32(parts).reshape(-1, 2))
+    everyones = multihost_utils.process_allgather(np.array(parts, np.uint32).reshape(-1, 2))
     for position in np.flatnonzero(everyones[:, :, 1].any(0)).tolist():
         seen: dict[int, tuple[int, int]] = {}
         for process, (row, values) in enumerate(everyones[:, position].tolist()):
