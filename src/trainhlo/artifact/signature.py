@@ -59,8 +59,8 @@ class TensorSpec:
         overwrites: For an input that the step writes to, the inputs that it reads afterwards. They may not share its
             memory.
         split: In a step for several replicas, whether each has its share of the first axis. If not, all have the whole.
-        sharding: In a step for a mesh, the axes that split each dimension, up to the last that is split.
         initial: For state that the artifact has no values of: "zeros", or "unknown" if it was on the meta device.
+        sharding: In a step for a mesh, the axes that split each dimension, up to the last that is split.
 
     Raises:
         ArgumentError: A field has a value that the format cannot hold.

@@ -24,8 +24,8 @@ from trainhlo.jitting.skeletons import Output, State, build, is_there, state_nam
 from trainhlo.jitting.survey import Survey
 from trainhlo.objects import away
 from trainhlo.run.edits import planned
+from trainhlo.run.processes import gathered
 from trainhlo.run.protocol import check_results
-from trainhlo.run.xla.processes import gathered
 
 
 class Situation:

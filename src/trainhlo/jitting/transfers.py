@@ -16,9 +16,9 @@ from trainhlo.errors import ArgumentError
 from trainhlo.objects import away
 from trainhlo.objects.place import Place
 from trainhlo.objects.tensors import addresses, identity, plain
+from trainhlo.run.processes import gathered
 from trainhlo.run.program import LARGE
 from trainhlo.run.protocol import Executable, Uploading
-from trainhlo.run.xla.processes import gathered
 
 
 def uploaded(tensor: torch.Tensor, executable: Executable, position: int) -> Any:

@@ -27,7 +27,7 @@ from trainhlo.aten import torch_private
 from trainhlo.aten.convert import to_torch
 from trainhlo.aten.views import Geometry
 from trainhlo.errors import Error
-from trainhlo.run.xla.processes import gathered
+from trainhlo.run.processes import gathered
 
 LOCK = threading.RLock()  # held during a call, which may reuse the memory that another thread would fetch
 KEEP_GRADS = "Use trainhlo.jit(step_fn, keep_grads=True), or compute what you need in the step and return it."

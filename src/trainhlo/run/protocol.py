@@ -21,8 +21,8 @@ from trainhlo.hlo import ir, portable
 from trainhlo.passes import apply_passes
 from trainhlo.passes.kernels import use_kernels
 from trainhlo.run.plugin import load_plugin
+from trainhlo.run.processes import gathered
 from trainhlo.run.stacked import Stacked
-from trainhlo.run.xla.processes import gathered
 
 Executable = Callable[..., Sequence[Any]]
 # A factory takes portable bytecode, `device=` if the caller names one, and `replicas=` if there are several.

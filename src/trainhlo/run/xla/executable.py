@@ -17,8 +17,9 @@ from trainhlo.hlo.jax_private import call_module
 from trainhlo.hlo.sharding import Layout, whole_shape
 from trainhlo.passes import apply_passes
 from trainhlo.passes.aliasing import drop_aliasing
+from trainhlo.run import processes
 from trainhlo.run.protocol import module_types
-from trainhlo.run.xla import cpu, devices, gpu, processes
+from trainhlo.run.xla import cpu, devices, gpu
 
 _SAMPLED = 4096  # elements of each tensor of the state that processes compare
 
