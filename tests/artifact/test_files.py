@@ -62,7 +62,7 @@ def test_the_artifact_holds_no_path_of_the_user(saved):
 
 
 def test_every_dtype_and_layout_survives(tmp_path):
-    state = {dtype: np.arange(6).astype(dtype).reshape(2, 3).T for dtype in DTYPES}
+    state = {dtype: np.arange(1, 7).astype(dtype).reshape(2, 3).T for dtype in DTYPES}
     state |= {"empty": np.zeros((0, 2), np.float32), 'naïve "name"/0': np.array(2**60 + 1)}
     toy_steps.from_jax(lambda state: (state, None), state).save(tmp_path / "step")
     trainhlo.save_state(state, tmp_path / "progress")
