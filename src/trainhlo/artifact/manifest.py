@@ -114,7 +114,10 @@ def _layout(value: Any, depth: int, indent: str = "") -> str:
 
 def checksum(manifest: dict[str, Any]) -> str:
     """Hash a manifest's content, not its bytes, so that an editor may change the encoding or the layout."""
-    content = {key: value for key, value in manifest.items() if key != "sha256"}
+    return json_digest({key: value for key, value in manifest.items() if key != "sha256"})
+
+
+def json_digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 

@@ -17,6 +17,7 @@ from trainhlo.artifact.arrays import DTYPES, describe, dtype_name, is_array, spa
 from trainhlo.artifact.disk import files, shards, state_paths, tensor_file
 from trainhlo.artifact.disk.state_paths import BYTES_CHECKSUM, CHECKSUM, INDEX
 from trainhlo.artifact.disk.tensor_file import Pending, TensorFile
+from trainhlo.artifact.manifest import json_digest
 from trainhlo.errors import ArgumentError, ArtifactError
 from trainhlo.handover import usable
 
@@ -85,7 +86,7 @@ def _save_together(state: Mapping[str, Any], path: Path, without: Any) -> None:
         tensors, omitted, digests = _contents(state := usable(state), without)
         layouts = {name: shards.layout_of(name, state[name]) for name in tensors if spans_processes(state[name])}
         plan = {name: _planned(state[name], tensors.get(name)) for name in [*tensors, *omitted]}
-        plans.append(_sha256(plan := plan | {"the path's last part": path.name}))
+        plans.append(json_digest(plan := plan | {"the path's last part": path.name}))
     if len(set(plans)) > 1:
         processes.refuse_disagreement(plan, path)
     with contextlib.ExitStack() as saving:
@@ -172,11 +173,7 @@ def _load(path: Path) -> dict[str, Any]:
 
 
 def _checksum(digests: Mapping[str, str], metadata: Mapping[str, str]) -> str:
-    return _sha256([digests, metadata.get(_LEFT_OUT), *([metadata[_SHARDS]] if _SHARDS in metadata else [])])
-
-
-def _sha256(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+    return json_digest([digests, metadata.get(_LEFT_OUT), *([metadata[_SHARDS]] if _SHARDS in metadata else [])])
 
 
 def _bytes_checksum(tensors: Mapping[str, np.ndarray]) -> str:

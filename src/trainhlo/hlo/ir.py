@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trainhlo.errors import ArtifactError
-from trainhlo.hlo.jax_private import PassManager, mlir, new_context, stablehlo
+from trainhlo.hlo.jax_private import PassManager, func, mlir, new_context, stablehlo
 
 # MLIR's Python classes are typed differently from one jaxlib to the next.
 Module = Any
@@ -208,9 +208,14 @@ def is_float(value: Value) -> bool:
     return "float" in shape_and_dtype(value.type)[1]
 
 
-def is_zero(value: Value) -> bool:
+def before_broadcasts(value: Value) -> Value:
     while producer(value) == "stablehlo.broadcast_in_dim":
         value = value.owner.operands[0]
+    return value
+
+
+def is_zero(value: Value) -> bool:
+    value = before_broadcasts(value)
     if producer(value) != "stablehlo.constant":
         return False
     constant = value.owner.attributes["value"]
@@ -279,6 +284,13 @@ def replace(op: Op, values: Sequence[Value]) -> None:
     op.erase()
 
 
+def call_decomposition(composite: Op) -> None:
+    """Replace a composite by a call of its decomposition."""
+    with mlir.InsertionPoint(composite), composite.location:
+        call = func.CallOp(composite.results.types, composite.attributes["decomposition"], list(composite.operands))
+    replace(composite, call.results)
+
+
 def innermost(location: Any) -> Any:
     """Return the location behind the call sites that inlining adds."""
     while hasattr(location, "callee"):
@@ -308,6 +320,13 @@ def passed_on(main: Op) -> set[int]:
 
 def ints(attribute: Any) -> list[int]:
     return [int(value) for value in attribute]
+
+
+def dot_dimensions(op: Op) -> tuple[list[list[int]], list[list[int]]]:
+    """Return the batching and the contracting dimensions of a `dot_general`, each for both operands."""
+    numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
+    batch = [numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions]
+    return batch, [numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions]
 
 
 def main_types(module: Module) -> tuple[list[tuple[tuple[int, ...], str]], ...]:

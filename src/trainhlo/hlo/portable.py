@@ -6,7 +6,7 @@ from typing import Any
 
 from trainhlo.errors import ArgumentError, ArtifactError
 from trainhlo.hlo import grouped_matmul, ir
-from trainhlo.hlo.jax_private import func, mlir, stablehlo
+from trainhlo.hlo.jax_private import mlir, stablehlo
 
 _FIRST_WITH_COMPOSITES = (0, 19, 0)
 
@@ -68,9 +68,7 @@ def _call_grouped_matmuls(module: ir.Module) -> None:
     """Replace these composites by calls. Nobody has asked for them, so they must not rule a version out."""
     for op in ir.walk(module):
         if op.name == "stablehlo.composite" and op.attributes["name"].value == grouped_matmul.NAME:
-            with mlir.InsertionPoint(op), op.location:
-                types = [result.type for result in op.results]
-                ir.replace(op, func.CallOp(types, op.attributes["decomposition"], list(op.operands)).results)
+            ir.call_decomposition(op)
 
 
 def check_plain(module: ir.Module) -> None:

@@ -91,8 +91,7 @@ def _erase_unused(block: Any) -> None:
 
 def _filling(value: ir.Value) -> np.ndarray | None:
     """Return the one number that a value is known to be filled with. NaNs and subnormals are left to the device."""
-    while ir.producer(value) == _BROADCAST:
-        value = value.owner.operands[0]
+    value = ir.before_broadcasts(value)
     dtype = ir.shape_and_dtype(value.type)[1]
     if ir.producer(value) != "stablehlo.constant" or dtype not in _REAL:
         return None
@@ -208,9 +207,7 @@ def _as_direct_matmul(op: ir.Op, settled: Settled) -> ir.Value | None:
     """Have a matmul read a matrix that is transposed as it is."""
     if op.name != "stablehlo.dot_general" or _TRANSPOSE not in map(ir.producer, op.operands):
         return None
-    numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
-    batch = [numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions]
-    summed = [numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions]
+    batch, summed = ir.dot_dimensions(op)
     for side, value in enumerate(op.operands):
         order = ir.ints(value.owner.attributes["permutation"]) if ir.producer(value) == _TRANSPOSE else []
         is_matrix = len(order) == len(batch[side]) + 2 and len(summed[side]) == 1

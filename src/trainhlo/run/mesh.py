@@ -208,7 +208,8 @@ def in_this_process(mesh: Mesh, signature: Signature, layout: Layout) -> Signatu
 
 def _by_pattern(mesh: Mesh, sizes: Mapping[str, int], state: Sequence[TensorSpec]) -> dict[str, Sharding]:
     weights = {name: spec for spec in state if spec.kind != SLOT for name in (spec.name, *spec.aliases)}
-    leaders = {spec.name: _weights_behind(spec, weights) for spec in state} if mesh.shard else {}
+    owners = dict.fromkeys(spec.owner for spec in weights.values())
+    leaders = {spec.name: _weights_behind(spec, weights, owners) for spec in state} if mesh.shard else {}
     shardings: dict[str, Sharding] = {}
     for pattern in mesh.shard:
         matches = list(_matches(mesh, pattern, [spec for spec in state if spec.shape and not leaders[spec.name]]))
@@ -242,12 +243,14 @@ def _matches(mesh: Mesh, pattern: str, specs: Sequence[TensorSpec]) -> Iterator[
             yield spec, sharding_of(sharding[:1]) if is_linear and len(spec.shape) == 1 else sharding
 
 
-def _weights_behind(spec: TensorSpec, weights: Mapping[str, TensorSpec]) -> list[TensorSpec]:
+def _weights_behind(
+    spec: TensorSpec, weights: Mapping[str, TensorSpec], owners: Collection[str | None]
+) -> list[TensorSpec]:
     """List the weights that a slot or a gradient may belong to. A slot's name may lack the key of its module."""
     if spec.kind != SLOT:
         weight = weights.get(spec.name.removesuffix(f".{GRADIENT}"))
         return [weight] if weight and weight is not spec else []
-    path, owners = spec.name.removeprefix(f"{spec.owner}.state."), {x.owner: None for x in weights.values()}
+    path = spec.name.removeprefix(f"{spec.owner}.state.")
     while path := path.rpartition(".")[0]:
         names = (path, f"{spec.owner}.{path}", *(f"{owner}.{path}" for owner in owners))
         if found := [weights[name] for name in names if name in weights]:

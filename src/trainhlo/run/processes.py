@@ -32,12 +32,17 @@ def checksum(array: Any) -> int:
     return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data) | 1
 
 
-def check_same(arguments: Sequence[TensorSpec], parts: Sequence[tuple[int, int]]) -> None:
-    """Raise in every process if two pass other values for the same part of an argument.
+def program_checksum(arguments: Sequence[TensorSpec]) -> int:
+    """Return a number that tells programs apart by their arguments."""
+    return zlib.crc32(repr([(spec.name, str(spec)) for spec in arguments]).encode())
+
+
+def check_same(program: int, arguments: Sequence[TensorSpec], parts: Sequence[tuple[int, int]]) -> None:
+    """Raise in every process if two differ in `program_checksum`, or in the same part of an argument.
 
     `parts` has each argument's first row, and its checksum, which is 0 if it is on the devices already.
     """
-    _agree(_STEP, zlib.crc32(repr([(spec.name, str(spec)) for spec in arguments]).encode()))
+    _agree(_STEP, program)
     everyones = multihost_utils.process_allgather(np.array(parts, np.uint32).reshape(-1, 2))
     for position in np.flatnonzero(everyones[:, :, 1].any(0)).tolist():
         seen: dict[int, tuple[int, int]] = {}

@@ -16,9 +16,9 @@ import torch.distributed as dist
 from trainhlo.artifact.state_names import SLOT
 from trainhlo.aten.source import call_stack, refuse
 from trainhlo.features.collectives.groups import is_initialized
+from trainhlo.hlo.sharding import DATA
 from trainhlo.objects.step import Step
 
-DATA = "data"
 Split = tuple[Any, ...]  # for each dimension: an axis of the mesh, several, or None
 
 

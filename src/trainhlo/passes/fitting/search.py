@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import jax.numpy as jnp
 
 from trainhlo.hlo import ir
-from trainhlo.hlo.jax_private import func, mlir
+from trainhlo.hlo.jax_private import mlir
 from trainhlo.passes.fitting import elementwise, exchanges, lookups, movement, windows  # noqa: F401  (they fill the table)
 from trainhlo.passes.fitting.loops import unroll
 from trainhlo.passes.fitting.rules import RULES, Unfit
@@ -44,9 +44,7 @@ def fit(module: ir.Module, has: Has) -> Lacking:
     search, lacking = _Search(has), defaultdict[str, set[str]](set)
     for op in ir.walk(fold_empty_operands(module)):
         if op.name == "stablehlo.composite" and not (has(op.name, ir.computed_dtypes(op)) or has_kernel(has, op)):
-            with mlir.InsertionPoint(op), op.location:
-                types = [result.type for result in op.results]
-                ir.replace(op, func.CallOp(types, op.attributes["decomposition"], list(op.operands)).results)
+            ir.call_decomposition(op)
     inline_calls(module)
     if not has("stablehlo.while"):
         _unroll_loops(module)

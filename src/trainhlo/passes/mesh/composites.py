@@ -10,7 +10,7 @@ from typing import Any
 
 from trainhlo.hlo import grouped_matmul, ir
 from trainhlo.hlo.excerpt import called_functions
-from trainhlo.hlo.jax_private import func, merge_module, mlir
+from trainhlo.hlo.jax_private import merge_module, mlir
 from trainhlo.hlo.sharding import DATA, WHOLE, Axes, Layout, Sharding, Sizes, sharding_of, size_of
 from trainhlo.hlo.split_rules import NEVER, SplitRule
 from trainhlo.passes.inline import inline_calls
@@ -75,9 +75,8 @@ class Composites:
         self.inlined.setdefault(name := op.attributes["name"].value, reason)
         if name in self._kernels:
             use_kernel(Splicer(self._module), op, self._kernels[name])
-            return
-        with mlir.InsertionPoint(op), op.location:
-            ir.replace(op, func.CallOp(op.results.types, op.attributes["decomposition"], list(op.operands)).results)
+        else:
+            ir.call_decomposition(op)
 
     def _share(self, op: ir.Op, shardings: Shardings) -> Share | Unsplittable:
         given = tuple(shardings.get(value, WHOLE) for value in (*op.operands, *op.results))

@@ -70,7 +70,6 @@ def _is_linear(op: ir.Op, partial: dict[ir.Value, frozenset[str]], flags: set[ir
 
 
 def _is_nan(value: ir.Value) -> bool:
-    while ir.producer(value) == "stablehlo.broadcast_in_dim":
-        value = value.owner.operands[0]
+    value = ir.before_broadcasts(value)
     is_constant = ir.producer(value) == "stablehlo.constant" and ir.is_float(value)
     return is_constant and bool(np.isnan(ir.constant_array(value.owner)).all())

@@ -22,7 +22,7 @@ from trainhlo.passes.mesh.unflatten import unflatten
 
 @dataclass
 class Plan:
-    """How to split a module. The passes fill in the last two fields."""
+    """How to split a module. The passes fill in `inlined`, and the open results of `layout`."""
 
     layout: Layout
     # By position, for the state that is split further between its uses: the sharding that the step computes with.

@@ -61,7 +61,10 @@ def gather_twice(module: ir.Module) -> ir.Module:
         for view in views:  # the list grows
             for use in view.results[0].uses:
                 reader = use.owner.operation
-                views.append(reader) if reader.name in _VIEWS else uses.append((reader, use.operand_number))
+                if reader.name in _VIEWS:
+                    views.append(reader)
+                else:
+                    uses.append((reader, use.operand_number))
         if not all(reader in positions for reader, _ in uses):
             continue
         uses.sort(key=lambda use: positions[use[0]])

@@ -9,7 +9,7 @@ from trainhlo.hlo.jax_private import mlir, sdy, stablehlo
 from trainhlo.hlo.sharding import Layout, Sharding, padded, sharding_of
 from trainhlo.passes.inline import inline_calls, inline_composites
 
-SHARDING, MANUAL = "sdy.sharding", "sdy.manual_computation"
+SHARDING = "sdy.sharding"
 Shardings = dict[ir.Value, Sharding]  # a value that is not listed is whole
 
 

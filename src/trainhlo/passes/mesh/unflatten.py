@@ -87,7 +87,7 @@ def _ties(op: ir.Op) -> Iterator[tuple[Dimension, Dimension]]:
         for i in range(operands[0].type.rank):
             yield (operands[0], i), (operands[0], i) if i in reduced else (op.result, next(kept))
     elif name == "dot_general":
-        batch, summed = _dot_dimensions(op)
+        batch, summed = ir.dot_dimensions(op)
         yield from (
             ((operands[0], i), (operands[1], j)) for pair in (batch, summed) for i, j in zip(*pair, strict=True)
         )
@@ -95,12 +95,6 @@ def _ties(op: ir.Op) -> Iterator[tuple[Dimension, Dimension]]:
             (x, i) for side, x in enumerate(operands) for i in range(x.type.rank) if i not in batch[side] + summed[side]
         ]
         yield from (((op.result, i), source) for i, source in enumerate([(operands[0], i) for i in batch[0]] + free))
-
-
-def _dot_dimensions(op: ir.Op) -> tuple[list[list[int]], list[list[int]]]:
-    numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
-    batch = [numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions]
-    return batch, [numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions]
 
 
 def _rewrite(op: ir.Op, sizes: list[Sizes], result: Sizes) -> None:
@@ -117,7 +111,9 @@ def _rewrite(op: ir.Op, sizes: list[Sizes], result: Sizes) -> None:
         op.attributes["broadcast_dimensions"] = _array(_moved(targets, result))
     else:
         moved: Any = (
-            _moved(dimensions, own) for pair in _dot_dimensions(op) for dimensions, own in zip(pair, sizes, strict=True)
+            _moved(dimensions, own)
+            for pair in ir.dot_dimensions(op)
+            for dimensions, own in zip(pair, sizes, strict=True)
         )
         op.attributes["dot_dimension_numbers"] = stablehlo.DotDimensionNumbers.get(*moved)
     with mlir.InsertionPoint(op), op.location:

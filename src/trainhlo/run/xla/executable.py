@@ -68,6 +68,7 @@ class XlaExecutable:
             single = _single_device_sharding(used[0])
             placement = devices.Placement((single,) * len(arguments), (single,) * len(results))
         self._specs = module_types(module)[0] if self._spans_processes else []
+        self._checksum = processes.program_checksum(self._specs)
         platform = used[0].platform
         if platform == "cpu":
             module = cpu.tune_for_cpu(module, is_timed=not self._spans_processes)
@@ -152,7 +153,7 @@ class XlaExecutable:
                 arguments = [x if getattr(x, "sharding", None) is s else self._on_device(i, x) for i, (x, s) in placed]
                 if self._spans_processes:
                     parts = [self._uploaded.pop(i, (0, 0)) for i in range(len(arguments))]
-                    processes.check_same(self._specs, parts)
+                    processes.check_same(self._checksum, self._specs, parts)
                 results = self.compiled(*arguments)
         for i in self._passed_on:
             results[i] = arguments[i]
